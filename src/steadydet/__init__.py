@@ -1,0 +1,37 @@
+"""Train and evaluate detectors and instance segmenters inside a stated memory budget.
+
+The names in `__all__` are the public surface. Every module below this one is internal.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError
+
+if TYPE_CHECKING:
+    from steadydet.run.api import demo, doctor, evaluate, plan, score, train
+
+__version__ = "0.1.0"
+__all__ = [
+    "DoesNotFitError",
+    "InputError",
+    "SteadydetError",
+    "demo",
+    "doctor",
+    "evaluate",
+    "plan",
+    "score",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Loader workers import this package too, and must stay small.
+    if name in __all__:
+        from steadydet.run import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'steadydet' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

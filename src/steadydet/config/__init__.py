@@ -1,0 +1,1 @@
+"""The typed Config, and how files and options become one."""

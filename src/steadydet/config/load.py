@@ -1,0 +1,166 @@
+"""Defaults, then one YAML file, then options: checked, with errors that name the setting."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from steadydet.config.schema import CONFIG_VERSION, Config
+from steadydet.core.errors import InputError, brief, did_you_mean, first_line
+from steadydet.core.files import whole_file
+from steadydet.core.sizes import MIB
+
+Settings = TypeVar("Settings", bound=BaseModel)
+_PATH_KEYS = ("data", "val", "images", "cache_dir", "out")
+_MAX_FILE_BYTES = MIB
+_MAX_VALUES = 10_000  # YAML aliases can make a small file huge.
+
+
+def load_config(file: Path | None, overrides: Mapping[str, Any]) -> Config:
+    """`overrides` has dotted keys, such as "optimizer.lr"."""
+    settings = _read_yaml(file) if file else {}
+    if overrides.keys() & {"steps", "epochs"}:
+        settings = {key: settings[key] for key in settings.keys() - {"steps", "epochs"}}
+    from_file = dict.fromkeys(settings.keys() - overrides.keys(), f"{file}: ")
+    merged = settings | dict(flatten(overrides))
+    for key in _PATH_KEYS:
+        if isinstance(merged.get(key), str | os.PathLike):
+            merged[key] = Path(merged[key]).expanduser()
+    return validate(Config, merged, from_file)
+
+
+def save_config(config: Config, file: Path) -> None:
+    """Paths are written absolute, so that the file works from any folder."""
+    paths = {key: path.absolute() for key in _PATH_KEYS if (path := getattr(config, key))}
+    settings = config.model_copy(update=paths).model_dump(mode="json")
+    with whole_file(file) as stream:
+        ordered = {"version": CONFIG_VERSION} | settings
+        yaml.safe_dump(ordered, stream, sort_keys=False, allow_unicode=True)
+
+
+def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
+    """`--set key=value`. A value stays text for the schema to convert, unless it is JSON."""
+    settings = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not (key and equals):
+            raise InputError(f"--set {assignment}: write it as key=value, like optimizer.lr=1e-4.")
+        try:
+            settings[key] = json.loads(text) if text.startswith(("[", "null")) else text
+        except (ValueError, RecursionError):
+            settings[key] = text
+    return settings
+
+
+def flatten(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def validate(
+    schema: type[Settings], flat: Mapping[str, Any], origins: Mapping[str, str] | None = None
+) -> Settings:
+    origins = origins or {}
+    known = list(_keys(schema))
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        if value is None and any(name.startswith(f"{key}.") for name in known):
+            continue  # An empty section.
+        if key not in known:
+            inside = [name for name in known if key in name.split(".")]
+            hint = f" Did you mean {inside[0]}?" if inside else did_you_mean(key, known)
+            raise InputError(
+                f"{origins.get(key, '')}unknown setting {brief(key)}.{hint} "
+                "docs/configuration.md lists them all."
+            )
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    try:
+        return schema.model_validate(nested)
+    except ValidationError as error:
+        raise InputError(_explain(error, flat, origins)) from None
+
+
+def _keys(schema: type[BaseModel]) -> Iterator[str]:
+    for name, field in schema.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            yield from (f"{name}.{key}" for key in _keys(type(field.default)))
+        else:
+            yield name
+
+
+def _explain(error: ValidationError, flat: Mapping[str, Any], origins: Mapping[str, str]) -> str:
+    causes: dict[str, list[str]] = {}
+    for fault in error.errors():
+        place = [str(part) for part in fault["loc"]]
+        key = ".".join(place[:2]) if ".".join(place[:2]) in flat else "".join(place[:1])
+        cause = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        causes.setdefault(key, []).append(cause[0].lower() + cause[1:])
+    lines = []
+    for key, found in causes.items():
+        cause = ", or ".join(dict.fromkeys(found))
+        if key in flat:
+            lines.append(f"{origins.get(key, '')}{key} = {brief(flat[key])}: {cause}.")
+        else:
+            lines.append(f"No {key} was given. Name it with --{key}." if key else f"{cause}.")
+    return "\n".join(lines)
+
+
+def _read_yaml(file: Path) -> dict[str, Any]:
+    try:
+        if file.is_dir() or file.stat().st_size > _MAX_FILE_BYTES:
+            raise InputError(
+                f"{file} is not a config file (YAML, at most 1 MiB). A data set goes after --data."
+            )
+        document = yaml.load(file.read_bytes(), _StrictLoader)
+    except OSError as error:
+        raise InputError(f"{file}: cannot read it ({error.strerror}). Check the path.") from error
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise InputError(
+            f"{file}{place}: broken YAML ({error.problem}). Correct that place; a Windows path "
+            "goes in single quotes."
+        ) from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise InputError(f"{file}: not UTF-8 YAML ({first_line(error)}).") from None
+    if not isinstance(document, dict | None) or not _is_small(document):
+        raise InputError(f"{file} must hold a few settings, one `key: value` a line.")
+    settings = dict(flatten(document or {}))
+    if isinstance(version := settings.get("version"), int) and version > CONFIG_VERSION:
+        raise InputError(f"{file} has format version {version}. Upgrade steadydet.")
+    for key in (*_PATH_KEYS, "weights"):
+        if isinstance(settings.get(key), str):
+            beside = file.parent / Path(settings[key]).expanduser()
+            if key != "weights" or beside.exists():
+                settings[key] = str(beside)
+    return settings
+
+
+class _StrictLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:  # PyYAML would keep the last one without a word.
+                problem = f"{brief(key.value)} is set twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _is_small(document: object) -> bool:
+    pending = [(document, 0)]
+    for value, depth in pending:
+        if len(pending) > _MAX_VALUES or depth > 8:
+            return False
+        if isinstance(value, dict | list):
+            members = value.values() if isinstance(value, dict) else value
+            pending += [(member, depth + 1) for member in members]
+    return True

@@ -1,0 +1,169 @@
+"""Every setting of a run. Top-level keys are the command line's options; None means "choose"."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from steadydet.core.sizes import parse_bytes
+
+CONFIG_VERSION = 1
+
+
+def _bytes(value: Any) -> Any:
+    return parse_bytes(value) if isinstance(value, str) else value
+
+
+def _pair(value: Any) -> Any:
+    parts = re.split(r"\s*,\s*", value.strip()) if isinstance(value, str) else value
+    parts = parts if isinstance(parts, list | tuple) else [parts]
+    return [parts[0], parts[0]] if len(parts) == 1 else parts
+
+
+def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] > pair[1]:
+        raise ValueError("the smaller number comes first")
+    return pair
+
+
+def _text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
+Bytes = Annotated[PositiveInt, BeforeValidator(_bytes)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Count = Annotated[int, Field(ge=0)]
+Side = Annotated[int, Field(ge=32, le=16_384)]
+Size = Annotated[tuple[Side, Side], BeforeValidator(_pair), AfterValidator(_ascending)]
+Range = Annotated[
+    tuple[PositiveFloat, PositiveFloat], BeforeValidator(_pair), AfterValidator(_ascending)
+]
+Width = Annotated[int, Field(ge=16, le=4096, multiple_of=16)]
+MaxDets = Annotated[int, Field(ge=1, le=65_535)]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw", "sgd"] = "adamw"
+    lr: PositiveFloat | None = None
+    backbone_lr_factor: PositiveFloat | None = None
+    weight_decay: Annotated[float, Field(ge=0)] | None = None  # Never on biases and norms.
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9  # AdamW's first beta.
+    clip_norm: Annotated[float, Field(ge=0)] = 10.0  # 0 turns clipping off.
+    ema_decay: Annotated[float, Field(ge=0, lt=1)] = 0.999  # 0 turns EMA off.
+
+
+class ScheduleConfig(Section):
+    name: Literal["cosine", "linear", "step", "constant"] = "cosine"
+    warmup_steps: Count | None = None  # A tenth of the run, at most 500.
+    final_factor: Share = 0.02  # Where cosine and linear end, as a share of the rate.
+    milestones: tuple[Share, ...] = (0.7, 0.9)  # Where "step" drops, as shares of the run.
+    gamma: Share = 0.1
+
+
+class AugmentConfig(Section):
+    flip: Share = 0.5  # Chances.
+    vertical_flip: Share = 0.0
+    scale: Range = (0.8, 1.25)  # Above 1 the image is cropped back to its size.
+    crop: Annotated[float, Field(gt=0, le=1)] = 1.0  # The least share of each side kept.
+    brightness: Share = 0.2  # The largest relative changes.
+    contrast: Share = 0.2
+    saturation: Share = 0.2
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.015  # In turns.
+
+
+class RcnnConfig(Section):
+    """Overrides of the named model's own values."""
+
+    channels: Width | None = None  # Of the FPN and the mask head.
+    box_features: Width | None = None
+    anchor_size: PositiveInt | None = None  # The smallest; it doubles at each level.
+    rois: Annotated[int, Field(ge=16, le=4096)] | None = None  # Trained on, for each image.
+    train_proposals: PositiveInt | None = None
+    proposals: PositiveInt | None = None
+    score_threshold: Share | None = None
+    nms_iou: Share | None = None
+    norm_eps: Annotated[float, Field(ge=0)] | None = None  # Of frozen batch norm.
+    freeze_stem: bool | None = None  # Everything up to the stride-4 features.
+
+
+class CheckpointConfig(Section):
+    minutes: PositiveFloat = 10.0
+    keep: PositiveInt = 2  # The newest ones; the best is kept too.
+
+
+class Resources(Section):
+    """What every command that runs a model takes."""
+
+    ram: Bytes | None = None
+    vram: Bytes | None = None
+    device: str = "auto"
+    precision: Precision = "auto"
+    workers: Annotated[int, Field(ge=0, le=32)] | None = None
+    prefetch: Bytes | None = None
+
+
+class Config(Resources):
+    version: Literal[1] = 1
+    data: Path
+    val: Path | None = None
+    val_split: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    images: Path | None = None
+    remap: tuple[str, ...] = ()
+    cache_dir: Path | None = None
+    crowds_are_objects: bool = False  # CVAT marks every brush mask as a crowd.
+    out: Path | None = None
+
+    model: str | None = None
+    weights: Annotated[str, BeforeValidator(_text)] | None = None
+    size: Size | None = None
+    batch: Annotated[int, Field(ge=1, le=65_536)] = 4
+    micro_batch: PositiveInt | None = None
+    steps: PositiveInt | None = None
+    epochs: PositiveInt | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+
+    eval_share: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    eval_every: PositiveInt | Literal["epoch"] | None = None
+    patience: PositiveInt | None = None
+    max_dets: MaxDets = 100
+
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    augment: AugmentConfig = AugmentConfig()
+    rcnn: RcnnConfig = RcnnConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Config:
+        if self.steps and self.epochs:
+            raise ValueError("give --steps or --epochs, not both")
+        return self
+
+
+class EvalOptions(Resources):
+    max_dets: MaxDets | None = None
+    size: Size | None = None
+    crowds_are_objects: bool = False
+
+
+class ScoreOptions(Section):
+    iou_type: Literal["bbox", "segm"] | None = None
+    max_dets: MaxDets = 100
+    protocol: Literal["coco", "voc07", "voc"] = "coco"

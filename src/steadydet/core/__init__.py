@@ -1,0 +1,1 @@
+"""Value types, errors and file helpers that every layer shares."""

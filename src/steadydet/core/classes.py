@@ -1,0 +1,32 @@
+"""Object classes, with the user's own ids and names."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+Id = int | str
+
+
+class Category(NamedTuple):
+    id: Id
+    name: str | None  # Unknown for a bare torchvision state dict.
+
+
+def match_classes(ours: Sequence[Category], theirs: Sequence[Category]) -> list[int]:
+    """For each of `ours`, its index in `theirs`, or -1.
+
+    Ids differ between exports, so names decide. Ids only separate classes of one name, and stand
+    in where a name is unknown.
+    """
+    by_name: dict[str | None, list[int]] = {}
+    for index, category in enumerate(theirs):
+        by_name.setdefault(category.name, []).append(index)
+    by_id = {category.id: index for index, category in enumerate(theirs)}
+    matches = []
+    for category in ours:
+        namesakes = by_name.get(category.name, [])
+        same_id = by_id.get(category.id, -1)
+        if category.name is None or same_id in namesakes:
+            matches.append(same_id)
+        else:
+            matches.append(namesakes[0] if namesakes else -1)
+    return matches

@@ -1,0 +1,101 @@
+"""Files that appear whole: write, sync, rename."""
+
+import hashlib
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from steadydet.core.errors import InputError
+from steadydet.core.sizes import MIB
+
+_RENAME_TRIES = 20
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    if path.is_dir() and sys.platform == "win32":
+        return  # Windows cannot open a folder, and journals renames itself.
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # Some network file systems refuse to sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def rename(source: Path, target: Path) -> None:
+    for tries_left in reversed(range(_RENAME_TRIES)):
+        try:
+            source.replace(target)
+            break
+        except PermissionError:
+            # On Windows a virus scanner or a reader holds a file for a moment.
+            if sys.platform != "win32" or not tries_left:
+                raise
+            time.sleep(0.1)
+    sync(target.parent)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[TextIO]:
+    """A text file that takes the place of `path` only once it is complete."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("w", encoding="utf-8", newline="\n") as file:
+            yield file
+        sync(partial)
+        rename(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    with whole_file(path) as file:
+        json.dump(value, file, indent=2)
+        file.write("\n")
+
+
+def read_versioned_json(path: Path, version: int) -> dict[str, Any]:
+    try:
+        return parse_versioned_json(path.read_bytes(), path, version)
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it ({error.strerror}).") from error
+
+
+def parse_versioned_json(text: str | bytes, origin: Path, version: int) -> dict[str, Any]:
+    """Parse one of our own stored objects, refusing those of a later release."""
+    try:
+        stored = json.loads(text)
+        newer = stored["version"] > version
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{origin} is damaged ({error}). Restore it from a copy.") from error
+    if newer:
+        raise InputError(
+            f"{origin} has format version {stored['version']}, and this steadydet reads up to "
+            f"{version}. Upgrade steadydet."
+        )
+    return stored
+
+
+def make_folder(path: Path, option: str) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"{path}: cannot make this folder ({error.strerror}). Choose another with {option}."
+        ) from error
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(MIB):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""The column store, transforms, sample order and the loader."""

@@ -1,0 +1,105 @@
+"""Columns of numbers or bytes: appended through small buffers, read back memory-mapped."""
+
+from __future__ import annotations
+
+import struct
+from array import array
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steadydet.core.masks import Mask, Polygons, Rle
+
+_BUFFER_ITEMS = 1 << 16
+_RLE_HEAD = struct.Struct("<cII")
+
+
+class ColumnWriter:
+    """`code` is an `array` type code, which numpy reads too: "d", "q" or "B"."""
+
+    def __init__(self, folder: Path, name: str, code: str) -> None:
+        self._path = folder / f"{name}.{code}"
+        self._path.write_bytes(b"")
+        self._buffer: array[Any] = array(code)
+
+    def append(self, value: float) -> None:
+        self.extend((value,))
+
+    def extend(self, values: Iterable[float]) -> None:
+        if isinstance(values, bytes):
+            self._buffer.frombytes(values)
+        else:
+            self._buffer.extend(values)
+        if len(self._buffer) >= _BUFFER_ITEMS:
+            self.flush()
+
+    def flush(self) -> None:
+        with self._path.open("ab") as file:
+            self._buffer.tofile(file)
+        del self._buffer[:]
+
+
+def write_column(folder: Path, name: str, values: NDArray[Any]) -> None:
+    values.astype("q", copy=False).tofile(folder / f"{name}.q")
+
+
+def read_column(folder: Path, name: str, code: str) -> NDArray[Any]:
+    path = folder / f"{name}.{code}"
+    if path.stat().st_size == 0:  # An empty file cannot be mapped.
+        return np.zeros(0, code)
+    return np.asarray(np.memmap(path, code, "r"))
+
+
+class BlobWriter:
+    """A column of byte strings: their bytes end to end, and where each one starts."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._bytes = ColumnWriter(folder, name, "B")
+        self._offsets = ColumnWriter(folder, f"{name}_offsets", "q")
+        self._offsets.append(0)
+        self._size = 0
+
+    def append(self, blob: bytes) -> None:
+        self._size += len(blob)
+        self._bytes.extend(blob)
+        self._offsets.append(self._size)
+
+    def flush(self) -> None:
+        self._bytes.flush()
+        self._offsets.flush()
+
+
+class Blobs:
+    def __init__(self, folder: Path, name: str) -> None:
+        self._bytes = read_column(folder, name, "B")
+        self._offsets = read_column(folder, f"{name}_offsets", "q")
+
+    def __getitem__(self, row: int) -> bytes:
+        return self._bytes[self._offsets[row] : self._offsets[row + 1]].tobytes()
+
+
+def pack_mask(mask: Mask | None) -> bytes:
+    if mask is None:
+        return b""
+    if isinstance(mask, Rle):
+        return _RLE_HEAD.pack(b"R", mask.height, mask.width) + mask.counts
+    # Coordinates stay float64: rounding them would move pixels, and so the score.
+    numbers = array("d", [len(mask.rings), *map(len, mask.rings)])
+    for ring in mask.rings:
+        numbers.extend(ring)
+    return b"P" + numbers.tobytes()
+
+
+def unpack_mask(blob: bytes) -> Mask | None:
+    if not blob:
+        return None
+    if blob[:1] == b"R":
+        _, height, width = _RLE_HEAD.unpack_from(blob)
+        return Rle(height, width, blob[_RLE_HEAD.size :])
+    numbers = np.frombuffer(blob[1:], np.float64)
+    count = int(numbers[0])
+    ends = numbers[1:count].cumsum().astype(np.int64)
+    return Polygons(np.split(numbers[1 + count :], ends))

@@ -1,0 +1,98 @@
+"""Decode images no larger than they are needed, in the frame that their labels use."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from steadydet.core.errors import first_line
+from steadydet.data.warp import Warp
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class UnreadableImageError(Exception):
+    """The message is the cause, without the file's name."""
+
+
+class Header(NamedTuple):
+    """The size as stored, and the EXIF orientation."""
+
+    width: int
+    height: int
+    orientation: int
+    bytes_per_pixel: int = 0  # What decoding holds however small a draft is asked for.
+
+    def upright_size(self) -> tuple[int, int]:
+        return (self.height, self.width) if self.orientation >= 5 else (self.width, self.height)
+
+
+def read_header(path: Path) -> Header:
+    with _open(path) as image:
+        # A PNG may keep EXIF after its pixels, and looking there would decode them all.
+        has_exif = image.format != "PNG" or "exif" in image.info
+        orientation = image.getexif().get(ExifTags.Base.Orientation) if has_exif else 1
+        if image.format == "TIFF":  # Pillow turns these itself.
+            orientation = 1
+        orientation = orientation if orientation in _UPRIGHT else 1
+        return Header(*image.size, orientation, _full_size_cost(image, orientation))
+
+
+def _full_size_cost(image: Image.Image, orientation: int) -> int:
+    if image.format in ("JPEG", "MPO"):  # A progressive one keeps all its coefficients.
+        return 6 if image.info.get("progressive") else 0
+    copies = 1 + (image.mode != "RGB") + (orientation != 1) + 3 * (image.format == "WEBP")
+    return 4 * copies
+
+
+def decode(path: Path, orientation: int, warp: Warp) -> Image.Image:
+    """Turn the image by `orientation`, then resample the warp's window once, as RGB."""
+    with _open(path) as stored:
+        full = Header(*stored.size, orientation)
+        scale = max(warp.scale)
+        needed = (math.ceil(full.width * scale), math.ceil(full.height * scale))
+        drafted = stored.draft("RGB", needed)
+        shrink = full.width / drafted[1][2] if drafted else 1.0
+        image = _as_rgb(stored)
+        if orientation != 1:
+            image = image.transpose(_UPRIGHT[orientation])
+        x0, y0, x1, y1 = (side / shrink for side in warp.window)
+        window = (x0, y0, min(x1, image.width), min(y1, image.height))
+        image = image.resize((warp.width, warp.height), Image.Resampling.BILINEAR, window)
+    if warp.flip_x:
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    if warp.flip_y:
+        image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+    return image
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit values at 255.
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Image.Image]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Of large images and odd EXIF, both of which are fine.
+            with Image.open(path) as image:
+                yield image
+    except Image.UnidentifiedImageError:
+        raise UnreadableImageError("it is not an image, or its start is damaged") from None
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise UnreadableImageError(first_line(error)) from None

@@ -1,0 +1,77 @@
+"""Load samples ahead of their use, in order, with the queue bounded in bytes."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+
+from steadydet.core.problems import Say
+from steadydet.data.sample import Job, Sample, load_sample
+from steadydet.data.worker import Worker, WorkerDiedError
+
+_MAX_QUEUED = 1024  # Each queued job costs a few KiB that `Job.nbytes` leaves out.
+_TRIES = 3
+
+
+class Loader:
+    """With no workers, a sample is loaded in this process when it is asked for."""
+
+    def __init__(self, workers: int, prefetch_bytes: int, say: Say) -> None:
+        self.workers, self.prefetch_bytes, self._say = workers, prefetch_bytes, say
+        # One thread waits on each busy worker's pipe.
+        self._threads = ThreadPoolExecutor(max(workers, 1), "steadydet-loader")
+        self._idle: deque[Worker] = deque()
+        self._deaths: deque[str] = deque()
+
+    def stream(self, jobs: Iterable[Job]) -> Generator[Sample, None, None]:
+        queue: deque[tuple[Job, Future[Sample]]] = deque()
+        queued_bytes = 0
+        upcoming = iter(jobs)
+        job = next(upcoming, None)
+        try:
+            while job is not None or queue:
+                while job is not None and self._has_room(len(queue), queued_bytes + job.nbytes):
+                    queue.append((job, self._threads.submit(self._load_in_worker, job)))
+                    queued_bytes += job.nbytes
+                    job = next(upcoming, None)
+                if queue:
+                    first, future = queue.popleft()
+                    queued_bytes -= first.nbytes
+                    sample = future.result()
+                else:
+                    assert job is not None
+                    sample, job = load_sample(job), next(upcoming, None)
+                while self._deaths:
+                    self._say(self._deaths.popleft())
+                yield sample
+        finally:
+            for _, future in queue:
+                future.cancel()
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        while self._idle:
+            self._idle.pop().close()
+
+    def _has_room(self, count: int, nbytes: int) -> bool:
+        # One sample at a time may always pass, however large it is.
+        fits = count == 0 or (count < _MAX_QUEUED and nbytes <= self.prefetch_bytes)
+        return self.workers > 0 and fits
+
+    def _load_in_worker(self, job: Job) -> Sample:
+        for _ in range(_TRIES):
+            try:
+                worker = self._idle.pop()
+            except IndexError:
+                worker = Worker()
+            try:
+                sample = worker.load(job)
+            except WorkerDiedError as error:
+                self._deaths.append(f"A loader worker died ({error}) at {job.path}; replaced it.")
+            else:
+                self._idle.append(worker)
+                return sample
+        return Sample(job, np.zeros((0, 0, 3), np.uint8), None, "decoding it kills the worker")

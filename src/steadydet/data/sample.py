@@ -1,0 +1,121 @@
+"""Turn one job into one sample: small pixels, moved boxes and box-local masks."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steadydet.core.instances import Floats, Objects, to_xyxy
+from steadydet.core.masks import Mask
+from steadydet.data.colour import Colour
+from steadydet.data.images import UnreadableImageError, decode
+from steadydet.data.store import Store
+from steadydet.data.warp import Warp
+
+MASK_GRID = 56  # Twice the mask head's 28, so that a loose proposal still gets a sharp target.
+MIN_VISIBLE_SHARE = 0.2  # Less of an object than this is neither a target nor background.
+_MIN_SIDE = 0.01  # In output pixels; a thinner box has no finite regression target.
+_BYTES_PER_BOX = 32
+
+
+class Job(NamedTuple):
+    image: int
+    path: Path
+    orientation: int
+    warp: Warp
+    colour: Colour = Colour()
+    seed: int = 0  # For the model's own sampling on this image.
+    store: Path | None = None  # Labels are loaded only when this is set.
+    masks: bool = False
+    objects: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        """At most what the finished sample holds."""
+        return 3 * self.warp.width * self.warp.height + self.objects * bytes_per_object(self.masks)
+
+
+class Targets(NamedTuple):
+    """In the sample's pixels. Each mask is a grid laid over its own box."""
+
+    xyxy: NDArray[np.float32]
+    labels: NDArray[np.int64]
+    masks: NDArray[np.bool_]  # [objects, grid, grid]; the grid is 0 when masks are not asked for.
+    has_mask: NDArray[np.bool_]
+    ignored_xyxy: NDArray[np.float32]  # Crowds, and objects that the crop mostly removed.
+
+
+class Sample(NamedTuple):
+    job: Job
+    pixels: NDArray[np.uint8]  # [height, width, 3]
+    targets: Targets | None
+    fault: str | None = None  # Why the image could not be decoded; it has no pixels then.
+
+
+def bytes_per_object(masks: bool) -> int:
+    return _BYTES_PER_BOX + masks * MASK_GRID**2
+
+
+def load_sample(job: Job) -> Sample:
+    try:
+        image = job.colour.apply(decode(job.path, job.orientation, job.warp))
+    except UnreadableImageError as error:
+        return Sample(job, np.zeros((0, 0, 3), np.uint8), None, str(error))
+    targets = None
+    if job.store is not None:
+        objects = _store(job.store).objects(job.image, masks=job.masks)
+        targets = warp_objects(objects, job.warp, MASK_GRID if job.masks else 0)
+    return Sample(job, np.asarray(image), targets)
+
+
+def warp_objects(objects: Objects, warp: Warp, grid: int) -> Targets:
+    whole = to_xyxy(objects.xywh)
+    boxes = warp.clip(whole)
+    masks = np.zeros((len(objects), grid, grid), bool)
+    present = _has_size(boxes, warp)
+    for row in np.flatnonzero(present & ~objects.crowd):
+        if (mask := objects.masks[row]) is not None:
+            cropped = np.abs(boxes[row] - whole[row]).max() > 1
+            boxes[row], masks[row] = _mask_in_box(mask, boxes[row], grid, tighten=cropped)
+    present &= _has_size(boxes, warp)
+    hidden = _area(boxes) < MIN_VISIBLE_SHARE * _area(whole)
+    ignored = present & (objects.crowd | hidden)
+    kept = present & ~ignored
+    moved = warp.boxes(boxes).astype(np.float32)
+    flipped = masks[kept, :: -1 if warp.flip_y else 1, :: -1 if warp.flip_x else 1]
+    has_mask = np.array([mask is not None for mask in objects.masks], bool)
+    return Targets(
+        moved[kept], objects.labels[kept], flipped.copy(), has_mask[kept], moved[ignored]
+    )
+
+
+def _mask_in_box(
+    mask: Mask, box: Floats, grid: int, *, tighten: bool
+) -> tuple[Floats, NDArray[np.bool_]]:
+    cells = mask.sample(tuple(box.tolist()), grid, grid)
+    if not tighten:
+        return box, cells
+    # What a crop leaves of a shape can be much smaller than what it leaves of the box.
+    rows, columns = np.flatnonzero(cells.any(axis=1)), np.flatnonzero(cells.any(axis=0))
+    if not len(rows):
+        return np.zeros(4), cells
+    edges = np.array([columns[0], rows[0], columns[-1] + 1, rows[-1] + 1]) / grid
+    tight = np.tile(box[:2], 2) + edges * np.tile(box[2:] - box[:2], 2)
+    return _mask_in_box(mask, tight, grid, tighten=False)
+
+
+def _has_size(xyxy: Floats, warp: Warp) -> NDArray[np.bool_]:
+    return ((xyxy[:, 2:] - xyxy[:, :2]) * warp.scale > _MIN_SIDE).all(axis=1)
+
+
+def _area(xyxy: Floats) -> Floats:
+    return (xyxy[:, 2:] - xyxy[:, :2]).prod(axis=1)
+
+
+@lru_cache(maxsize=2)
+def _store(folder: Path) -> Store:
+    return Store(folder)

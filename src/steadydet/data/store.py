@@ -1,0 +1,77 @@
+"""The column store: a data set's labels, memory-mapped, with no Python object per annotation."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from steadydet.core.classes import Category, Id
+from steadydet.core.instances import Ints, Objects
+from steadydet.core.masks import Rle
+from steadydet.core.problems import Problems
+from steadydet.data.columns import Blobs, read_column, unpack_mask
+
+STORE_VERSION = 1
+
+
+class Store:
+    """Object columns keep the file's order; `object_rows` groups them by image."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        meta = json.loads((folder / "meta.json").read_bytes())
+        for name, size in meta["files"].items():
+            if (folder / name).stat().st_size != size:
+                raise ValueError(f"{folder / name} is damaged")
+        self.digest: str = meta["digest"]
+        self.classes = [Category(*entry) for entry in meta["classes"]]
+        self.class_counts: list[int] = meta["class_counts"]
+        self.mask_count: int = meta["masks"]
+        self.crowd_count: int = meta["crowds"]
+        self.problems = Problems(**meta["problems"])
+
+        self.sizes = read_column(folder, "image_sizes", "q").reshape(-1, 2)  # Width, height.
+        # COCO breaks ties between equal scores by image id.
+        self.id_ranks = read_column(folder, "image_id_ranks", "q")
+        self._ids, self._names = Blobs(folder, "image_ids"), Blobs(folder, "image_names")
+        self._offsets = read_column(folder, "object_offsets", "q")
+        self._rows = read_column(folder, "object_rows", "q")
+        self._xywh = read_column(folder, "xywh", "d").reshape(-1, 4)
+        self._areas = read_column(folder, "areas", "d")
+        self._labels = read_column(folder, "labels", "q")
+        self._crowd = read_column(folder, "crowd", "B")
+        self._masks = Blobs(folder, "masks")
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def object_count(self) -> int:
+        return len(self._rows)
+
+    def objects_per_image(self) -> Ints:
+        return np.diff(self._offsets)
+
+    def image_id(self, image: int) -> Id:
+        return json.loads(self._ids[image])
+
+    def image_name(self, image: int) -> str:
+        return self._names[image].decode(errors="surrogatepass")
+
+    def declared_size(self, image: int) -> tuple[int, int] | None:
+        """Width and height by the image's entry, or else by one of its masks."""
+        width, height = self.sizes[image].tolist()
+        if width:
+            return width, height
+        masks = self.objects(image, masks=True).masks
+        return next(((mask.width, mask.height) for mask in masks if isinstance(mask, Rle)), None)
+
+    def objects(self, image: int, *, masks: bool) -> Objects:
+        rows = self._rows[self._offsets[image] : self._offsets[image + 1]]
+        return Objects(
+            xywh=self._xywh[rows],
+            labels=self._labels[rows],
+            areas=self._areas[rows],
+            crowd=self._crowd[rows].astype(bool),
+            masks=[unpack_mask(self._masks[row]) for row in rows] if masks else [None] * len(rows),
+        )

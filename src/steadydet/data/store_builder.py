@@ -1,0 +1,201 @@
+"""Stream a reader's records into the columns of a store."""
+
+import json
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from steadydet.core.classes import Id
+from steadydet.core.errors import InputError, brief
+from steadydet.core.files import sync, write_json
+from steadydet.core.instances import Flags, Ints
+from steadydet.core.masks import Rle
+from steadydet.core.problems import Problems
+from steadydet.data.columns import BlobWriter, ColumnWriter, pack_mask, read_column, write_column
+from steadydet.data.store import STORE_VERSION
+from steadydet.formats.coco import object_place
+from steadydet.formats.records import ClassRecord, ImageRecord, ObjectRecord, Record, id_key
+
+MAX_CLASSES = 65_535  # The metric keeps a label in 16 bits.
+_CHUNK_OBJECTS = 1 << 18
+_EDGE_TOLERANCE = 1.0  # Exporters round boxes past the edge by up to a pixel.
+
+
+class _Links:
+    """Numbers ids as they first appear, since an object may come before what it refers to."""
+
+    def __init__(self, source: Path, noun: str) -> None:
+        self._source, self._noun = source, noun
+        self._slots: dict[Id, int] = {}
+        self._rows = array("q")  # For each slot, the row that declares it, or -1.
+        self._first_use = array("q")
+        self.declared = 0
+
+    def use(self, link: Id, position: int) -> int:
+        slot = self._slots.setdefault(id_key(link), len(self._slots))
+        if slot == len(self._rows):
+            self._rows.append(-1)
+            self._first_use.append(position)
+        return slot
+
+    def declare(self, link: Id) -> None:
+        slot = self.use(link, -1)
+        if self._rows[slot] >= 0:
+            raise InputError(
+                f"{self._source}: {self._noun} id {brief(link)} is declared twice (entries "
+                f"{self._rows[slot]} and {self.declared}). Give each {self._noun} its own id."
+            )
+        self._rows[slot] = self.declared
+        self.declared += 1
+
+    def rows(self) -> Ints:
+        rows = np.array(self._rows, np.int64)
+        if len(unknown := np.flatnonzero(rows < 0)):
+            link = list(self._slots)[unknown[0]]
+            raise InputError(
+                f"{self._source}, {object_place(self._first_use[unknown[0]])}: the file declares "
+                f"no {self._noun} with id {brief(link)} (undeclared ids: {len(unknown):,}). "
+                f"Add the {self._noun}, or remove the annotations that name it."
+            )
+        return rows
+
+    def id_ranks(self) -> Ints:
+        """Each row's place among the sorted ids: numbers first, then strings."""
+        numbers = sorted(key for key in self._slots if isinstance(key, int))
+        strings = sorted(key for key in self._slots if isinstance(key, str))
+        rows = (self._rows[self._slots[key]] for keys in (numbers, strings) for key in keys)
+        return np.argsort(np.fromiter(rows, np.int64))
+
+
+class StoreBuilder:
+    def __init__(self, folder: Path, source: Path, problems: Problems) -> None:
+        self._folder, self._source, self._problems = folder, source, problems
+        self._classes: list[ClassRecord] = []
+        self._image_links, self._class_links = _Links(source, "image"), _Links(source, "category")
+        self._ids, self._names = BlobWriter(folder, "image_ids"), BlobWriter(folder, "image_names")
+        self._sizes = ColumnWriter(folder, "image_sizes", "q")
+        self._xywh = ColumnWriter(folder, "xywh", "d")
+        self._areas = ColumnWriter(folder, "areas", "d")
+        self._crowd = ColumnWriter(folder, "crowd", "B")
+        self._masks = BlobWriter(folder, "masks")
+        # Per object: position, image slot, class slot, and an RLE's width and height.
+        self._scratch = ColumnWriter(folder, "scratch", "q")
+        self._mask_count = self._crowd_count = 0
+
+    def build(self, records: Iterable[Record], digest: str) -> None:
+        for record in records:
+            if isinstance(record, ObjectRecord):
+                self._add_object(record)
+            elif isinstance(record, ImageRecord):
+                self._add_image(record)
+            else:
+                self._add_class(record)
+        for column in vars(self).values():
+            if isinstance(column, ColumnWriter | BlobWriter):
+                column.flush()
+        if not self._image_links.declared:
+            raise InputError(f"{self._source} lists no images. Export the data set again.")
+        classes, counts = self._link_objects()
+        (self._folder / "scratch.q").unlink()
+        files = sorted(self._folder.iterdir())
+        for file in files:
+            sync(file)
+        meta = {
+            "version": STORE_VERSION,
+            "digest": digest,
+            "classes": [(entry.id, entry.name) for entry in classes],
+            "class_counts": counts,
+            "masks": self._mask_count,
+            "crowds": self._crowd_count,
+            "problems": asdict(self._problems),
+            "files": {file.name: file.stat().st_size for file in files},
+        }
+        write_json(self._folder / "meta.json", meta)
+
+    def _add_class(self, record: ClassRecord) -> None:
+        if len(self._classes) == MAX_CLASSES:
+            raise InputError(
+                f"{self._source} has over {MAX_CLASSES:,} classes, which is the limit."
+            )
+        self._class_links.declare(record.id)
+        self._classes.append(record)
+
+    def _add_image(self, record: ImageRecord) -> None:
+        self._image_links.declare(record.id)
+        self._ids.append(json.dumps(record.id).encode())
+        self._names.append(record.name.encode(errors="surrogatepass"))
+        self._sizes.extend((record.width, record.height))
+
+    def _add_object(self, record: ObjectRecord) -> None:
+        mask, position = record.mask, record.position
+        image = self._image_links.use(record.image_id, position)
+        label = self._class_links.use(record.class_id, position)
+        rle_size = (mask.width, mask.height) if isinstance(mask, Rle) else (0, 0)
+        self._scratch.extend((position, image, label, *rle_size))
+        self._xywh.extend(record.xywh)
+        self._areas.append(record.area)
+        self._crowd.append(record.crowd)
+        self._masks.append(pack_mask(mask))
+        self._mask_count += mask is not None
+        self._crowd_count += record.crowd
+
+    def _link_objects(self) -> tuple[list[ClassRecord], list[int]]:
+        folder = self._folder
+        scratch = read_column(folder, "scratch", "q").reshape(-1, 5)
+        labels = self._class_links.rows()[scratch[:, 2]]
+        counts = np.bincount(labels, minlength=len(self._classes))
+        kept = self._real_classes(counts)
+        renumbered = np.zeros(len(counts), np.int64)
+        renumbered[kept] = np.arange(len(kept))
+        write_column(folder, "labels", renumbered[labels])
+        del labels
+        images = self._image_links.rows()[scratch[:, 1]]
+        per_image = np.bincount(images, minlength=self._image_links.declared)
+        write_column(folder, "object_offsets", np.concatenate([[0], per_image.cumsum()]))
+        write_column(folder, "object_rows", np.argsort(images, kind="stable"))
+        write_column(folder, "image_id_ranks", self._image_links.id_ranks())
+        self._check_geometry(scratch, images)
+        return [self._classes[row] for row in kept], counts[kept].tolist()
+
+    def _real_classes(self, counts: Ints) -> list[int]:
+        """The rows of the classes in id order, less an unused parent such as Roboflow adds."""
+        rows = np.argsort(self._class_links.id_ranks()).tolist()
+        if len(rows) < 2 or counts[rows[0]]:
+            return rows
+        first, *others = [self._classes[row] for row in rows]
+        is_parent = first.parent == "none" and all(entry.parent == first.name for entry in others)
+        return rows[1:] if is_parent else rows
+
+    def _check_geometry(self, scratch: Ints, images: Ints) -> None:
+        image_sizes = read_column(self._folder, "image_sizes", "q").reshape(-1, 2)
+        boxes = read_column(self._folder, "xywh", "d").reshape(-1, 4)
+        for part in _chunks(len(images)):
+            positions, rle_sizes = scratch[part, 0], scratch[part, 3:]
+            sizes, corner, extent = image_sizes[images[part]], boxes[part, :2], boxes[part, 2:]
+            known = sizes[:, 0] > 0
+            wrong = np.flatnonzero(known & (rle_sizes[:, 0] > 0) & (rle_sizes != sizes).any(axis=1))
+            if len(wrong):
+                row = wrong[0]
+                raise InputError(
+                    f"{self._source}, {object_place(positions[row])}: the RLE's size is "
+                    f"{rle_sizes[row, ::-1].tolist()}, but its image's [height, width] is "
+                    f"{sizes[row, ::-1].tolist()}. Encode the mask at the image's size."
+                )
+            empty = (extent <= 0).any(axis=1)
+            outside = ~empty & known & ((corner >= sizes) | (corner + extent <= 0)).any(axis=1)
+            past = (corner < -_EDGE_TOLERANCE) | (corner + extent > sizes + _EDGE_TOLERANCE)
+            overhang = ~empty & ~outside & known & past.any(axis=1)
+            self._count("boxes with no width or height are not trained on", positions, empty)
+            self._count("boxes outside their image are not trained on", positions, outside)
+            self._count("boxes past the image's edge are clipped in training", positions, overhang)
+
+    def _count(self, kind: str, positions: Ints, faulty: Flags) -> None:
+        for position in positions[faulty]:
+            self._problems.add(kind, object_place(position))
+
+
+def _chunks(length: int) -> Iterator[slice]:
+    return (slice(start, start + _CHUNK_OBJECTS) for start in range(0, length, _CHUNK_OBJECTS))

@@ -1,0 +1,68 @@
+"""A loader worker: a plain subprocess that reads jobs and writes samples on its pipes.
+
+It imports no torch and needs neither fork nor shared memory. multiprocessing is avoided because
+its spawn method would run an unguarded user script again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+
+from steadydet.data.sample import Job, Sample, load_sample
+
+# The parent's import path replaces the child's, so that both run the same code.
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from steadydet.data.worker import serve; serve()"
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+class WorkerDiedError(Exception):
+    pass
+
+
+class Worker:
+    def __init__(self) -> None:
+        # In a group of its own, a worker does not get the Ctrl-C that is meant for the run.
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP if sys.platform == "win32" else 0
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _BOOT, *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | _ONE_THREAD,
+            creationflags=flags,
+            start_new_session=sys.platform != "win32",
+        )
+        assert self._process.stdin and self._process.stdout
+        self._jobs, self._samples = self._process.stdin, self._process.stdout
+
+    def load(self, job: Job) -> Sample:
+        try:
+            pickle.dump(job, self._jobs, pickle.HIGHEST_PROTOCOL)
+            self._jobs.flush()
+            return pickle.load(self._samples)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.close()
+            raise WorkerDiedError(f"exit status {self._process.returncode}") from None
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        for pipe in (self._jobs, self._samples):
+            with contextlib.suppress(OSError):
+                pipe.close()
+
+
+def serve() -> None:
+    """Runs until the parent closes the pipe, which its death also does."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    samples = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A stray print must not enter the pipe.
+    with contextlib.suppress(EOFError, BrokenPipeError), samples:
+        while True:
+            job = pickle.load(sys.stdin.buffer)
+            pickle.dump(load_sample(job), samples, pickle.HIGHEST_PROTOCOL)
+            samples.flush()

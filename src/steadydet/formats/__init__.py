@@ -1,0 +1,1 @@
+"""Data set and result files, one module a format."""

@@ -1,0 +1,130 @@
+"""Read COCO JSON data sets as a stream of records."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from steadydet.core.errors import InputError, brief
+from steadydet.core.masks import MAX_PIXELS
+from steadydet.core.problems import Problems
+from steadydet.formats import coco_fields as fields
+from steadydet.formats.json_stream import open_json
+from steadydet.formats.records import ClassRecord, ImageRecord, ObjectRecord, Record
+
+_SNIFF_BYTES = 1 << 18
+_LISTS = ("images", "annotations", "categories")
+_OPENS_A_LIST = re.compile(r'"(images|annotations|categories)"\s*:\s*\[')
+_OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
+_FLAGS = {"0": False, "0.0": False, "false": False, "none": False, "": False}
+_FLAGS |= {"1": True, "1.0": True, "true": True}
+
+
+def looks_like_coco(path: Path) -> bool:
+    """A cheap guess that also says yes to a broken file, so that reading it shows the fault."""
+    name = path.name.lower()
+    if name.startswith((".", *_OTHER_TASKS)):
+        return False
+    if name == "_annotations.coco.json" or name.startswith("instances"):
+        return True
+    with path.open("rb") as file:
+        head = file.read(_SNIFF_BYTES)
+    text = head.decode(json.detect_encoding(head), errors="ignore").lstrip()
+    return text.startswith("{") and bool(_OPENS_A_LIST.search(text))
+
+
+def read_coco(path: Path, problems: Problems) -> Iterator[Record]:
+    seen: set[str] = set()
+    with open_json(path) as stream:
+        if stream.peek() == "[":
+            raise InputError(
+                f"{path} holds a list, as a detections file does. A COCO data set is an object "
+                'with "images", "annotations" and "categories".'
+            )
+        for key in stream.keys():  # noqa: SIM118 (not a dict)
+            if key not in _LISTS or stream.peek() == "n":
+                stream.skip()
+                continue
+            if key in seen or stream.peek() != "[":
+                raise InputError(f'{path}: "{key}" must appear once, and be a list.')
+            seen.add(key)
+            for position, entry in enumerate(stream.items()):
+                try:
+                    record = _record(key, entry, position, problems)
+                except ValueError as error:
+                    raise InputError(
+                        f"{path}, {key}[{position}]: {error}. Correct or remove that entry."
+                    ) from None
+                if record is not None:
+                    yield record
+        stream.finish()
+    for key in ("images", "categories"):
+        if key not in seen:
+            raise InputError(
+                f'{path} has no "{key}" list, so it is not a COCO data set. '
+                "Export the labels as COCO JSON."
+            )
+
+
+def object_place(position: int) -> str:
+    return f"annotations[{position}]"
+
+
+def _record(key: str, entry: Any, position: int, problems: Problems) -> Record | None:
+    fields.require_object(entry)
+    if key == "annotations":
+        return _object(entry, position, problems)
+    return _image(entry) if key == "images" else _class(entry)
+
+
+def _class(entry: dict[str, Any]) -> ClassRecord:
+    class_id = fields.identifier(entry, "id")
+    name, parent = entry.get("name"), entry.get("supercategory")
+    return ClassRecord(
+        class_id, str(class_id if name is None else name), None if parent is None else str(parent)
+    )
+
+
+def _image(entry: dict[str, Any]) -> ImageRecord:
+    image_id = fields.identifier(entry, "id")
+    name = str(entry.get("file_name") or entry.get("coco_url") or "")
+    width, height = fields.number(entry, "width"), fields.number(entry, "height")
+    if math.isnan(width + height) or width * height == 0:
+        return ImageRecord(image_id, name, 0, 0)
+    if min(width, height) < 1 or width * height > MAX_PIXELS:
+        raise ValueError(f"an image cannot be {width:g} x {height:g} pixels")
+    return ImageRecord(image_id, name, round(width), round(height))
+
+
+def _object(entry: dict[str, Any], position: int, problems: Problems) -> ObjectRecord | None:
+    image_id = fields.identifier(entry, "image_id")
+    class_id = fields.identifier(entry, "category_id")
+    crowd = _FLAGS.get(str(entry.get("iscrowd")).lower())
+    if crowd is None:
+        raise ValueError(f'"iscrowd" must be 0 or 1, not {brief(entry["iscrowd"])}')
+    mask, broken_polygons = fields.mask(entry)
+    if broken_polygons:
+        problems.add(
+            "polygons with under 3 points or impossible coordinates are left out",
+            object_place(position),
+        )
+    xywh = fields.box(entry)
+    if xywh is None:
+        if mask is None:
+            problems.add(
+                "objects with no usable box or mask are left out of training and scoring",
+                object_place(position),
+            )
+            return None
+        problems.add("objects with no usable box take their mask's", object_place(position))
+        xywh = mask.xywh()
+    area = fields.number(entry, "area")
+    if not 0 <= area < math.inf:
+        problems.add(
+            "objects with no usable area take their mask's, or else their box's",
+            object_place(position),
+        )
+        area = abs(xywh[2] * xywh[3]) if mask is None else mask.area()
+    return ObjectRecord(position, image_id, class_id, xywh, area, crowd, mask)

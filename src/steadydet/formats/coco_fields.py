@@ -1,0 +1,102 @@
+"""The fields that COCO data sets and COCO results share. A bad one raises ValueError."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from steadydet.core.classes import Id
+from steadydet.core.errors import brief
+from steadydet.core.masks import MAX_PIXELS, Box, Mask, Polygons, Rle, check_runs
+
+MAX_COORDINATE = 1e6  # Filling a polygon takes memory in proportion to its outline.
+
+
+def require_object(entry: Any) -> None:
+    if not isinstance(entry, dict):
+        raise ValueError(f"expected an object in braces, found {brief(entry)}")
+
+
+def identifier(entry: dict[str, Any], key: str) -> Id:
+    value = entry.get(key)
+    if type(value) is int or type(value) is str:
+        return value
+    if type(value) is float and value.is_integer():
+        return int(value)
+    if value is None:
+        raise ValueError(f'"{key}" is missing')
+    raise ValueError(f'"{key}" must be a whole number or a string, not {brief(value)}')
+
+
+def number(entry: dict[str, Any], key: str) -> float:
+    """NaN where the field is absent or null."""
+    value = entry.get(key)
+    try:
+        return math.nan if value is None else float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f'"{key}" must be a number, not {brief(value)}') from None
+
+
+def box(entry: dict[str, Any]) -> Box | None:
+    """None where the box is absent or not finite."""
+    value = entry.get("bbox")
+    if value is None or value == []:
+        return None
+    try:
+        if not isinstance(value, list):
+            raise TypeError
+        x, y, w, h = [math.nan if side is None else float(side) for side in value]
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f'"bbox" must be [x, y, width, height], not {brief(value)}') from None
+    return (x, y, w, h) if math.isfinite(x + y + w + h) else None
+
+
+def mask(entry: dict[str, Any]) -> tuple[Mask | None, int]:
+    """The mask, and the number of its polygons that enclose nothing and were left out."""
+    value = entry.get("segmentation")
+    if not value:
+        return None, 0
+    if isinstance(value, dict):
+        return _rle(value), 0
+    try:
+        if not isinstance(value, list):
+            raise TypeError
+        nested = value if isinstance(value[0], list) else [value]
+        rings = [_ring(ring) for ring in nested if ring != []]
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(
+            f'"segmentation" must be polygons [[x, y, x, y, ...]] or an RLE, not {brief(value)}'
+        ) from None
+    usable = [ring for ring in rings if _encloses_something(ring)]
+    return Polygons(usable) if usable else None, len(rings) - len(usable)
+
+
+def _ring(points: Any) -> list[float]:
+    if not isinstance(points, list):
+        raise TypeError
+    return list(map(float, points))
+
+
+def _encloses_something(ring: list[float]) -> bool:
+    if len(ring) < 6 or len(ring) % 2 or not math.isfinite(sum(ring)):
+        return False
+    return min(ring) >= -MAX_COORDINATE and max(ring) <= MAX_COORDINATE
+
+
+def _rle(value: dict[str, Any]) -> Rle:
+    try:
+        height, width = map(int, value["size"])
+        counts = value["counts"]
+        if min(height, width) < 1 or height * width > MAX_PIXELS:
+            raise ValueError(f"its size, {height} x {width}, is outside the limits")
+        if isinstance(counts, str):
+            rle = Rle(height, width, counts.encode())
+            rle.runs()
+            return rle
+        runs = np.array(list(map(int, counts)), np.int64)
+        check_runs(runs, height, width)
+        return Rle.from_runs(runs, height, width)
+    except (KeyError, TypeError, OverflowError):
+        raise ValueError('an RLE needs "size": [height, width] and "counts"') from None
+    except ValueError as error:
+        raise ValueError(f"the RLE mask is broken: {error}") from None
