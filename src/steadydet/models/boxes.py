@@ -1,0 +1,32 @@
+"""Boxes as offsets from reference boxes, in the R-CNN parameterisation."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_MAX_LOG_SCALE = math.log(1000 / 16)
+Weights = tuple[float, float]  # For the centre, and for the size.
+
+
+def encode(boxes: Tensor, references: Tensor, weights: Weights) -> Tensor:
+    (centre, size), (reference_centre, reference_size) = _centred(boxes), _centred(references)
+    shift = weights[0] * (centre - reference_centre) / reference_size
+    return torch.cat([shift, weights[1] * torch.log(size / reference_size)], dim=-1)
+
+
+def decode(deltas: Tensor, references: Tensor, weights: Weights) -> Tensor:
+    reference_centre, reference_size = _centred(references)
+    centre = deltas[..., :2] / weights[0] * reference_size + reference_centre
+    scale = (deltas[..., 2:] / weights[1]).clamp(max=_MAX_LOG_SCALE).exp()
+    half = 0.5 * (scale * reference_size)
+    return torch.cat([centre - half, centre + half], dim=-1)
+
+
+def has_size(xyxy: Tensor, smallest: float) -> Tensor:
+    return (xyxy[:, 2:] - xyxy[:, :2] >= smallest).all(dim=1)
+
+
+def _centred(xyxy: Tensor) -> tuple[Tensor, Tensor]:
+    size = xyxy[..., 2:] - xyxy[..., :2]
+    return xyxy[..., :2] + 0.5 * size, size

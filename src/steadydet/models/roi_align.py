@@ -1,0 +1,77 @@
+"""Cut each region out of the pyramid level that suits its size."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torchvision.ops import box_area, roi_align
+
+from steadydet.models.backbone import STRIDES
+
+_SAMPLES = 2  # In each direction of a bin.
+
+
+class Pyramid:
+    """torchvision's MultiScaleRoIAlign over one batch's maps."""
+
+    def __init__(self, features: list[Tensor], canonical_side: float) -> None:
+        self._features, self._canonical_side = features[: len(STRIDES)], canonical_side
+        self._table: Tensor | None = None
+        if features[0].device.type == "cpu":
+            rows = [level.permute(0, 2, 3, 1).flatten(0, 2) for level in self._features]
+            self._table = torch.cat(rows).float()
+
+    def pool(self, xyxy: Tensor, images: Tensor, size: int) -> Tensor:
+        """[regions, channels, size, size]. `images` says which image each region is in."""
+        scale = torch.log2(box_area(xyxy).sqrt() / self._canonical_side)
+        levels = (4 + scale + 1e-6).floor().clamp(2, 5).long() - 2
+        with torch.autocast(xyxy.device.type, enabled=False):
+            pool = self.pool_by_kernel if self._table is None else self.pool_by_lookup
+            return pool(xyxy, images, levels, size)
+
+    def pool_by_kernel(self, xyxy: Tensor, images: Tensor, levels: Tensor, size: int) -> Tensor:
+        regions = torch.cat([images[:, None].float(), xyxy], dim=1)
+        pooled = xyxy.new_zeros((len(xyxy), self._features[0].shape[1], size, size))
+        for level, (feature, stride) in enumerate(zip(self._features, STRIDES, strict=True)):
+            rows = (levels == level).nonzero()[:, 0]
+            pooled[rows] = roi_align(feature.float(), regions[rows], size, 1 / stride, _SAMPLES)
+        return pooled
+
+    def pool_by_lookup(self, xyxy: Tensor, images: Tensor, levels: Tensor, size: int) -> Tensor:
+        """The same numbers as a weighted sum of rows in one table of every level's pixels.
+
+        torchvision's CPU kernel takes one channel at a time on one thread, and would be a third
+        of a training step.
+        """
+        assert self._table is not None
+        shapes = torch.tensor([[len(level), *level.shape[-2:]] for level in self._features])
+        first_rows = shapes.prod(dim=1).cumsum(0) - shapes.prod(dim=1)
+        _, heights, widths = shapes[levels].T
+        x0, y0, x1, y1 = (xyxy / torch.tensor(STRIDES)[levels, None]).T
+        ys, y_weights = _taps(y0, y1, heights, size)
+        xs, x_weights = _taps(x0, x1, widths, size)
+        origins = first_rows[levels] + images * heights * widths
+        ys = ys * widths[:, None, None] + origins[:, None, None]
+        taps = (2 * _SAMPLES) ** 2
+        indices = (ys[:, :, None, :, None] + xs[:, None, :, None, :]).reshape(-1, taps)
+        weights = (y_weights[:, :, None, :, None] * x_weights[:, None, :, None, :]).reshape(
+            -1, taps
+        )
+        pooled = functional.embedding_bag(
+            indices, self._table, mode="sum", per_sample_weights=weights
+        )
+        return pooled.view(len(xyxy), size, size, self._table.shape[1]).permute(0, 3, 1, 2)
+
+
+def _taps(start: Tensor, end: Tensor, length: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Along one axis, the pixels that each bin reads and their weights: [regions, size, taps]."""
+    steps = (torch.arange(size * _SAMPLES) + 0.5) / (size * _SAMPLES)
+    positions = start[:, None] + steps * (end - start).clamp(min=1)[:, None]
+    inside = (positions >= -1) & (positions <= length[:, None])
+    last = (length - 1)[:, None]
+    positions = torch.minimum(positions.clamp(min=0), last)
+    low = positions.long()
+    share = positions - low
+    pixels = torch.stack([low, torch.minimum(low + 1, last)], dim=2)
+    weights = torch.stack([1 - share, share], dim=2) * inside[:, :, None] / _SAMPLES
+    shape = (len(start), size, 2 * _SAMPLES)
+    return pixels.view(shape), weights.view(shape)
