@@ -1,0 +1,153 @@
+"""The commands. Each passes its options to the public function of the same name."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+import steadydet
+from steadydet.cli import options as shared
+from steadydet.cli import results
+from steadydet.cli.options import DATA, EVALUATION, MODEL, RUN, Text, option
+from steadydet.report.terminal import write
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.info.context_settings = {"help_option_names": ["-h", "--help"]}
+
+
+@app.callback(invoke_without_command=True)
+def root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Train and evaluate detectors and instance segmenters inside a stated memory budget."""
+    if version:
+        write(sys.stdout, f"steadydet {steadydet.__version__}\n")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        write(sys.stdout, context.get_help())
+
+
+@app.command()
+def demo(
+    out: Annotated[Text, option("RUN", "The run folder. Default: runs/demo.")] = None,
+    cache_dir: shared.CacheDir = None,
+    ram: shared.Ram = None,
+    vram: shared.Vram = None,
+    device: shared.Device = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Generate a small data set, train on it, and save pictures of the predictions."""
+    _run(steadydet.demo, locals(), results.training)
+
+
+@app.command("plan", help="Say what `train` will need in memory and time, before it runs.")
+@app.command("train", help="Train a model. The same command again resumes its run.")
+def train(
+    context: typer.Context,
+    config: Annotated[
+        Text, typer.Argument(metavar="[CONFIG]", help="A YAML file; options override it.")
+    ] = None,
+    data: Annotated[
+        Text, option("DATA", "A COCO JSON file, or a folder of splits.", DATA, "--data")
+    ] = None,
+    val: Annotated[Text, option("DATA", "The validation set, if not in --data.", DATA)] = None,
+    val_split: Annotated[
+        float | None, option("SHARE", "Held out if there is no validation set. Default: 0.1.", DATA)
+    ] = None,
+    images: shared.Images = None,
+    remap: shared.Remap = None,
+    cache_dir: shared.CacheDir = None,
+    model: Annotated[
+        Text, option("NAME", "mask-rcnn-r18, faster-rcnn-r50, mask-rcnn-r50-v2, ...", MODEL)
+    ] = None,
+    weights: Annotated[
+        Text, option("W", "coco, imagenet, none, a file, a run or a hub name.", MODEL)
+    ] = None,
+    size: shared.Size = None,
+    batch: Annotated[int | None, option("N", "Images in a step. Default: 4.", RUN)] = None,
+    steps: Annotated[int | None, option("N", "The run's length in steps.", RUN)] = None,
+    epochs: Annotated[int | None, option("N", "The run's length in epochs.", RUN)] = None,
+    seed: Annotated[int | None, option("N", "Default: 0.", RUN)] = None,
+    out: Annotated[Text, option("RUN", "The run folder. Default: runs/DATA-MODEL.", RUN)] = None,
+    eval_share: Annotated[
+        float | None, option("SHARE", "Of the clock, at most. Default: 0.1.", EVALUATION)
+    ] = None,
+    eval_every: Annotated[
+        Text, option("STEPS|epoch", "A fixed interval, in place of the share.", EVALUATION)
+    ] = None,
+    patience: Annotated[
+        int | None, option("N", "Stop after N evaluations with no gain.", EVALUATION)
+    ] = None,
+    max_dets: shared.MaxDets = None,
+    ram: shared.Ram = None,
+    vram: shared.Vram = None,
+    device: shared.Device = None,
+    precision: shared.Precision = None,
+    set: shared.Set = None,
+    as_json: shared.Json = False,
+) -> None:
+    if context.info_name == "plan":
+        _run(steadydet.plan, locals(), results.plan)
+    else:
+        _run(steadydet.train, locals(), results.training)
+
+
+@app.command("eval")
+def evaluate(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A run folder, a checkpoint or a hub name.")
+    ],
+    data: Annotated[
+        str, option("DATA", "A COCO JSON file, or a folder of splits.", DATA, "--data")
+    ],
+    images: shared.Images = None,
+    remap: shared.Remap = None,
+    cache_dir: shared.CacheDir = None,
+    size: shared.Size = None,
+    save_detections: Annotated[
+        Text, option("FILE", "Write the detections as COCO results.", EVALUATION)
+    ] = None,
+    max_dets: shared.MaxDets = None,
+    ram: shared.Ram = None,
+    vram: shared.Vram = None,
+    device: shared.Device = None,
+    precision: shared.Precision = None,
+    set: shared.Set = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Score a model on a data set: COCO box and mask AP at the original resolution."""
+    _run(steadydet.evaluate, locals(), results.scores)
+
+
+@app.command()
+def score(
+    data: Annotated[str, typer.Argument(metavar="DATA", help="The labels. No images are needed.")],
+    detections: Annotated[str, typer.Argument(metavar="DETECTIONS", help="COCO results JSON.")],
+    iou_type: Annotated[
+        Text, option("bbox|segm", "Default: all that the detections hold.", EVALUATION)
+    ] = None,
+    max_dets: shared.MaxDets = None,
+    protocol: Annotated[Text, option("coco|voc07|voc", "Default: coco.", EVALUATION)] = None,
+    cache_dir: shared.CacheDir = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Score a file of detections."""
+    _run(steadydet.score, locals(), results.scores)
+
+
+@app.command()
+def doctor(as_json: shared.Json = False) -> None:
+    """Show RAM, limits and GPUs, and whether this torch build can drive them."""
+    _run(steadydet.doctor, locals(), results.machine)
+
+
+def _run(
+    verb: Callable[..., dict[str, Any]],
+    arguments: dict[str, Any],
+    describe: Callable[[dict[str, Any]], str],
+) -> None:
+    result = verb(**{k: v for k, v in arguments.items() if k not in ("as_json", "context")})
+    write(sys.stdout, (json.dumps(result) if arguments["as_json"] else describe(result)) + "\n")

@@ -1,0 +1,51 @@
+"""The entry point: run a command, and turn its failure into a message and an exit status."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from steadydet.cli import results
+from steadydet.cli.commands import app
+from steadydet.core.errors import DoesNotFitError, SteadydetError
+from steadydet.report.terminal import write
+from steadydet.report.text import printable
+from steadydet.run.stop import Interrupted
+
+
+def run(arguments: Sequence[str]) -> int:
+    as_json = "--json" in arguments
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("steadydet", list(arguments)) as context:
+            command.invoke(context)
+    except typer.Exit as stop:
+        return stop.exit_code
+    except typer.TyperException as error:
+        verb = f" {arguments[0]}" if arguments[0] in getattr(command, "commands", ()) else ""
+        hint = f"`steadydet{verb} --help` shows the usage."
+        return _fail(f"{error.format_message()} {hint}", 2, as_json, {})
+    except DoesNotFitError as error:
+        return _fail(str(error), error.exit_status, as_json, {"fits": False, **error.facts})
+    except SteadydetError as error:
+        return _fail(str(error), error.exit_status, as_json, {})
+    except KeyboardInterrupt as interruption:
+        if not isinstance(interruption, Interrupted) or interruption.summary is None:
+            return _fail("Interrupted.", 130, as_json, {"status": "interrupted"})
+        summary = interruption.summary
+        write(sys.stdout, (json.dumps(summary) if as_json else results.training(summary)) + "\n")
+        return interruption.exit_status
+    return 0
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))
+
+
+def _fail(message: str, status: int, as_json: bool, facts: dict[str, Any]) -> int:
+    write(sys.stderr, f"Error: {printable(message)}\n")
+    if as_json:
+        write(sys.stdout, json.dumps({"status": "failed", "error": message} | facts) + "\n")
+    return status

@@ -1,0 +1,40 @@
+"""Options that several commands share. Their values are checked by the verbs, not here."""
+
+from typing import Annotated, Any
+
+import typer
+
+
+def option(metavar: str, help_text: str, panel: str | None = None, *names: str) -> Any:
+    return typer.Option(
+        *names, metavar=metavar, help=help_text, rich_help_panel=panel, show_default=False
+    )
+
+
+DATA, MODEL, RUN, EVALUATION, RESOURCES = "Data", "Model", "Run", "Evaluation", "Resources"
+Text = str | None
+
+Images = Annotated[Text, option("DIR", "Where the images are, if they are not found.", DATA)]
+Remap = Annotated[
+    list[str] | None, option("OLD=NEW", "Rewrite image paths from another machine.", DATA)
+]
+CacheDir = Annotated[
+    Text, option("DIR", "Where label indexes are kept; also STEADYDET_CACHE.", DATA)
+]
+Size = Annotated[Text, option("MIN[,MAX]", "Short side, and the limit of the long side.", MODEL)]
+MaxDets = Annotated[
+    int | None, option("N", "Detections kept and scored in an image. Default: 100.", EVALUATION)
+]
+Ram = Annotated[
+    Text, option("SIZE", "RAM budget, like 4G. Default: 80% of what is free.", RESOURCES)
+]
+Vram = Annotated[
+    Text, option("SIZE", "GPU memory budget. Default: most of what is free.", RESOURCES)
+]
+Device = Annotated[Text, option("NAME", "auto, cpu, cuda, cuda:N or mps.", RESOURCES)]
+Precision = Annotated[Text, option("P", "auto, fp32, bf16 or fp16.", RESOURCES)]
+Set = Annotated[
+    list[str] | None,
+    option("KEY=VALUE", "Any other setting, like optimizer.lr=1e-4.", None, "--set"),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]

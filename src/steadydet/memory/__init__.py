@@ -1,0 +1,1 @@
+"""What the machine has, what we hold, and the budget."""

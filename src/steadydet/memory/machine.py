@@ -1,0 +1,105 @@
+"""How much RAM a run can really have: container limits, the Windows commit limit, free RAM."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import psutil
+
+_CGROUP_FILES = {
+    # By version: the limit's file, and the statistics that count what cannot be dropped.
+    1: ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+    2: ("memory.max", ("anon", "shmem")),
+}
+
+
+class Limit(NamedTuple):
+    name: str
+    total: int
+    free: int  # What can still be taken now, by us or anyone.
+
+
+def ram_limits() -> list[Limit]:
+    memory = psutil.virtual_memory()
+    limits = [Limit("free RAM", memory.total, memory.available)]
+    if sys.platform == "win32":
+        limits.append(_commit_limit())
+    if sys.platform == "linux":
+        limits += [limit for limit in cgroup_limits(Path("/")) if limit.total < memory.total]
+    return limits
+
+
+def tightest_limit() -> Limit:
+    return min(ram_limits(), key=lambda limit: limit.free)
+
+
+def cgroup_limits(root: Path) -> Iterator[Limit]:
+    """The limit of our own control group and of each one above it."""
+    for version, folder in _cgroup_folders(root, "memory"):
+        limit_file, held_names = _CGROUP_FILES[version]
+        try:
+            total = int((folder / limit_file).read_text())
+        except (OSError, ValueError):  # "max" means no limit.
+            continue
+        try:
+            stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            held = sum(int(stats.get(name, 0)) for name in held_names)
+        except (OSError, ValueError):
+            held = 0
+        yield Limit("container limit", total, max(total - held, 0))
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical cores, less those that affinity or a container's quota withholds."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if sys.platform == "linux":
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    for version, folder in _cgroup_folders(root, "cpu"):
+        names = ["cpu.max"] if version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        try:
+            quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
+        except (OSError, ValueError):
+            continue
+        if quota > 0:
+            cores = min(cores, max(round(quota / period), 1))
+    return cores
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[tuple[int, Path]]:
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+        # Inside a container the mount is often the group itself, so every ancestor is tried.
+        path = PurePosixPath(group.lstrip("/"))
+        for part in (path, *path.parents):
+            yield (1 if controllers else 2), mount / part
+
+
+class _MemoryStatus(ctypes.Structure):
+    """Windows' MEMORYSTATUSEX. Its "page file" fields are the commit limit."""
+
+    _fields_ = (
+        ("length", ctypes.c_uint32),
+        ("load", ctypes.c_uint32),
+        ("total_physical", ctypes.c_uint64),
+        ("free_physical", ctypes.c_uint64),
+        ("total_commit", ctypes.c_uint64),
+        ("free_commit", ctypes.c_uint64),
+        ("address_space", ctypes.c_uint64 * 3),
+    )
+
+
+def _commit_limit() -> Limit:
+    status = _MemoryStatus(length=ctypes.sizeof(_MemoryStatus))
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(ctypes.byref(status))
+    return Limit("page file (commit limit)", status.total_commit, status.free_commit)

@@ -1,0 +1,1 @@
+"""The verbs: plain loops over the lower layers."""

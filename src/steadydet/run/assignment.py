@@ -1,0 +1,203 @@
+"""From a Config to what a run is asked to do: data opened, defaults chosen, resuming checked.
+
+Imports no torch, so a mistake is reported at once and a tiny budget is never passed.
+"""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from steadydet.config.load import flatten, validate
+from steadydet.config.schema import Config, Resources
+from steadydet.core.errors import InputError, plural
+from steadydet.core.problems import Say
+from steadydet.data.dataset import DataOptions, Split, open_for_training
+from steadydet.memory.gpus import find_gpus
+from steadydet.models.spec import ModelName, parse_name
+from steadydet.run.folder import Record, RunFolder, differences
+from steadydet.run.forecast import Workload, measure_workload
+
+# Where things are, and how fast and how long the run goes. The data is compared by content.
+_MAY_CHANGE = {
+    *Resources.model_fields.keys() - {"precision"},
+    *("micro_batch", "steps", "epochs", "checkpoint.minutes", "checkpoint.keep"),
+    *("data", "val", "images", "remap", "cache_dir", "out"),
+}
+_SHORTEST_EVAL_INTERVAL = 10
+
+
+@dataclass(frozen=True)
+class Assignment:
+    config: Config
+    requested: dict[str, Any]
+    training: Split
+    validation: Split | None
+    saved: Record | None  # Set when there is a checkpoint to resume from.
+
+    @property
+    def name(self) -> ModelName:
+        assert self.config.model
+        return parse_name(self.config.model)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        assert self.config.size
+        return self.config.size
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.training) / self.config.batch)
+
+    @property
+    def steps(self) -> int:
+        epoch = self.steps_per_epoch
+        if self.config.steps or self.config.epochs:
+            return self.config.steps or (self.config.epochs or 0) * epoch
+        return max(12 * epoch, min(30 * epoch, 2000), 200)
+
+    @property
+    def weight_copies(self) -> int:
+        optimizer = self.config.optimizer
+        return 1 + (2 if optimizer.name == "adamw" else 1) + bool(optimizer.ema_decay)
+
+    def eval_interval(self, step_seconds: float, eval_seconds: float) -> int:
+        """In steps: the user's, or the shortest that keeps evaluation within its share."""
+        every, share = self.config.eval_every, self.config.eval_share
+        if every:
+            return self.steps_per_epoch if every == "epoch" else every
+        affordable = eval_seconds * (1 - share) / share / max(step_seconds, 1e-6)
+        return max(math.ceil(affordable), _SHORTEST_EVAL_INTERVAL)
+
+    def data_digests(self) -> dict[str, str | None]:
+        validation = self.validation.store.digest if self.validation else None
+        return {"data": self.training.store.digest, "val": validation}
+
+    def workload(self) -> Workload:
+        return measure_workload(
+            self.training,
+            self.validation,
+            size=self.size,
+            batch=self.config.batch,
+            masks=self.name.masks,
+            max_dets=self.config.max_dets,
+            zoom=self.config.augment.scale[1],
+        )
+
+
+def run_folder(config: Config) -> RunFolder:
+    """By default the same command names the same folder, so that it resumes."""
+    data = config.data.resolve()
+    label = data.name if data.is_dir() else f"{data.parent.name}-{data.stem}"
+    name = re.sub(r"[^\w.-]+", "-", "-".join(filter(None, (label, config.model))))
+    return RunFolder(config.out or Path("runs") / name)
+
+
+def fixed_settings(config: Config) -> dict[str, Any]:
+    settings = flatten(config.model_dump(mode="json"))
+    return {key: value for key, value in settings if key not in _MAY_CHANGE}
+
+
+def read_assignment(config: Config, folder: RunFolder | None, say: Say) -> Assignment:
+    if config.model:
+        parse_name(config.model)
+    record = folder.read() if folder else None
+    saved = record if record and record.kept else None
+    options = DataOptions(
+        images=config.images,
+        remap=config.remap,
+        cache_dir=config.cache_dir,
+        crowds_are_objects=config.crowds_are_objects,
+    )
+    training, validation = open_for_training(
+        config.data, config.val, config.val_split, options, say
+    )
+    say(f"Training on {training.describe()}.")
+    if validation:
+        say(f"Validating on {validation.describe()}.")
+    requested = fixed_settings(config)
+    if saved:
+        config = validate(Config, dict(flatten(config.model_dump())) | saved.resolved)
+    else:
+        config = _with_model_defaults(config, training, say)
+    assignment = Assignment(config, requested, training, validation, saved)
+    if folder and saved:
+        _refuse_changes(assignment, saved, folder)
+    _check_labels(training, assignment.name, say)
+    return assignment
+
+
+def with_optimizer_defaults(config: Config, *, pretrained: str) -> Config:
+    """`pretrained` is "detector", "backbone" or "nothing". New layers need a higher rate."""
+    if config.optimizer.name == "sgd":
+        defaults = {"lr": 0.02 * config.batch / 16, "backbone_lr_factor": 1.0, "weight_decay": 1e-4}
+    else:
+        rate = {"detector": 1e-4, "backbone": 1e-3, "nothing": 1e-3}[pretrained]
+        defaults = {
+            "lr": rate * math.sqrt(min(config.batch, 16) / 4),
+            "backbone_lr_factor": 0.2 if pretrained == "backbone" else 1.0,
+            "weight_decay": 0.05,
+        }
+    unset = {
+        key: value for key, value in defaults.items() if getattr(config.optimizer, key) is None
+    }
+    return config.model_copy(update={"optimizer": config.optimizer.model_copy(update=unset)})
+
+
+def _with_model_defaults(config: Config, training: Split, say: Say) -> Config:
+    text = config.model
+    if text is None:
+        on_gpu = config.device != "cpu" and bool(find_gpus())
+        family = "mask" if training.store.mask_count else "faster"
+        text = f"{family}-rcnn-{'r50' if on_gpu else 'r18'}"
+        say(
+            f"No --model was given, so it is {text}: the data has "
+            f"{'masks' if training.store.mask_count else 'boxes only'}, and "
+            f"{'there is a' if on_gpu else 'there is no'} CUDA GPU to use."
+        )
+    name = parse_name(text)
+    chosen = {
+        "model": text,
+        "weights": config.weights or ("coco" if name.has_coco_weights else "imagenet"),
+        "size": config.size or name.default_size,
+    }
+    return config.model_copy(update=chosen)
+
+
+def _refuse_changes(assignment: Assignment, saved: Record, folder: RunFolder) -> None:
+    changes = differences(saved, assignment.requested)
+    changes += [
+        f"  {key}: its labels are not the ones that the run began with"
+        for key, digest in assignment.data_digests().items()
+        if digest != saved.data_digests[key]
+    ]
+    if changes:
+        raise InputError(
+            f"{folder.path} holds a run with other settings:\n" + "\n".join(changes) + "\n"
+            "Only budgets, devices and length may change. Repeat the first command to resume, "
+            f"or choose another --out (--weights {folder.path} starts it from this run's model)."
+        )
+
+
+def _check_labels(training: Split, name: ModelName, say: Say) -> None:
+    store, source = training.store, training.source
+    crowd_fix = (
+        "If they are single objects, as CVAT's brush masks are, --set crowds_are_objects=true."
+    )
+    if not training.object_counts().any():
+        raise InputError(
+            f"{source}: the training images have no objects, so nothing can be learned."
+        )
+    if store.crowd_count == store.object_count:
+        raise InputError(f"{source}: every object is marked as a crowd. {crowd_fix}")
+    if store.crowd_count:
+        crowds = plural(store.crowd_count, "crowd")
+        say(f"{source}: {crowds} will count as neither object nor background. {crowd_fix}")
+    if name.masks and not store.mask_count:
+        raise InputError(
+            f"{source} has no masks, which {name.text} needs. "
+            f"Use --model {name.text.replace('mask', 'faster', 1)}."
+        )
+    if name.masks and (maskless := store.object_count - store.mask_count):
+        say(f"{source}: objects with no mask ({maskless:,}) train the boxes only.")

@@ -1,0 +1,215 @@
+"""The CPU, CUDA and MPS behind one thin interface: precision, copies, and the device's memory."""
+
+from __future__ import annotations
+
+import gc
+import re
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steadydet.config.schema import Resources
+from steadydet.core.errors import InputError
+from steadydet.core.problems import Say
+from steadydet.core.sizes import MIB, format_bytes
+from steadydet.data.sample import Sample
+from steadydet.memory.gpus import find_gpus
+from steadydet.memory.machine import usable_cores
+from steadydet.memory.usage import release_free_memory
+from steadydet.models.detector import Images, Target
+from steadydet.run.doctor import gpu_problems
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_LAZY_CONTEXT_BYTES = 256 * MIB  # cuDNN and cuBLAS load their kernels at first use.
+_TYPICAL_CONTEXT_BYTES = 500 * MIB
+_DEFAULT_VRAM_SHARE = 0.95
+_DEFAULT_VRAM_SHARE_ON_WINDOWS = 0.85  # Near the limit, its driver spills into RAM and crawls.
+
+
+class Device:
+    """The CPU. Its tensors live in RAM, so it has no memory of its own."""
+
+    vram_budget = 0
+    context_bytes = 0
+    pins_memory = False
+
+    def __init__(self, name: str, precision: str) -> None:
+        self.name, self.torch = name, torch.device(name)
+        self.precision = self.best_precision() if precision == "auto" else precision
+
+    def best_precision(self) -> str:
+        # Without these instructions bfloat16 is emulated, at over ten times the cost.
+        features = torch.cpu.get_capabilities()
+        return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        mixed = self.precision != "fp32"
+        return torch.autocast(self.torch.type, _DTYPES[self.precision] if mixed else None, mixed)
+
+    def upload(self, samples: Sequence[Sample], canvas: tuple[int, int]) -> Images:
+        shape = (len(samples), canvas[1], canvas[0], 3)
+        pixels = self._host_buffer(shape, torch.uint8)
+        for slot, sample in zip(pixels.numpy(), samples, strict=True):
+            height, width, _ = sample.pixels.shape
+            slot[:height, :width] = sample.pixels
+        sizes = [(sample.pixels.shape[0], sample.pixels.shape[1]) for sample in samples]
+        return Images(self._send(pixels), sizes)
+
+    def upload_targets(self, sample: Sample) -> Target:
+        assert sample.targets is not None
+        xyxy, labels, masks, has_mask, ignored = map(self._send_array, sample.targets)
+        return Target(xyxy, labels, masks, has_mask, ignored, sample.job.seed)
+
+    def synchronize(self) -> None:
+        """Wait for queued work, so that a clock means something."""
+
+    def take_peak_vram(self) -> int:
+        """The most held on the device since the last call, context included."""
+        return 0
+
+    def release(self) -> None:
+        """Give back all that is free, after running out of memory."""
+        gc.collect()
+        release_free_memory()
+
+    def other_users(self) -> str:
+        return ""
+
+    def close(self) -> None:
+        pass
+
+    def _host_buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, pin_memory=self.pins_memory)
+
+    def _send(self, host: Tensor) -> Tensor:
+        # torch keeps a pinned buffer out of reuse until its copy is done.
+        return host.to(self.torch, non_blocking=self.pins_memory)
+
+    def _send_array(self, array: np.ndarray[Any, Any]) -> Tensor:
+        host = self._host_buffer(array.shape, getattr(torch, array.dtype.name))
+        host.numpy()[...] = array
+        return self._send(host)
+
+
+class CudaDevice(Device):
+    """`cuda` is `torch.cuda`; the tests pass a small simulated GPU in its place."""
+
+    pins_memory = True
+
+    def __init__(self, index: int, resources: Resources, say: Say, cuda: Any = torch.cuda) -> None:
+        self._cuda, self._index = cuda, index
+        super().__init__(f"cuda:{index}", resources.precision)
+        cuda.set_device(index)
+        free, total = cuda.mem_get_info(index)  # This also creates the context.
+        self._uuid = str(cuda.get_device_properties(index).uuid)
+        ours = next((gpu.own_bytes() for gpu in find_gpus() if gpu.uuid == self._uuid), None)
+        reserved = cuda.memory_reserved(index)
+        context = ours - reserved if ours else min(total - free - reserved, _TYPICAL_CONTEXT_BYTES)
+        reachable = free + reserved + context
+        share = _DEFAULT_VRAM_SHARE_ON_WINDOWS if sys.platform == "win32" else _DEFAULT_VRAM_SHARE
+        self.vram_budget = resources.vram or int(reachable * share)
+        if self.vram_budget > reachable:
+            self.vram_budget = int(reachable * share)
+            say(
+                f"--vram is more than GPU {index} has free, so the budget is "
+                f"{format_bytes(self.vram_budget)}.{self.other_users()}"
+            )
+        self.context_bytes = context + _LAZY_CONTEXT_BYTES
+        cap = max(self.vram_budget - self.context_bytes, 0)
+        cuda.set_per_process_memory_fraction(cap / total, index)
+
+    def best_precision(self) -> str:
+        major, _ = self._cuda.get_device_capability(self._index)
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+
+    def synchronize(self) -> None:
+        self._cuda.synchronize(self._index)
+
+    def take_peak_vram(self) -> int:
+        peak = self._cuda.max_memory_reserved(self._index)
+        self._cuda.reset_peak_memory_stats(self._index)
+        return peak + self.context_bytes
+
+    def release(self) -> None:
+        super().release()
+        self._cuda.empty_cache()
+
+    def other_users(self) -> str:
+        users = [
+            f"{user.name} (pid {user.pid}{f', {format_bytes(user.bytes)}' if user.bytes else ''})"
+            for gpu in find_gpus()
+            if gpu.uuid == self._uuid
+            for user in gpu.other_users()
+        ]
+        return f" Also on this GPU: {', '.join(users[:5])}." if users else ""
+
+    def close(self) -> None:
+        self._cuda.set_per_process_memory_fraction(1.0, self._index)
+
+
+class MpsDevice(Device):
+    def __init__(self, resources: Resources) -> None:
+        super().__init__("mps", resources.precision)
+        recommended = torch.mps.recommended_max_memory()
+        self.vram_budget = min(resources.vram or int(recommended * 0.8), recommended)
+        torch.mps.set_per_process_memory_fraction(self.vram_budget / recommended)
+
+    def best_precision(self) -> str:
+        return "fp32"
+
+    def synchronize(self) -> None:
+        torch.mps.synchronize()
+
+    def take_peak_vram(self) -> int:
+        return torch.mps.driver_allocated_memory()  # Freed blocks stay cached, so this is a peak.
+
+    def release(self) -> None:
+        super().release()
+        torch.mps.empty_cache()
+
+
+def open_device(resources: Resources, say: Say) -> Device:
+    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+    name = resources.device.strip().lower()
+    if not (match := re.fullmatch(r"auto|cpu|mps|cuda|(?:cuda:)?(\d{1,3})", name)):
+        raise InputError(f"--device {resources.device}: choose auto, cpu, cuda, cuda:N or mps.")
+    if name not in ("cpu", "mps"):
+        index = int(match[1] or 0)
+        obstacle = _cuda_obstacle(index)
+        if obstacle is None:
+            return CudaDevice(index, resources, say)
+        if name != "auto":
+            cause = obstacle or f"torch finds no CUDA GPU number {index}. Use --device cpu."
+            raise InputError(f"--device {name}: {cause} `steadydet doctor` says more.")
+        if obstacle:
+            say(f"Warning: running on the CPU. {obstacle}")
+    if name != "cpu" and torch.backends.mps.is_available():
+        if _mps_works():
+            return MpsDevice(resources)
+        say("Warning: MPS is present but cannot allocate memory, as in a virtual machine.")
+    if name == "mps":
+        raise InputError("--device mps: torch finds no usable Apple GPU. Use --device cpu.")
+    if resources.vram:
+        say("--vram has no effect on the CPU.")
+    return Device("cpu", resources.precision)
+
+
+def _cuda_obstacle(index: int) -> str | None:
+    """None if the GPU can be used, "" if there is none, and otherwise the problem."""
+    problems = gpu_problems(find_gpus())
+    if torch.cuda.is_available() and index < torch.cuda.device_count():
+        return problems.get(str(torch.cuda.get_device_properties(index).uuid))
+    return next(iter(problems.values()), "")
+
+
+def _mps_works() -> bool:
+    try:
+        torch.ones(1, device="mps")
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,54 @@
+"""What this machine has, and whether the installed torch can use it."""
+
+import platform
+from typing import Any
+
+import torch
+
+from steadydet import __version__
+from steadydet.memory.budget import ram_budget
+from steadydet.memory.gpus import Gpu, find_gpus
+from steadydet.memory.machine import ram_limits, usable_cores
+from steadydet.memory.torch_build import TorchBuild, mismatch
+
+
+def installed_build() -> TorchBuild:
+    # torch.cuda.get_arch_list is empty exactly when the GPU cannot be used.
+    flags = getattr(torch._C, "_cuda_getArchFlags", lambda: None)()
+    return TorchBuild(torch.__version__, torch.version.cuda, (flags or "").split())
+
+
+def gpu_problems(gpus: list[Gpu]) -> dict[str, str]:
+    """By UUID, for the GPUs that the installed torch cannot drive."""
+    build = installed_build()
+    return {gpu.uuid: problem for gpu in gpus if (problem := mismatch(build, gpu))}
+
+
+def examine() -> dict[str, Any]:
+    gpus, build = find_gpus(), installed_build()
+    problems = gpu_problems(gpus)
+    return {
+        "steadydet": __version__,
+        "python": platform.python_version(),
+        "system": platform.platform(),
+        "cores": usable_cores(),
+        "torch": {"version": build.version, "cuda": build.cuda},
+        "ram_limits": [
+            {"name": limit.name, "total_bytes": limit.total, "free_bytes": limit.free}
+            for limit in ram_limits()
+        ],
+        "default_ram_bytes": ram_budget(None, print).bytes,
+        "gpus": [
+            {
+                "index": gpu.number,
+                "name": gpu.name,
+                "total_bytes": gpu.total,
+                "free_bytes": gpu.free,
+                "usable": gpu.uuid not in problems,
+                "users": [user._asdict() for user in gpu.other_users()],
+            }
+            for gpu in gpus
+        ],
+        "mps": torch.backends.mps.is_available(),
+        "problems": list(dict.fromkeys(problems.values())),
+    }

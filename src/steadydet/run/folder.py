@@ -1,0 +1,170 @@
+"""The run folder: its lock, its record, and its checkpoint folders. Imports no torch.
+
+`checkpoints/index.json` is the one pointer. It is replaced atomically after all that it names is
+on disk, and nothing that it names is changed or removed.
+"""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from steadydet.core.errors import InputError
+from steadydet.core.files import make_folder, read_versioned_json, rename, sync, write_json
+from steadydet.models.spec import WEIGHTS_FILE
+
+STATE_FILE = "training.safetensors"
+_OUR_FILES = ("config.yaml", "summary.json", "events.jsonl", "checkpoints")
+
+
+class Best(BaseModel):
+    step: int
+    score: float
+    result: dict[str, Any]
+
+
+class Record(BaseModel):
+    """All that resuming needs beside tensors. Randomness follows from the seed and the step."""
+
+    version: Literal[1] = 1
+    requested: dict[str, Any]  # The settings as given, and with every default chosen.
+    resolved: dict[str, Any]
+    data_digests: dict[str, str | None]
+    resources: str = ""  # What the micro-batch was chosen for.
+    micro_batch: int | None = None
+    step: int = 0
+    kept: list[int] = []  # The steps that have a checkpoint, oldest first.
+    weights_sha256: str | None = None
+    learner: dict[str, Any] = {}
+    best: Best | None = None
+    evaluations: int = 0
+    evaluations_since_best: int = 0
+    evaluated_step: int = 0
+    eval_interval: int | None = None
+    skipped_steps: int = 0
+    non_finite_streak: int = 0
+    unreadable_images: list[str] = []
+    peak_ram_bytes: int = 0
+    seconds: dict[str, float] = dict.fromkeys(
+        ("total", "train", "data_wait", "eval", "checkpoint"), 0.0
+    )
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self._index = self.checkpoints / "index.json"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08}"
+
+    def read(self) -> Record | None:
+        if not self._index.exists():
+            return None
+        try:
+            return Record.model_validate(read_versioned_json(self._index, 1))
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise InputError(
+                f"{self._index} is damaged ({fault['loc'][0]}: {fault['msg']}). "
+                "Start a new run from one of its checkpoints with --weights."
+            ) from None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The operating system holds the lock, so it ends with its process, however that ends."""
+        self._refuse_foreign_files()
+        is_new = not self.path.exists()
+        make_folder(self.path, "--out")
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"Another run is using {self.path}. Wait for it to end, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"{self.path}: cannot write here ({error.strerror}). Choose another --out."
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+            if is_new and not self._index.exists():  # It was refused before it began.
+                with suppress(OSError):
+                    (self.path / ".lock").unlink(missing_ok=True)
+                    self.path.rmdir()
+
+    def commit(self, record: Record) -> None:
+        """Point at `record`'s checkpoints, then remove all others."""
+        self.checkpoints.mkdir(exist_ok=True)
+        write_json(self._index, record.model_dump(mode="json"))
+        kept = [self.checkpoint(step) for step in record.kept]
+        for entry in self.checkpoints.glob("step-*"):
+            if entry not in kept:
+                shutil.rmtree(entry, ignore_errors=True)
+        # Only the newest is resumed from. On Windows a reader can block these for now.
+        stale = [folder / STATE_FILE for folder in kept[:-1]]
+        stale += [*self.checkpoints.glob("index.json.*.partial")]
+        for file in stale:
+            with suppress(OSError):
+                file.unlink(missing_ok=True)
+
+    @contextmanager
+    def new_checkpoint(self, step: int) -> Iterator[Path]:
+        """A folder to fill, which gets its name once it is whole."""
+        final = self.checkpoint(step)
+        partial = final.with_suffix(".partial")
+        for leftover in (partial, final):
+            shutil.rmtree(leftover, ignore_errors=True)
+        try:
+            partial.mkdir(parents=True)
+            yield partial
+            for written in [*partial.iterdir(), partial]:
+                sync(written)
+            rename(partial, final)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _refuse_foreign_files(self) -> None:
+        if self._index.exists():
+            return
+        for name in _OUR_FILES:
+            found = self.path / name
+            if found.is_file() or any(f.suffix != ".partial" for f in found.glob("*")):
+                raise InputError(
+                    f"{self.path} is not a steadydet run, and its {name} would be overwritten. "
+                    "Choose another --out."
+                )
+
+
+def local_weights(source: Path) -> Path | None:
+    """The weights file that a run folder, a checkpoint folder or a file stands for."""
+    if not source.is_dir():
+        return source if source.exists() else None
+    if (source / WEIGHTS_FILE).exists():
+        return source / WEIGHTS_FILE
+    folder = RunFolder(source)
+    record = folder.read()
+    if record is None or not record.kept:
+        raise InputError(
+            f"{source} holds no checkpoint. Name a run folder that has saved one, "
+            "a checkpoint folder or a weights file."
+        )
+    return folder.checkpoint(record.best.step if record.best else record.kept[-1]) / WEIGHTS_FILE
+
+
+def differences(record: Record, requested: Mapping[str, Any]) -> list[str]:
+    return [
+        f"  {key}: {record.resolved[key]} -> {'its default' if value is None else value}"
+        for key, value in requested.items()
+        if key in record.resolved and value not in (record.requested.get(key), record.resolved[key])
+    ]

@@ -1,0 +1,169 @@
+"""What a run will hold and where, and what to say when that is too much. Imports no torch."""
+
+import sys
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from steadydet.core.errors import DoesNotFitError
+from steadydet.core.sizes import MIB, format_bytes, round_up
+from steadydet.data.batches import canvas_side
+from steadydet.data.dataset import Split
+from steadydet.data.sample import bytes_per_object
+from steadydet.memory.budget import Budget
+from steadydet.memory.usage import held_bytes
+from steadydet.models.estimate import estimate
+from steadydet.models.spec import ModelName
+from steadydet.report.text import holders
+from steadydet.run.pace import Pace
+
+PLANNED_SHARE = 0.92  # A long run's highest step lies a little above any probe.
+_IMPORT_BYTES = 440 * MIB  # torch, torchvision and timm.
+_WORKER_BYTES = 32 * MIB
+_METRIC_BYTES_PER_DETECTION = 64  # For boxes and masks, with room to sort one class.
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The worst that the data can ask for, from the stored sizes alone."""
+
+    canvas: tuple[int, int]
+    objects: int
+    sample_bytes: int
+    decode_bytes: int
+    batch: int
+    metric_bytes: int
+
+    @property
+    def pixels(self) -> int:
+        return self.canvas[0] * self.canvas[1]
+
+    def loader_bytes(self, pace: Pace) -> int:
+        if not pace.workers:
+            return self.decode_bytes + self.batch * self.sample_bytes
+        workers = pace.workers * (_WORKER_BYTES + self.decode_bytes + self.sample_bytes)
+        # The training queue stays full while the evaluation's fills.
+        return workers + 2 * pace.prefetch + (self.batch + 1) * self.sample_bytes
+
+
+def measure_workload(
+    training: Split | None,
+    scored: Split | None,
+    *,
+    size: tuple[int, int],
+    batch: int,
+    masks: bool,
+    max_dets: int,
+    zoom: float = 1.0,
+) -> Workload:
+    canvas, pixels, decode_bytes = (0, 0), 0, 0
+    for split in filter(None, (training, scored)):
+        frames = split.frames[split.images]
+        sides, area = frames[:, :2], frames[:, 0] * frames[:, 1]
+        scale = np.minimum(size[0] / sides.min(axis=1), size[1] / sides.max(axis=1))
+        fitted = (sides * scale[:, None]).round().astype(np.int64).clip(1)
+        # Any two images can meet in a batch; alone, an image has its own shape.
+        mixes = split is training and batch > 1
+        widest = fitted.max(axis=0) if mixes else fitted[fitted.prod(axis=1).argmax()]
+        own = (canvas_side(int(widest[0]), size), canvas_side(int(widest[1]), size))
+        if split is training or training is None:
+            canvas = own
+        pixels = max(pixels, int(fitted.prod(axis=1).max()))
+        drafted = area * np.minimum((2 * zoom * scale) ** 2, 1)
+        decode_bytes = max(decode_bytes, int((area * frames[:, 3] + 8 * drafted).max()))
+    objects = int(training.object_counts().max()) if training else 0
+    return Workload(
+        canvas=canvas,
+        objects=objects,
+        sample_bytes=3 * pixels + objects * bytes_per_object(masks),
+        decode_bytes=decode_bytes + 8 * pixels,
+        batch=batch,
+        metric_bytes=len(scored) * max_dets * _METRIC_BYTES_PER_DETECTION if scored else 0,
+    )
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """The parts add up to the peak, so "evaluation" is only what it needs beyond a step."""
+
+    pace: Pace
+    workload: Workload
+    ram_parts: dict[str, int]
+    vram_parts: dict[str, int] = field(default_factory=dict)
+    step_seconds: float = 0.0
+    image_seconds: float = 0.0  # To evaluate one.
+
+    @property
+    def ram_bytes(self) -> int:
+        return sum(self.ram_parts.values())
+
+    def ram_at(self, pace: Pace) -> int:
+        """Roughly, for a pace that was not probed."""
+        activations = self.ram_parts.get("activations", 0)
+        fixed = self.ram_bytes - activations - self.ram_parts["loader"]
+        share = pace.micro_batch / self.pace.micro_batch
+        share *= 0.5 if pace.frugal and not self.pace.frugal else 1
+        return fixed + int(activations * share) + self.workload.loader_bytes(pace)
+
+
+def rough_parts(name: ModelName, workload: Workload, copies: int) -> dict[str, int]:
+    """`copies` of the weights are held beside them: gradients, optimizer state, EMA."""
+    model = estimate(name, workload.pixels)
+    return {
+        "weights": model.weights,
+        "optimizer": copies * model.weights,
+        "activations": model.activations if copies else model.activations // 2,
+    }
+
+
+def runtime_bytes() -> int:
+    """What this process holds, or will once it has imported its libraries."""
+    return held_bytes() + (0 if "torchvision" in sys.modules else _IMPORT_BYTES)
+
+
+def refuse_unless_torch_fits(ram: Budget, name: ModelName, workload: Workload, copies: int) -> None:
+    """Importing torch can itself pass the budget."""
+    if (runtime := runtime_bytes()) > PLANNED_SHARE * ram.bytes:
+        parts = {"runtime": runtime} | rough_parts(name, workload, copies)
+        raise too_little_ram(ram, parts | {"loader": workload.loader_bytes(Pace(1, 0, 0))}, None)
+
+
+def too_little_ram(
+    ram: Budget, parts: dict[str, int], size: tuple[int, int] | None
+) -> DoesNotFitError:
+    if ram.origin == "--ram":
+        limit, fix = f"--ram {format_bytes(ram.bytes)}", "Use"
+    else:
+        limit = f"the budget of {format_bytes(ram.bytes)}, which the {ram.origin} sets"
+        fix = "Close other programs or raise that limit, to make room for"
+    return _does_not_fit("ram", f"RAM: this does not fit in {limit}", ram.bytes, parts, fix, size)
+
+
+def too_little_vram(
+    budget: int, parts: dict[str, int], size: tuple[int, int] | None, others: str
+) -> DoesNotFitError:
+    cause = f"GPU memory: this does not fit in the budget of {format_bytes(budget)}"
+    return _does_not_fit("vram", cause, budget, parts, f"{others} Make room for".lstrip(), size)
+
+
+def sufficient_budget(need: int, failed: int) -> int:
+    """A round budget that holds `need` with its headroom, and is more than one that failed."""
+    return round_up(int(1.05 * max(need / PLANNED_SHARE, failed)), 50 * MIB)
+
+
+def _does_not_fit(
+    option: str,
+    cause: str,
+    budget: int,
+    parts: dict[str, int],
+    fix: str,
+    size: tuple[int, int] | None,
+) -> DoesNotFitError:
+    need = sum(parts.values())
+    enough = sufficient_budget(need, budget)
+    smaller = f", or --size {size[0]},{size[1]}" if size else ""
+    return DoesNotFitError(
+        f"Not enough {cause}, even one image at a time. It needs about {format_bytes(need)}: "
+        f"{holders(parts)}. {fix} --{option} {enough // MIB}M{smaller}.",
+        {f"{option}_bytes": need, f"suggested_{option}_bytes": enough},
+    )

@@ -1,0 +1,128 @@
+"""Hold the budget while running: give up speed under pressure, and take it back afterwards."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+
+from steadydet.core.errors import DoesNotFitError
+from steadydet.core.sizes import MIB, format_bytes
+from steadydet.memory.machine import tightest_limit
+from steadydet.memory.usage import release_free_memory
+from steadydet.models.detector import Detector
+from steadydet.report.events import Events
+from steadydet.report.text import holders
+from steadydet.run.forecast import PLANNED_SHARE, Forecast, sufficient_budget
+from steadydet.run.out_of_memory import GPU, PINNED, Exhausted, Result, attempt
+from steadydet.run.pace import Pace
+from steadydet.run.workplace import Workplace
+
+_PRESSURE_SHARE = 0.97
+_MACHINE_RESERVE = 128 * MIB  # With less than this free, other programs have taken our room.
+_MACHINE_CHECK_SECONDS = 1.0
+_FIRST_CALM_STEPS = 20
+_PLAIN_RETRIES = 2  # Another program's spike can pass.
+
+
+class Governor:
+    def __init__(
+        self, model: Detector, place: Workplace, forecast: Forecast, events: Events
+    ) -> None:
+        self.device, self.pace = place.device, forecast.pace
+        self._model, self._place, self._forecast, self._events = model, place, forecast, events
+        self._given_up: list[Pace] = []
+        self._calm_steps = self._calm_peak = 0
+        self._calm_needed, self._took_back = _FIRST_CALM_STEPS, False
+        self._machine, self._next_machine_check = tightest_limit(), 0.0
+        model.set_frugal(self.pace.frugal)
+
+    def survive(self, work: Callable[[], Result], phase: str) -> Result:
+        """Do `work`, which must be safe to repeat, again in smaller pieces until it fits."""
+        retries = _PLAIN_RETRIES
+        while True:
+            try:
+                return attempt(work)
+            except Exhausted as error:
+                memory = error.memory
+            self.device.release()
+            reason = f"Ran out of {memory} in {phase}"
+            lighter = self.pace.in_smaller_pieces() or (
+                None if memory == GPU else self.pace.with_less_loading()
+            )
+            if memory == PINNED and self.device.pins_memory:
+                self.device.pins_memory = False
+                self._tell(reason, "redoing it with ordinary memory for copies")
+            elif lighter:
+                self._give_up(lighter, reason, "redoing it with ")
+            elif retries:
+                retries -= 1
+                self._tell(reason, "freed the caches, and redoing it")
+            else:
+                raise self._nothing_left(f"{reason}, even with one image at a time", memory == GPU)
+
+    def review(self) -> int:
+        """Call between steps. Returns the RAM peak since the last call."""
+        release_free_memory()
+        peak, budget = self._place.watch.take_recent_peak(), self._place.ram.bytes
+        if time.monotonic() >= self._next_machine_check:
+            self._machine = tightest_limit()
+            self._next_machine_check = time.monotonic() + _MACHINE_CHECK_SECONDS
+        if peak > _PRESSURE_SHARE * budget:
+            reason = f"RAM reached {format_bytes(peak)} of its {format_bytes(budget)} budget"
+        elif self._machine.free < _MACHINE_RESERVE:
+            reason = f"Only {format_bytes(self._machine.free)} is left of the {self._machine.name}"
+        else:
+            self._enjoy_calm(peak)
+            return peak
+        self._calm_steps = self._calm_peak = 0
+        self._next_machine_check = 0.0
+        lighter = self.pace.with_less_loading()
+        if not self.device.vram_budget:  # On a GPU, smaller pieces free no RAM.
+            lighter = lighter or self.pace.in_smaller_pieces()
+        if lighter:
+            self._give_up(lighter, reason, "")
+        elif peak > budget:
+            raise self._nothing_left(f"{reason}, with nothing left to shed", on_gpu=False)
+        return peak
+
+    def _enjoy_calm(self, peak: int) -> None:
+        if not self._given_up:
+            return
+        self._calm_steps, self._calm_peak = self._calm_steps + 1, max(self._calm_peak, peak)
+        if self._calm_steps < self._calm_needed:
+            return
+        faster = self._given_up[-1]
+        cost = self._forecast.ram_at(faster) - self._forecast.ram_at(self.pace)
+        fits = self._calm_peak + cost <= PLANNED_SHARE * self._place.ram.bytes
+        self._calm_steps = self._calm_peak = 0
+        if fits and cost + 2 * _MACHINE_RESERVE < self._machine.free:
+            self._given_up.pop()
+            self._took_back = True
+            self._change(faster, "There is room again", "")
+
+    def _give_up(self, lighter: Pace, reason: str, lead: str) -> None:
+        if self._took_back:  # That was too early, so wait longer next time.
+            self._calm_needed, self._took_back = 2 * self._calm_needed, False
+        self._calm_steps = self._calm_peak = 0
+        self._given_up.append(self.pace)
+        self._change(lighter, reason, lead)
+
+    def _change(self, pace: Pace, reason: str, lead: str) -> None:
+        action, self.pace = lead + pace.change_from(self.pace), pace
+        self._model.set_frugal(pace.frugal)
+        self._tell(reason, action)
+
+    def _tell(self, reason: str, action: str) -> None:
+        self._events.emit("memory", message=f"{reason}: {action}.", **asdict(self.pace))
+
+    def _nothing_left(self, cause: str, on_gpu: bool) -> DoesNotFitError:
+        if on_gpu:
+            parts, others = self._forecast.vram_parts, self.device.other_users()
+            fix = f"Free {format_bytes(sum(parts.values()) / PLANNED_SHARE)} on the GPU"
+        else:
+            parts = self._forecast.ram_parts
+            others = f" Of the {self._machine.name}, {format_bytes(self._machine.free)} is left."
+            need = max(self._place.watch.peak, self._forecast.ram_bytes)
+            fix = f"Make room for --ram {sufficient_budget(need, 0) // MIB}M"
+        return DoesNotFitError(
+            f"{cause}. It was planned as: {holders(parts)}.{others} {fix}, or use a smaller --size."
+        )

@@ -1,0 +1,154 @@
+"""A model with all that training adds to it: gradients, optimizer state, EMA and loss scale.
+
+All of it is allocated up front and updated in place, so it is the same size at every step.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from steadydet.config.schema import OptimizerConfig
+from steadydet.models.detector import Detector
+from steadydet.run.devices import Device
+
+_FIRST_LOSS_SCALE = 2.0**14
+_UPDATES_PER_DOUBLING = 2000
+
+
+class Learner:
+    def __init__(self, model: Detector, settings: OptimizerConfig, device: Device) -> None:
+        self.model, self._settings = model, settings
+        self._named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._parameters: list[Tensor] = list(self._named.values())
+        for parameter in self._parameters:
+            parameter.grad = torch.zeros_like(parameter)
+        self._averages = [p.detach().clone() for p in self._parameters if settings.ema_decay]
+        # One optimizer for each group, so that an interrupted update knows where it stopped.
+        self._optimizers = [self._optimizer(*group) for group in self._groups()]
+        # torch's GradScaler keeps state within a step, and so cannot redo one.
+        self._scales_loss = device.precision == "fp16"
+        self._loss_scale = _FIRST_LOSS_SCALE if self._scales_loss else 1.0
+        self.updates = self._parts_done = 0
+
+    @property
+    def mid_update(self) -> bool:
+        """Some weights have this step's update and some do not, so they must not be saved."""
+        return self._parts_done > 0
+
+    def lower_loss_scale(self) -> bool:
+        """After float16 gradients overflowed. False if the scale cannot be the cause."""
+        if self._loss_scale <= 1:
+            return False
+        self._loss_scale /= 2
+        return True
+
+    def zero_gradients(self) -> None:
+        torch._foreach_zero_([p.grad for p in self._parameters if p.grad is not None])
+
+    def backward(self, loss: Tensor) -> None:
+        (loss * self._loss_scale).backward()
+
+    def finish_gradients(self) -> float:
+        """Undo the loss scale and clip. Returns the norm before clipping."""
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        norm = float(nn.utils.get_total_norm(gradients)) / self._loss_scale
+        limit = self._settings.clip_norm
+        factor = (limit / norm if 0 < limit < norm else 1.0) / self._loss_scale
+        if factor != 1:
+            torch._foreach_mul_(gradients, factor)
+        return norm
+
+    def update(self, rate_factor: float) -> None:
+        """Apply the gradients. After an out-of-memory error, a second call finishes the job."""
+        for optimizer in self._optimizers[self._parts_done :]:
+            (group,) = optimizer.param_groups
+            group["lr"] = group["initial_lr"] * rate_factor
+            try:
+                optimizer.step()
+            except BaseException:
+                self._set_step_counts(optimizer)
+                raise
+            self._parts_done += 1
+        if self._averages:
+            # Early on the average follows closely, or it would hold the starting weights.
+            decay = min(self._settings.ema_decay, (1 + self.updates) / (10 + self.updates))
+            with torch.no_grad():
+                torch._foreach_lerp_(self._averages, self._parameters, 1 - decay)
+        self.updates, self._parts_done = self.updates + 1, 0
+        if self._scales_loss and self.updates % _UPDATES_PER_DOUBLING == 0:
+            self._loss_scale *= 2
+
+    @contextmanager
+    def averaged(self) -> Iterator[Detector]:
+        """The model with its EMA weights, where EMA is on. Nothing is copied."""
+        self._swap_averages()
+        try:
+            yield self.model
+        finally:
+            self._swap_averages()
+
+    def state_tensors(self) -> dict[str, Tensor]:
+        """What resuming needs beside the averaged model. Writing to them restores it."""
+        tensors = {}
+        states = {p: s for optimizer in self._optimizers for p, s in optimizer.state.items()}
+        for name, parameter in self._named.items():
+            if self._averages:
+                tensors[f"weights/{name}"] = parameter.detach()
+            tensors |= {f"{k}/{name}": v for k, v in states[parameter].items() if k != "step"}
+        return tensors
+
+    def state_numbers(self) -> dict[str, Any]:
+        scale = self._loss_scale if self._scales_loss else None
+        return {"updates": self.updates, "loss_scale": scale}
+
+    def restore_numbers(self, numbers: dict[str, Any]) -> None:
+        self.updates = numbers["updates"]
+        if self._scales_loss and numbers["loss_scale"]:
+            self._loss_scale = numbers["loss_scale"]
+        for optimizer in self._optimizers:
+            self._set_step_counts(optimizer)
+
+    def state_bytes(self) -> int:
+        """Gradients, optimizer state and EMA."""
+        tensors = [*self._parameters, *self.state_tensors().values()]
+        return sum(tensor.nbytes for tensor in tensors)
+
+    def _groups(self) -> Iterator[tuple[list[Tensor], float, float]]:
+        settings = self._settings
+        assert settings.lr and settings.backbone_lr_factor and settings.weight_decay is not None
+        backbone = set(self.model.backbone_parameters())
+        for in_backbone in (True, False):
+            rate = settings.lr * (settings.backbone_lr_factor if in_backbone else 1)
+            for decays in (True, False):
+                kind = (in_backbone, decays)
+                members = [p for p in self._parameters if (p in backbone, p.ndim > 1) == kind]
+                if members:
+                    yield members, rate, settings.weight_decay * decays
+
+    def _optimizer(self, members: list[Tensor], rate: float, decay: float) -> torch.optim.Optimizer:
+        momentum = self._settings.momentum
+        groups = [{"params": members, "lr": rate, "initial_lr": rate, "weight_decay": decay}]
+        optimizer: torch.optim.Optimizer
+        # Fused kernels need no temporary copies of the weights.
+        if self._settings.name == "sgd":
+            optimizer = torch.optim.SGD(groups, momentum=momentum, fused=True)
+            buffers = ["momentum_buffer"] if momentum else []
+        else:
+            optimizer = torch.optim.AdamW(groups, betas=(momentum, 0.999), fused=True)
+            buffers = ["exp_avg", "exp_avg_sq"]
+        for parameter in members:
+            optimizer.state[parameter] = {name: torch.zeros_like(parameter) for name in buffers}
+            optimizer.state[parameter]["step"] = parameter.new_zeros(())
+        return optimizer
+
+    def _set_step_counts(self, optimizer: torch.optim.Optimizer) -> None:
+        for state in optimizer.state.values():
+            state["step"].fill_(self.updates)
+
+    def _swap_averages(self) -> None:
+        for index, average in enumerate(self._averages):
+            parameter = self._parameters[index]
+            self._averages[index], parameter.data = parameter.data, average

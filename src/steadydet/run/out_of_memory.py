@@ -1,0 +1,78 @@
+"""Recognise running out of memory, and stop CPU work just before it would."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from steadydet.memory.watch import MemoryWatch
+
+GPU, RAM, PINNED, PAGE_FILE = "GPU memory", "RAM", "pinned memory", "the page file (commit limit)"
+Result = TypeVar("Result")
+_SIGNS = (
+    (PINNED, ("cudahostalloc", "cudahostregister", "pinned", "pin memory")),
+    (PAGE_FILE, ("paging file is too small", "winerror 1455", "error 1455")),
+    (GPU, ("cuda out of memory", "cuda error: out of memory", "mps backend out of memory")),
+    (GPU, ("cublas_status_alloc_failed", "cudnn_status_alloc_failed", "allocation_failed")),
+    (GPU, ("unable to find a valid cudnn algorithm", "unable to find an engine")),
+    (RAM, ("can't allocate memory", "cannot allocate memory", "not enough memory", "bad_alloc")),
+    (RAM, ("bad allocation", "could not create a primitive\n")),
+)
+_SMALL_BYTES = 1 << 18
+
+
+class Exhausted(Exception):
+    """Stands for an out-of-memory error, without the traceback that keeps its tensors alive."""
+
+    def __init__(self, memory: str) -> None:
+        super().__init__(memory)
+        self.memory = memory
+
+
+def exhausted_memory(error: BaseException) -> str | None:
+    """Which memory ran out, or None if this error is about something else."""
+    text = str(error).lower() + "\n"
+    memory = next((kind for kind, signs in _SIGNS if any(sign in text for sign in signs)), None)
+    if memory == PINNED and "memory" not in text:
+        return None
+    if memory is None and isinstance(error, torch.OutOfMemoryError | MemoryError):
+        memory = RAM if isinstance(error, MemoryError) else GPU
+    # Windows refuses an allocation when commit runs out, however much RAM is free.
+    return PAGE_FILE if memory == RAM and sys.platform == "win32" else memory
+
+
+def attempt(work: Callable[[], Result]) -> Result:
+    """Run `work`, turning any out-of-memory error into `Exhausted`."""
+    try:
+        return work()
+    except Exhausted as error:
+        memory: str | None = error.memory
+    except (RuntimeError, MemoryError, OSError) as error:
+        if (memory := exhausted_memory(error)) is None:
+            raise
+    assert memory is not None
+    raise Exhausted(memory)
+
+
+class RamGuard(TorchDispatchMode):
+    """Checks before each tensor operation, since Linux answers an overrun with SIGKILL.
+
+    It slows small operations, so only probes and model building run under it.
+    """
+
+    def __init__(self, watch: MemoryWatch, limit: int) -> None:
+        super().__init__()
+        self._watch, self._limit = watch, limit
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if not operation.is_view:
+            inputs = (a.nbytes for a in args if isinstance(a, torch.Tensor) and a.is_cpu)
+            largest = max(inputs, default=0)
+            # An operation's output and scratch space are seldom more than twice its input.
+            if largest > _SMALL_BYTES and self._watch.sample() + 2 * largest > self._limit:
+                raise Exhausted(RAM)
+        return operation(*args, **(kwargs or {}))

@@ -1,0 +1,33 @@
+"""The settings that trade memory for speed and change nothing that is learned."""
+
+from dataclasses import dataclass, replace
+
+from steadydet.core.sizes import format_bytes
+
+
+@dataclass(frozen=True)
+class Pace:
+    micro_batch: int
+    workers: int
+    prefetch: int
+    frugal: bool = False  # Activation checkpointing, and smaller pieces in the heads.
+
+    def with_less_loading(self) -> "Pace | None":
+        if self.workers and self.prefetch:
+            return replace(self, prefetch=0)
+        return replace(self, workers=0, prefetch=0) if self.workers else None
+
+    def in_smaller_pieces(self) -> "Pace | None":
+        if self.micro_batch > 1:
+            return replace(self, micro_batch=(self.micro_batch + 1) // 2)
+        return None if self.frugal else replace(self, frugal=True)
+
+    def change_from(self, old: "Pace") -> str:
+        """One setting differs."""
+        if self.workers != old.workers:
+            return f"loader workers {old.workers} -> {self.workers}"
+        if self.prefetch != old.prefetch:
+            return f"prefetch {format_bytes(old.prefetch)} -> {format_bytes(self.prefetch)}"
+        if self.micro_batch != old.micro_batch:
+            return f"micro-batch {old.micro_batch} -> {self.micro_batch}"
+        return f"activation checkpointing and small pieces {'on' if self.frugal else 'off'}"

@@ -1,0 +1,228 @@
+"""Choose the fastest pace that fits, by probing upward from one image."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from steadydet.config.schema import Resources
+from steadydet.core.errors import DoesNotFitError
+from steadydet.core.problems import Say
+from steadydet.core.sizes import MIB, round_up
+from steadydet.data.batches import STRIDE
+from steadydet.memory.machine import usable_cores
+from steadydet.models.detector import Detector
+from steadydet.models.spec import ModelSpec
+from steadydet.run.forecast import (
+    PLANNED_SHARE,
+    Forecast,
+    Workload,
+    rough_parts,
+    too_little_ram,
+    too_little_vram,
+)
+from steadydet.run.learner import Learner
+from steadydet.run.out_of_memory import GPU, RAM, Exhausted
+from steadydet.run.pace import Pace
+from steadydet.run.probe import Reading, probe_evaluation, probe_training
+from steadydet.run.workplace import Workplace
+
+Built = TypeVar("Built")
+_SINGLE = Pace(micro_batch=1, workers=0, prefetch=0)
+_CPU_PIXELS_WORTH_BATCHING = 450_000  # Past this a larger micro-batch is no faster on a CPU.
+_SMALLER_SCALES = (0.85, 0.7, 0.55, 0.4, 0.25)
+_MOST_PREFETCH = 256 * MIB
+
+
+class Planner:
+    """Make one before the model, so that it can tell the runtime from the weights."""
+
+    def __init__(self, place: Workplace, spec: ModelSpec, workload: Workload, copies: int) -> None:
+        self._place, self._spec, self._workload = place, spec, workload
+        self._on_gpu = bool(place.device.vram_budget)
+        self._rough = rough_parts(spec.parsed_name, workload, copies)
+        self._static = {"weights": self._rough["weights"], "optimizer": self._rough["optimizer"]}
+        place.device.release()
+        self._runtime = place.watch.sample()
+
+    def build(self, work: Callable[[], Built]) -> Built:
+        """Make the model and its state without passing a budget."""
+        try:
+            return self._place.guarded(work)
+        except Exhausted as error:
+            raise self._refusal(error.memory, self._rough["activations"], None) from None
+
+    def for_training(
+        self, learner: Learner, resources: Resources, largest: int | None, scored: bool, say: Say
+    ) -> Forecast:
+        """`largest` is the micro-batch to use if it fits; None leaves the choice to us."""
+        model, workload = learner.model, self._workload
+        self._note_static(model, learner.state_bytes())
+
+        def probe(micro_batch: int, canvas: tuple[int, int] = workload.canvas) -> Reading:
+            return probe_training(learner, self._place, canvas, workload.objects, micro_batch)
+
+        pace, reading = self._single_image(model, lambda canvas: probe(1, canvas))
+        evaluation = Reading(0, 0, 0.0)
+        if scored:
+            outcome = self._try(lambda: probe_evaluation(model, self._place, workload.canvas), pace)
+            if isinstance(outcome, str):
+                raise self._refusal(outcome, self._rough["activations"], None)
+            evaluation = outcome
+        pace = self._with_loader(pace, self._larger(reading, evaluation), resources, say)
+        if not pace.frugal:
+            pace, reading = self._grow(pace, reading, probe, largest)
+        self._place.device.release()
+        passes = workload.batch / pace.micro_batch
+        forecast = self._forecast(pace, reading, evaluation)
+        return replace(forecast, step_seconds=passes * reading.seconds)
+
+    def for_evaluation(self, model: Detector, resources: Resources, say: Say) -> Forecast:
+        self._note_static(model, 0)
+        pace, reading = self._single_image(
+            model, lambda canvas: probe_evaluation(model, self._place, canvas)
+        )
+        return self._forecast(self._with_loader(pace, reading, resources, say), reading, reading)
+
+    def _note_static(self, model: Detector, optimizer: int) -> None:
+        weights = sum(tensor.nbytes for tensor in model.state_dict().values())
+        self._static = {"weights": weights, "optimizer": optimizer}
+        self._place.device.release()
+        self._runtime = self._place.watch.sample() - (0 if self._on_gpu else weights + optimizer)
+
+    def _single_image(
+        self, model: Detector, probe: Callable[[tuple[int, int]], Reading]
+    ) -> tuple[Pace, Reading]:
+        for pace in (_SINGLE, replace(_SINGLE, frugal=True)):
+            model.set_frugal(pace.frugal)
+            outcome = self._try(lambda: probe(self._workload.canvas), pace)
+            if isinstance(outcome, Reading):
+                return pace, outcome
+        raise self._search_for_a_way(outcome, probe)
+
+    def _try(self, probe: Callable[[], Reading], pace: Pace) -> Reading | str:
+        """The reading if it leaves the headroom, or else the memory that ran out."""
+        try:
+            reading = probe()
+        except Exhausted as error:
+            return error.memory
+        return self._shortage(reading, pace) or reading
+
+    def _shortage(self, reading: Reading, pace: Pace) -> str | None:
+        if reading.vram > PLANNED_SHARE * self._place.device.vram_budget:
+            return GPU
+        beside = self._workload.loader_bytes(pace) + self._workload.metric_bytes
+        return RAM if reading.ram + beside > PLANNED_SHARE * self._place.ram.bytes else None
+
+    def _with_loader(self, pace: Pace, reading: Reading, resources: Resources, say: Say) -> Pace:
+        workload, cores = self._workload, usable_cores()
+        wanted = resources.workers
+        if wanted is None:  # On a CPU the model needs the cores more than the loader does.
+            wanted = min(max(cores - 1, 1), 8) if self._on_gpu else max(cores // 8, 1)
+        ahead = max(2 * workload.batch, 2 * wanted, 4) * workload.sample_bytes
+        prefetch = resources.prefetch or min(ahead, _MOST_PREFETCH)
+        choices = [
+            replace(pace, workers=workers, prefetch=min(prefetch, limit))
+            for workers in range(wanted, 0, -1)
+            for limit in (prefetch, workers * workload.sample_bytes)
+        ]
+        chosen = next((c for c in choices if not self._shortage(reading, c)), pace)
+        if chosen.workers < (resources.workers or 0) or chosen.prefetch < (resources.prefetch or 0):
+            say("The budget has no room for all the workers and prefetch that were asked for.")
+        return chosen
+
+    def _grow(
+        self, pace: Pace, reading: Reading, probe: Callable[[int], Reading], largest: int | None
+    ) -> tuple[Pace, Reading]:
+        """Each larger probe is tried only if the readings so far say that it will fit."""
+        batch = self._workload.batch
+        if largest is None:
+            worthwhile = _CPU_PIXELS_WORTH_BATCHING // self._workload.pixels
+            largest = batch if self._on_gpu else max(worthwhile, 1)
+            sizes = sorted({-(-batch // parts) for parts in range(1, batch + 1)})  # Even pieces.
+        else:
+            sizes = list(range(1, batch + 1))
+        sizes = [size for size in sizes if size <= largest]
+        origin = (0, self._idle_reading())
+        while True:
+            line = (origin, (pace.micro_batch, reading))
+            within_reach = [
+                size
+                for size in sizes
+                if pace.micro_batch < size <= 4 * pace.micro_batch
+                and not self._shortage(_extrapolate(*line, size), pace)
+            ]
+            if not within_reach:
+                return pace, reading
+            size = within_reach[-1]
+            outcome = self._try(lambda: probe(size), pace)  # noqa: B023 (called at once)
+            if isinstance(outcome, Reading):
+                origin, pace, reading = line[1], replace(pace, micro_batch=size), outcome
+            else:
+                sizes = [smaller for smaller in sizes if smaller < size]
+
+    def _search_for_a_way(
+        self, memory: str, probe: Callable[[tuple[int, int]], Reading]
+    ) -> DoesNotFitError:
+        """Find the largest size that fits, and work out from it what the full size needs."""
+        pace, full = replace(_SINGLE, frugal=True), self._workload.canvas
+        for scale in _SMALLER_SCALES:
+            width, height = (round_up(int(side * scale), STRIDE) for side in full)
+            reading = self._try(lambda: probe((width, height)), pace)  # noqa: B023
+            if isinstance(reading, Reading):
+                break
+        else:
+            return self._refusal(memory, self._rough["activations"], None)
+        # Padding can add a bucket's width, so the advice stays a little under what was probed.
+        short, long = (max(int(side * scale) // 64 * 64, 32) for side in self._spec.size)
+        idle = self._idle_reading()
+        at_most = _extrapolate((0, idle), (width * height, reading), self._workload.pixels)
+        needed = at_most.vram - idle.vram if self._on_gpu else at_most.ram - idle.ram
+        return self._refusal(memory, needed, (short, long))
+
+    def _idle_reading(self) -> Reading:
+        static = sum(self._static.values())
+        if self._on_gpu:
+            return Reading(self._runtime, self._place.device.context_bytes + static, 0.0)
+        return Reading(self._runtime + static, 0, 0.0)
+
+    def _parts(self, pace: Pace, activations: int) -> tuple[dict[str, int], dict[str, int]]:
+        on_device = self._static | {"activations": activations}
+        host = {
+            "loader": self._workload.loader_bytes(pace),
+            "evaluation": self._workload.metric_bytes,
+        }
+        if self._on_gpu:
+            context = {"context": self._place.device.context_bytes}
+            return {"runtime": self._runtime} | host, context | on_device
+        return {"runtime": self._runtime} | on_device | host, {}
+
+    def _forecast(self, pace: Pace, step: Reading, evaluation: Reading) -> Forecast:
+        idle, peak = self._idle_reading(), self._larger(step, evaluation)
+        if self._on_gpu:
+            ram, vram = self._parts(pace, step.vram - idle.vram)
+            ram["runtime"], vram["evaluation"] = peak.ram, peak.vram - step.vram
+        else:
+            ram, vram = self._parts(pace, step.ram - idle.ram)
+            ram["evaluation"] += peak.ram - step.ram
+        return Forecast(pace, self._workload, ram, vram, image_seconds=evaluation.seconds)
+
+    def _refusal(
+        self, memory: str, activations: int, size: tuple[int, int] | None
+    ) -> DoesNotFitError:
+        ram, vram = self._parts(_SINGLE, activations)
+        device = self._place.device
+        if memory == GPU:
+            return too_little_vram(device.vram_budget, vram, size, device.other_users())
+        if self._on_gpu:  # Its libraries load as they are used, and weights pass through RAM.
+            ram["runtime"] = self._place.watch.peak + self._static["weights"]
+        return too_little_ram(self._place.ram, ram, size)
+
+    @staticmethod
+    def _larger(one: Reading, other: Reading) -> Reading:
+        return Reading(max(one.ram, other.ram), max(one.vram, other.vram), 0.0)
+
+
+def _extrapolate(low: tuple[int, Reading], high: tuple[int, Reading], at: int) -> Reading:
+    reach = (at - high[0]) / (high[0] - low[0])
+    ram, vram = (b + max(b - a, 0) * reach for a, b in zip(low[1][:2], high[1][:2], strict=True))
+    return Reading(int(ram), int(vram), 0.0)

@@ -1,0 +1,86 @@
+"""Run the worst case once and measure it: the largest shape with the most objects."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from steadydet.data.sample import MASK_GRID, Job, Sample, Targets
+from steadydet.data.warp import Warp
+from steadydet.models.detector import Detector
+from steadydet.run.learner import Learner
+from steadydet.run.out_of_memory import attempt
+from steadydet.run.step import backward_pass
+from steadydet.run.workplace import Workplace
+
+_REPEAT_UNDER_SECONDS = 4.0
+_REPEAT_UNDER_SHARE = 0.85
+
+
+class Reading(NamedTuple):
+    """Peaks over the whole process."""
+
+    ram: int
+    vram: int
+    seconds: float
+
+
+def probe_training(
+    learner: Learner, place: Workplace, canvas: tuple[int, int], objects: int, micro_batch: int
+) -> Reading:
+    """Raises `Exhausted` if it does not fit. The weights are not changed."""
+    model = learner.model
+    sample = _worst_sample(canvas, max(objects, model.saturating_objects()), model.spec.masks)
+    samples = [sample] * micro_batch
+    return _measure(place, lambda: backward_pass(learner, place.device, samples, canvas, 1))
+
+
+def probe_evaluation(model: Detector, place: Workplace, canvas: tuple[int, int]) -> Reading:
+    sample = _worst_sample(canvas, 0, masks=False)
+
+    def detect() -> None:
+        with torch.no_grad(), place.device.autocast():
+            model.detect(
+                place.device.upload([sample], canvas), model.spec.max_dets, worst_case=True
+            )
+
+    return _measure(place, detect)
+
+
+def _measure(place: Workplace, work: Callable[[], object]) -> Reading:
+    def timed(run: Callable[[Callable[[], object]], object]) -> Reading:
+        place.device.release()
+        place.watch.take_recent_peak()
+        place.device.take_peak_vram()
+        start = time.perf_counter()
+        run(work)
+        place.device.synchronize()
+        seconds = time.perf_counter() - start
+        return Reading(place.watch.take_recent_peak(), place.device.take_peak_vram(), seconds)
+
+    first = timed(place.guarded)
+    if first.seconds > _REPEAT_UNDER_SECONDS or first.ram > _REPEAT_UNDER_SHARE * place.ram.bytes:
+        return first
+    # The first run also compiled kernels and paid for the guard, so its time says little.
+    second = timed(attempt)
+    return Reading(max(first.ram, second.ram), max(first.vram, second.vram), second.seconds)
+
+
+def _worst_sample(canvas: tuple[int, int], objects: int, masks: bool) -> Sample:
+    rng = np.random.default_rng(0)
+    width, height = canvas
+    extent = rng.uniform(0.05, 0.5, (objects, 2)) * canvas
+    corner = rng.random((objects, 2)) * (canvas - extent)
+    grid = MASK_GRID if masks else 0
+    targets = Targets(
+        xyxy=np.hstack([corner, corner + extent]).astype(np.float32),
+        labels=np.zeros(objects, np.int64),
+        masks=np.ones((objects, grid, grid), bool),
+        has_mask=np.ones(objects, bool),
+        ignored_xyxy=np.array([[0, 0, 1, 1]], np.float32),
+    )
+    job = Job(0, Path(), 1, Warp((0, 0, width, height), width, height))
+    return Sample(job, rng.integers(0, 256, (height, width, 3), np.uint8), targets)

@@ -1,0 +1,140 @@
+"""From an assignment to a learner that is known to fit, and the plan that says how."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from steadydet.core.errors import InputError, plural
+from steadydet.core.problems import Say
+from steadydet.models.backbone import timm_settings
+from steadydet.models.build import build, is_detector, spec_of, training_spec
+from steadydet.models.spec import WEIGHTS_FILE, ModelName
+from steadydet.models.weight_files import (
+    Weights,
+    coco_file,
+    hub_file,
+    imagenet_file,
+    is_hub_name,
+    read_weights,
+)
+from steadydet.report.events import Events
+from steadydet.run.assignment import Assignment, with_optimizer_defaults
+from steadydet.run.checkpoints import restore_checkpoint
+from steadydet.run.evaluation import Evaluator
+from steadydet.run.folder import RunFolder, local_weights
+from steadydet.run.forecast import Forecast
+from steadydet.run.learner import Learner
+from steadydet.run.planner import Planner
+from steadydet.run.workplace import Workplace
+
+
+@dataclass(frozen=True)
+class Ready:
+    assignment: Assignment  # With every default chosen.
+    learner: Learner
+    evaluator: Evaluator | None
+    forecast: Forecast
+    plan: dict[str, Any]
+
+
+def find_weights(source: str, say: Say) -> Weights:
+    """A run folder, a checkpoint, a file or a hub name."""
+    path = local_weights(Path(source).expanduser())
+    if path is None and not is_hub_name(source):
+        raise InputError(
+            f"{source} does not exist. Name a run folder, a checkpoint, a weights file, "
+            "or a hub model as owner/name."
+        )
+    return read_weights(path or hub_file(source, say))
+
+
+def get_ready(
+    assignment: Assignment, folder: RunFolder | None, place: Workplace, events: Events
+) -> Ready:
+    config, saved, say = assignment.config, assignment.saved, events.say
+    timm_settings(assignment.name)  # An unknown backbone is reported before any download.
+    checkpoint = folder.checkpoint(saved.kept[-1]) if folder and saved else None
+    if checkpoint:
+        start: Weights | None = None
+        spec = spec_of(read_weights(checkpoint / WEIGHTS_FILE))
+    else:
+        start = _starting_weights(assignment.name, config.weights or "none", say)
+        pretrained = "nothing" if not start else "detector" if is_detector(start) else "backbone"
+        config = with_optimizer_defaults(config, pretrained=pretrained)
+        assignment = replace(assignment, config=config)
+        settings = config.rcnn.model_dump(exclude_none=True)
+        settings |= {"size": assignment.size, "max_dets": config.max_dets}
+        spec = training_spec(assignment.name, assignment.training.store.classes, start, settings)
+        say(
+            f"Model {spec.name} for {plural(len(spec.classes), 'class')} at size "
+            f"{spec.size[0]},{spec.size[1]}, from {config.weights if start else 'random'} weights."
+        )
+    evaluator = Evaluator(spec, assignment.validation, events) if assignment.validation else None
+
+    def make_learner() -> Learner:
+        model = build(spec, start, config.seed, say).to(place.device.torch)
+        learner = Learner(model, config.optimizer, place.device)
+        if checkpoint and saved:
+            restore_checkpoint(checkpoint, learner)
+            learner.restore_numbers(saved.learner)
+        return learner
+
+    planner = Planner(place, spec, assignment.workload(), assignment.weight_copies)
+    learner = planner.build(make_learner)
+    start = None  # An old-style file is held in RAM, not mapped.
+    events.terminal.progress("probing the worst case")
+    largest = config.micro_batch or _earlier_micro_batch(assignment, place)
+    forecast = planner.for_training(learner, config, largest, evaluator is not None, say)
+    if forecast.pace.micro_batch < min(config.micro_batch or 0, config.batch):
+        say(f"micro_batch {config.micro_batch} does not fit; using {forecast.pace.micro_batch}.")
+    plan = _describe(assignment, forecast, place)
+    return Ready(assignment, learner, evaluator, forecast, plan)
+
+
+def resources_key(assignment: Assignment, place: Workplace) -> str:
+    return f"{place.device.name} {assignment.config.ram} {assignment.config.vram}"
+
+
+def _earlier_micro_batch(assignment: Assignment, place: Workplace) -> int | None:
+    """With the same resources a run keeps its micro-batch, and so its rounding."""
+    saved = assignment.saved
+    return (
+        saved.micro_batch if saved and saved.resources == resources_key(assignment, place) else None
+    )
+
+
+def _starting_weights(name: ModelName, source: str, say: Say) -> Weights | None:
+    if source == "none":
+        return None
+    if source in ("coco", "imagenet"):
+        return read_weights((coco_file if source == "coco" else imagenet_file)(name, say))
+    return find_weights(source, say)
+
+
+def _describe(assignment: Assignment, forecast: Forecast, place: Workplace) -> dict[str, Any]:
+    config, pace = assignment.config, forecast.pace
+    steps_left = max(assignment.steps - (assignment.saved.step if assignment.saved else 0), 0)
+    training = steps_left * forecast.step_seconds
+    evaluation = len(assignment.validation or ()) * forecast.image_seconds
+    interval = assignment.eval_interval(forecast.step_seconds, evaluation)
+    return {
+        "fits": True,
+        "ram_bytes": forecast.ram_bytes,
+        "vram_bytes": sum(forecast.vram_parts.values()),
+        "ram_budget_bytes": place.ram.bytes,
+        "vram_budget_bytes": place.device.vram_budget,
+        "ram_parts": forecast.ram_parts,
+        "vram_parts": forecast.vram_parts,
+        "model": config.model,
+        "device": place.device.name,
+        "precision": place.device.precision,
+        "steps": assignment.steps,
+        "batch": config.batch,
+        "micro_batch": pace.micro_batch,
+        "workers": pace.workers,
+        "prefetch_bytes": pace.prefetch,
+        "activation_checkpointing": pace.frugal,
+        "step_seconds": forecast.step_seconds,
+        "eval_seconds": evaluation,
+        "total_seconds": training + evaluation * -(-steps_left // interval),
+    }

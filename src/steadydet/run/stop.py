@@ -1,0 +1,42 @@
+"""Turn Ctrl-C and SIGTERM into a request that the loop answers at a safe point."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from typing import Any
+
+_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, n)]
+
+
+class Interrupted(KeyboardInterrupt):
+    """The run was stopped on request. `summary` is set once it is saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__()
+        self.exit_status = 128 + signal_number
+        self.summary: dict[str, Any] | None = None
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self._signal: int | None = None
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> StopRequest:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in _SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def check(self) -> None:
+        if self._signal is not None:
+            raise Interrupted(self._signal)
+
+    def _note(self, number: int, _frame: object) -> None:
+        if self._signal == number == signal.SIGINT:  # A second Ctrl-C does not wait.
+            raise KeyboardInterrupt
+        self._signal = number
