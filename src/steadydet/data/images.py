@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from steadydet.core.errors import first_line
 from steadydet.data.warp import Warp
@@ -92,7 +92,7 @@ def _open(path: Path) -> Iterator[Image.Image]:
             warnings.simplefilter("ignore")  # Of large images and odd EXIF, both of which are fine.
             with Image.open(path) as image:
                 yield image
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise UnreadableImageError("it is not an image, or its start is damaged") from None
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise UnreadableImageError(first_line(error)) from None

@@ -109,7 +109,7 @@ def _mask_in_box(
 
 
 def _has_size(xyxy: Floats, warp: Warp) -> NDArray[np.bool_]:
-    return ((xyxy[:, 2:] - xyxy[:, :2]) * warp.scale > _MIN_SIDE).all(axis=1)
+    return ((xyxy[:, 2:] - xyxy[:, :2]) * warp.scale).min(axis=1) > _MIN_SIDE
 
 
 def _area(xyxy: Floats) -> Floats:

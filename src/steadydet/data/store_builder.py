@@ -184,7 +184,7 @@ class StoreBuilder:
                     f"{rle_sizes[row, ::-1].tolist()}, but its image's [height, width] is "
                     f"{sizes[row, ::-1].tolist()}. Encode the mask at the image's size."
                 )
-            empty = (extent <= 0).any(axis=1)
+            empty = extent.min(axis=1) <= 0
             outside = ~empty & known & ((corner >= sizes) | (corner + extent <= 0)).any(axis=1)
             past = (corner < -_EDGE_TOLERANCE) | (corner + extent > sizes + _EDGE_TOLERANCE)
             overhang = ~empty & ~outside & known & past.any(axis=1)

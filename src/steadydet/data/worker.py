@@ -27,7 +27,7 @@ class WorkerDiedError(Exception):
 class Worker:
     def __init__(self) -> None:
         # In a group of its own, a worker does not get the Ctrl-C that is meant for the run.
-        flags = subprocess.CREATE_NEW_PROCESS_GROUP if sys.platform == "win32" else 0
+        flags = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
         self._process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, *map(str, sys.path)],
             stdin=subprocess.PIPE,

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -90,7 +89,7 @@ class Device:
         # torch keeps a pinned buffer out of reuse until its copy is done.
         return host.to(self.torch, non_blocking=self.pins_memory)
 
-    def _send_array(self, array: np.ndarray[Any, Any]) -> Tensor:
+    def _send_array(self, array: Any) -> Tensor:
         host = self._host_buffer(array.shape, getattr(torch, array.dtype.name))
         host.numpy()[...] = array
         return self._send(host)

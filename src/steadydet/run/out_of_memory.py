@@ -63,7 +63,7 @@ class RamGuard(TorchDispatchMode):
     """
 
     def __init__(self, watch: MemoryWatch, limit: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._watch, self._limit = watch, limit
 
     def __torch_dispatch__(

@@ -97,7 +97,8 @@ class Planner:
             outcome = self._try(lambda: probe(self._workload.canvas), pace)
             if isinstance(outcome, Reading):
                 return pace, outcome
-        raise self._search_for_a_way(outcome, probe)
+            memory = outcome
+        raise self._search_for_a_way(memory, probe)
 
     def _try(self, probe: Callable[[], Reading], pace: Pace) -> Reading | str:
         """The reading if it leaves the headroom, or else the memory that ran out."""

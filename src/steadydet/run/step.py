@@ -61,7 +61,7 @@ def train_step(
             if not math.isfinite(sum(row))
             for sample in piece
         ]
-        totals = dict(zip(queued[0], map(sum, zip(*rows, strict=True)), strict=True))
+        totals = {name: sum(row[n] for row in rows) for n, name in enumerate(queued[0])}
         return StepResult(totals, learner.finish_gradients(), suspects)
 
     while True:

@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+
+SHARED_DATA = Path(
+    os.environ.get("STEADYDET_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data"
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """No test reads or fills the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STEADYDET_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Returns the folder of a real data set, or skips the test where it is absent."""
+
+    def find(name):
+        if not (SHARED_DATA / name).exists():
+            pytest.skip(f"the real data set {name} is not in {SHARED_DATA}")
+        return SHARED_DATA / name
+
+    return find
