@@ -1,5 +1,6 @@
 """Object classes, with the user's own ids and names."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,14 +20,19 @@ def match_classes(ours: Sequence[Category], theirs: Sequence[Category]) -> list[
     """
     by_name: dict[str | None, list[int]] = {}
     for index, category in enumerate(theirs):
-        by_name.setdefault(category.name, []).append(index)
+        by_name.setdefault(_name_key(category), []).append(index)
     by_id = {category.id: index for index, category in enumerate(theirs)}
     matches = []
     for category in ours:
-        namesakes = by_name.get(category.name, [])
+        namesakes = by_name.get(_name_key(category), [])
         same_id = by_id.get(category.id, -1)
         if category.name is None or same_id in namesakes:
             matches.append(same_id)
         else:
             matches.append(namesakes[0] if namesakes else -1)
     return matches
+
+
+def _name_key(category: Category) -> str | None:
+    # macOS writes an accent as a character of its own.
+    return category.name and unicodedata.normalize("NFC", category.name)

@@ -36,6 +36,8 @@ class Rle(NamedTuple):
         last = np.flatnonzero(groups < 0x20)
         first = np.concatenate([[0], last[:-1] + 1])
         lengths = last - first + 1
+        if lengths.max() > 7:  # More groups would overflow, here and in pycocotools.
+            raise ValueError("its counts hold a run that is negative or too long")
         shifts = 5 * (np.arange(len(groups)) - np.repeat(first, lengths))
         runs = np.add.reduceat((groups & 0x1F) << shifts, first)
         runs -= (groups[last] >> 4) << (5 * lengths)  # The last group carries the sign.

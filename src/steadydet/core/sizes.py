@@ -4,7 +4,7 @@ import re
 
 MIB = 1 << 20
 GIB = 1 << 30
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([KMGT])(?:I?B)?|B)?")
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([KMGT])(?:I?B)?|B)?")
 
 
 def parse_bytes(text: str) -> int:
