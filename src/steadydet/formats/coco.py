@@ -29,8 +29,11 @@ def looks_like_coco(path: Path) -> bool:
         return False
     if name == "_annotations.coco.json" or name.startswith("instances"):
         return True
-    with path.open("rb") as file:
-        head = file.read(_SNIFF_BYTES)
+    try:
+        with path.open("rb") as file:
+            head = file.read(_SNIFF_BYTES)
+    except OSError:
+        return True
     text = head.decode(json.detect_encoding(head), errors="ignore").lstrip()
     return text.startswith("{") and bool(_OPENS_A_LIST.search(text))
 
@@ -81,19 +84,21 @@ def _record(key: str, entry: Any, position: int, problems: Problems) -> Record |
 
 def _class(entry: dict[str, Any]) -> ClassRecord:
     class_id = fields.identifier(entry, "id")
-    name, parent = entry.get("name"), entry.get("supercategory")
+    name = fields.text(entry, "name")
+    # The parent only helps to spot a dummy class, so an odd one is no reason to stop.
+    parent = entry.get("supercategory")
     return ClassRecord(
-        class_id, str(class_id if name is None else name), None if parent is None else str(parent)
+        class_id, str(class_id) if name is None else name, None if parent is None else str(parent)
     )
 
 
 def _image(entry: dict[str, Any]) -> ImageRecord:
     image_id = fields.identifier(entry, "id")
-    name = str(entry.get("file_name") or entry.get("coco_url") or "")
+    name = fields.text(entry, "file_name") or fields.text(entry, "coco_url") or ""
     width, height = fields.number(entry, "width"), fields.number(entry, "height")
-    if math.isnan(width + height) or width * height == 0:
+    if math.isnan(width) or math.isnan(height) or width * height == 0:
         return ImageRecord(image_id, name, 0, 0)
-    if min(width, height) < 1 or width * height > MAX_PIXELS:
+    if min(width, height) < 1 or width * height > MAX_PIXELS or width % 1 or height % 1:
         raise ValueError(f"an image cannot be {width:g} x {height:g} pixels")
     return ImageRecord(image_id, name, round(width), round(height))
 

@@ -32,9 +32,16 @@ def number(entry: dict[str, Any], key: str) -> float:
     """NaN where the field is absent or null."""
     value = entry.get(key)
     try:
-        return math.nan if value is None else float(value)
+        return math.nan if value is None else _floats([value])[0]
     except (TypeError, ValueError, OverflowError):
         raise ValueError(f'"{key}" must be a number, not {brief(value)}') from None
+
+
+def text(entry: dict[str, Any], key: str) -> str | None:
+    value = entry.get(key)
+    if isinstance(value, list | dict | bool):
+        raise ValueError(f'"{key}" must be text, not {brief(value)}')
+    return None if value is None else str(value)
 
 
 def box(entry: dict[str, Any]) -> Box | None:
@@ -45,7 +52,7 @@ def box(entry: dict[str, Any]) -> Box | None:
     try:
         if not isinstance(value, list):
             raise TypeError
-        x, y, w, h = [math.nan if side is None else float(side) for side in value]
+        x, y, w, h = _floats([math.nan if side is None else side for side in value])
     except (TypeError, ValueError, OverflowError):
         raise ValueError(f'"bbox" must be [x, y, width, height], not {brief(value)}') from None
     return (x, y, w, h) if math.isfinite(x + y + w + h) else None
@@ -54,7 +61,7 @@ def box(entry: dict[str, Any]) -> Box | None:
 def mask(entry: dict[str, Any]) -> tuple[Mask | None, int]:
     """The mask, and the number of its polygons that enclose nothing and were left out."""
     value = entry.get("segmentation")
-    if not value:
+    if value in (None, [], {}, ""):
         return None, 0
     if isinstance(value, dict):
         return _rle(value), 0
@@ -62,7 +69,7 @@ def mask(entry: dict[str, Any]) -> tuple[Mask | None, int]:
         if not isinstance(value, list):
             raise TypeError
         nested = value if isinstance(value[0], list) else [value]
-        rings = [_ring(ring) for ring in nested if ring != []]
+        rings = [_floats(ring) for ring in nested if ring != []]
     except (TypeError, ValueError, OverflowError):
         raise ValueError(
             f'"segmentation" must be polygons [[x, y, x, y, ...]] or an RLE, not {brief(value)}'
@@ -71,10 +78,18 @@ def mask(entry: dict[str, Any]) -> tuple[Mask | None, int]:
     return Polygons(usable) if usable else None, len(rings) - len(usable)
 
 
-def _ring(points: Any) -> list[float]:
-    if not isinstance(points, list):
+def _floats(values: Any) -> list[float]:
+    """Numbers may be quoted, but true and false are not numbers."""
+    if not isinstance(values, list) or bool in set(map(type, values)):
         raise TypeError
-    return list(map(float, points))
+    return list(map(float, values))
+
+
+def _whole_numbers(values: Any) -> list[int]:
+    numbers = _floats(values)
+    if not all(map(float.is_integer, numbers)):
+        raise TypeError
+    return list(map(int, numbers))
 
 
 def _encloses_something(ring: list[float]) -> bool:
@@ -85,18 +100,21 @@ def _encloses_something(ring: list[float]) -> bool:
 
 def _rle(value: dict[str, Any]) -> Rle:
     try:
-        height, width = map(int, value["size"])
+        height, width = _whole_numbers(value["size"])
         counts = value["counts"]
+        runs = None if isinstance(counts, str) else np.array(_whole_numbers(counts), np.int64)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise ValueError(
+            'an RLE needs "size": [height, width] and "counts": a string or whole numbers'
+        ) from None
+    try:
         if min(height, width) < 1 or height * width > MAX_PIXELS:
             raise ValueError(f"its size, {height} x {width}, is outside the limits")
-        if isinstance(counts, str):
-            rle = Rle(height, width, counts.encode())
+        if runs is None:
+            rle = Rle(height, width, counts.encode(errors="surrogatepass"))
             rle.runs()
             return rle
-        runs = np.array(list(map(int, counts)), np.int64)
         check_runs(runs, height, width)
         return Rle.from_runs(runs, height, width)
-    except (KeyError, TypeError, OverflowError):
-        raise ValueError('an RLE needs "size": [height, width] and "counts"') from None
     except ValueError as error:
         raise ValueError(f"the RLE mask is broken: {error}") from None

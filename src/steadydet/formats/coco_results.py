@@ -3,12 +3,12 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from steadydet.core.classes import Category, Id
-from steadydet.core.errors import InputError
+from steadydet.core.errors import InputError, brief
 from steadydet.core.files import make_folder, whole_file
 from steadydet.core.instances import Detections
 from steadydet.core.masks import Box, Mask
@@ -50,8 +50,10 @@ def _result(entry: Any) -> ResultRecord:
     xywh, (mask, broken_polygons) = fields.box(entry), fields.mask(entry)
     if broken_polygons:
         raise ValueError("a polygon has under 3 points or impossible coordinates")
+    if xywh is None and entry.get("bbox"):
+        raise ValueError(f'"bbox" must be finite, not {brief(entry["bbox"])}')
     if xywh is None and mask is None:
-        raise ValueError('it has neither a finite "bbox" nor a "segmentation"')
+        raise ValueError('it has neither a "bbox" nor a "segmentation"')
     image_id = fields.identifier(entry, "image_id")
     return ResultRecord(image_id, fields.identifier(entry, "category_id"), score, xywh, mask)
 
@@ -80,7 +82,13 @@ def write_results(path: Path) -> Iterator[ResultWriter]:
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give --save-detections a file name.")
     make_folder(path.parent, "--save-detections")
-    with whole_file(path) as file:
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(whole_file(path))
+        except OSError as error:
+            raise InputError(
+                f"{path}: cannot write it ({error.strerror}). Give --save-detections another file."
+            ) from error
         file.write("[")
         yield ResultWriter(file)
         file.write("\n]\n")

@@ -21,14 +21,16 @@ CHUNK_BYTES = MIB
 MAX_ELEMENT_CHARACTERS = 16 * MIB
 _LOOKAHEAD = 32  # A number or a keyword this near the buffer's end may be cut short.
 _TOKEN = re.compile(r"[^ \t\r\n]")
+_CUT_TOKEN = re.compile(r"[-+.\w\\]{0,12}\s*")
 _DECODER = json.JSONDecoder()
 
 
 class JsonStream:
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self._file, self._path = file, path
-        self._decoder = codecs.getincrementaldecoder(json.detect_encoding(file.read(4)))()
-        file.seek(0)
+        self._head = file.read(4)  # Kept, since a pipe cannot be wound back.
+        self._decoder = codecs.getincrementaldecoder(json.detect_encoding(self._head))()
+        self._bytes_read = 0
         self._text, self._at, self._exhausted = "", 0, False
         self._line, self._column = 1, 0  # Where the buffer starts.
 
@@ -110,12 +112,16 @@ class JsonStream:
         self._line, self._column = self._place(self._at)
         rest = self._text[self._at :]
         # Doubling keeps the repeated scans of one long element linear in its length.
-        chunk = self._file.read(max(CHUNK_BYTES, len(rest)))
+        chunk, self._head = self._head + self._file.read(max(CHUNK_BYTES, len(rest))), b""
+        self._bytes_read += len(chunk)
         self._exhausted = not chunk
         try:
             self._text, self._at = rest + self._decoder.decode(chunk, self._exhausted), 0
         except UnicodeDecodeError as error:
-            offset = self._file.tell() - len(error.object) + error.start
+            if self._exhausted:
+                self._text = rest
+                raise self._broken("Half a character", len(rest)) from None
+            offset = self._bytes_read - len(error.object) + error.start
             raise InputError(
                 f"{self._path}, byte {offset:,}: this is not {error.encoding.upper()} text. "
                 "Save the file with the UTF-8 encoding."
@@ -128,9 +134,9 @@ class JsonStream:
 
     def _broken(self, cause: str, position: int) -> InputError:
         line, column = self._place(position)
-        at_end = not self._text[position:].strip() or cause.startswith("Unterminated")
+        at_end = _CUT_TOKEN.fullmatch(self._text, position) or cause.startswith("Unterminated")
         fix = "Correct that place, or export the file again."
-        if self._exhausted and at_end:
+        if self._exhausted and at_end and not cause.startswith("More text"):
             fix = "The file ends too early; copy or export it again."
         return InputError(
             f"{self._path}, line {line:,}, column {column + 1:,}: broken JSON "

@@ -23,6 +23,14 @@ class Layout:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._files: dict[str, list[Path]] = {}
+        try:
+            self._search(path)
+        except OSError as error:
+            raise InputError(
+                f"{path}: cannot read it ({error.strerror}). Check the path."
+            ) from error
+
+    def _search(self, path: Path) -> None:
         if path.is_file():
             self._files[UNNAMED] = [path]
             return
@@ -35,7 +43,7 @@ class Layout:
         for file in found:
             if file.is_file() and looks_like_coco(file):
                 name = file.relative_to(path) if path.is_dir() else Path(*file.parts[-2:])
-                self._files.setdefault(_split_of(name), []).append(file)
+                self._files.setdefault(split_of(name), []).append(file)
         if not self._files:
             raise InputError(
                 f"{path}: no COCO JSON file in this folder or the folders just inside it. "
@@ -67,11 +75,15 @@ class Layout:
         return file
 
 
-def _split_of(relative: Path) -> str:
+def split_of(relative: Path) -> str:
     for word in reversed(re.findall(r"[a-z]+", str(relative).lower())):
         if word in _SPLIT_WORDS:
             return _SPLIT_WORDS[word]
     return UNNAMED
+
+
+def split_words(split: str) -> list[str]:
+    return [word for word, meaning in _SPLIT_WORDS.items() if meaning == split]
 
 
 def _listing(files: Sequence[Path]) -> str:
