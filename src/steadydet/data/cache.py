@@ -23,6 +23,7 @@ _HASH_WHOLE_BELOW_BYTES = 64 * MIB
 
 def cache_folder(chosen: Path | None) -> Path:
     folder = chosen or Path(os.environ.get("STEADYDET_CACHE") or user_cache_path("steadydet"))
+    folder = Path(os.path.expanduser(folder))  # noqa: PTH111 (Path's raises on an unknown user)
     make_folder(folder, "--cache-dir")
     return folder.absolute()
 
@@ -31,7 +32,7 @@ def open_store(source: Path, cache: Path, say: Say, *, crowds_are_objects: bool 
     try:
         digest, fingerprint = _identify(source)
     except OSError as error:
-        raise InputError(f"{source}: cannot read it ({error.strerror}).") from error
+        raise InputError(f"{source}: cannot read it ({error.strerror}). Check the path.") from error
     folder = cache / f"store-v{STORE_VERSION}-{fingerprint[:24]}{'-uncrowded' * crowds_are_objects}"
     if store := _reopen(folder):
         return store
@@ -63,14 +64,14 @@ def _identify(source: Path) -> tuple[str | None, str]:
 def _reopen(folder: Path) -> Store | None:
     try:
         return Store(folder)
-    except (OSError, ValueError, KeyError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
 
 def _build(source: Path, folder: Path, digest: str, crowds_are_objects: bool) -> None:
     partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
+    partial.mkdir(exist_ok=True)
     try:
         problems = Problems()
         records = read_coco(source, problems)

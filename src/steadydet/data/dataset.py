@@ -13,8 +13,8 @@ from steadydet.core.errors import InputError, plural
 from steadydet.core.instances import Ints
 from steadydet.core.problems import Say
 from steadydet.data.cache import cache_folder, open_store
-from steadydet.data.image_check import check_images
-from steadydet.data.locate import ImageLocator, find_images, parse_remap
+from steadydet.data.image_check import check_images, file_keys
+from steadydet.data.locate import ImageLocator, find_images, parse_remap, remapped
 from steadydet.data.store import Store
 from steadydet.formats.layout import Layout
 
@@ -66,7 +66,9 @@ def open_split(source: Path, options: DataOptions, say: Say) -> Split:
     store = open_labels(source, options, say)
     tried = np.unique(np.linspace(0, len(store) - 1, _NAMES_TRIED).astype(np.int64))
     names = [store.image_name(image) for image in tried]
-    locator = find_images(source, names, options.images, remap)
+    locator = find_images(source, names, options.images, remap, say)
+    if remap and not any(remapped(store.image_name(image), remap) for image in range(len(store))):
+        say(f"{source}: --remap changes none of its paths, which look like {names[0]}.")
     frames = check_images(store, source, locator, say)
     return Split(source, store, locator, frames, np.arange(len(store)))
 
@@ -77,11 +79,11 @@ def open_for_training(
     layout = Layout(data)
     source = layout.training_file()
     training = open_split(source, options, say)
-    if val is not None:
-        return training, open_split(Layout(val).scoring_file(), options, say)
-    if (val_source := layout.find("val")) not in (None, source):
-        assert val_source is not None
-        return training, open_split(val_source, options, say)
+    val_source = layout.find("val") if val is None else Layout(val).scoring_file()
+    if val_source is not None and (val is not None or val_source != source):
+        validation = open_split(val_source, options, say)
+        _report_shared_images(training, validation, say)
+        return training, validation
     if val_share == 0:
         say("No validation set and --val-split is 0, so this run is not evaluated.")
         return training, None
@@ -93,12 +95,22 @@ def open_for_training(
     return training, validation
 
 
+def _report_shared_images(training: Split, validation: Split, say: Say) -> None:
+    ours, theirs = (file_keys(s.store, s.locator, s.images) for s in (validation, training))
+    if len(shared := validation.images[np.isin(ours, theirs)]):
+        say(
+            f"{validation.source}: {len(shared):,} of its {len(validation):,} images are read from "
+            f"training's own files, such as {validation.path(shared[0])}, so its scores will "
+            "mislead. If they only share names, give each split a folder named after it."
+        )
+
+
 def hold_out(split: Split, share: float) -> tuple[Split, Split]:
     """Split by a hash of the file name, which neither order nor seed nor machine changes."""
     keys = np.array([_name_key(split.store.image_name(image)) for image in split.images])
     count = min(max(round(share * len(keys)), 1), len(keys) - 1)
-    held = keys <= np.sort(keys)[count - 1]
-    if held.all():
+    held = (keys <= np.sort(keys)[count - 1]) & (keys < keys.max())
+    if not held.any():
         raise InputError(
             f"{split.source} has too few distinct images to hold some out. "
             "Name a validation set with --val DATA, or train without one with --val-split 0."

@@ -3,15 +3,17 @@
 import hashlib
 import json
 import os
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
 from steadydet.core.errors import InputError
-from steadydet.core.files import write_json
+from steadydet.core.files import sync, write_json
 from steadydet.core.instances import Ints
 from steadydet.core.problems import Problems, Say
+from steadydet.data.box_check import edge_problems
 from steadydet.data.columns import read_column, write_column
 from steadydet.data.images import Header, UnreadableImageError, read_header
 from steadydet.data.locate import ImageLocator
@@ -26,32 +28,57 @@ def check_images(store: Store, source: Path, locator: ImageLocator, say: Say) ->
     Headers are read once, and again only when a file's size or time changes.
     """
     name = f"frames-{_fingerprint(store, source, locator)}"
+    if locator.dropped:
+        _refuse_folding(store, source, locator)
     notes = store.folder / f"{name}.json"
-    if not notes.exists():
+    try:
+        saved = json.loads(notes.read_bytes())
+        problems = Problems(**saved["problems"])
+        frames = read_column(store.folder, saved["column"], "q").reshape(len(store), 4)
+    except (OSError, ValueError, KeyError, TypeError):  # Not saved yet, or damaged.
         if len(store) > _ANNOUNCE_ABOVE_IMAGES:
             say(f"Reading the headers of {len(store):,} images. This happens once.")
         problems = Problems()
         frames = np.zeros((len(store), 4), np.int64)
         for image in range(len(store)):
             frames[image] = _frame(store, source, locator, image, problems)
-        try:
-            write_column(store.folder, f"{name}-{os.getpid()}", frames)
-            column = {"column": f"{name}-{os.getpid()}", "problems": asdict(problems)}
-            write_json(notes, column)
-        except OSError:  # A read-only or full cache only costs reading the headers again.
-            problems.report(source, say)
-            return frames
-    saved = json.loads(notes.read_bytes())
-    Problems(**saved["problems"]).report(source, say)
-    return read_column(store.folder, saved["column"], "q").reshape(-1, 4)
+        column = f"{name}-{os.getpid()}"
+        with suppress(OSError):  # A read-only or full cache only costs reading the headers again.
+            write_column(store.folder, column, frames)
+            sync(store.folder / f"{column}.q")
+            write_json(notes, {"column": column, "problems": asdict(problems)})
+    problems.report(source, say)
+    return frames
+
+
+def _refuse_folding(store: Store, source: Path, locator: ImageLocator) -> None:
+    """Dropping stale folders from the names must not turn two images into one file."""
+    keys = file_keys(store, locator, np.arange(len(store)))
+    order = np.argsort(keys, kind="stable")
+    for place in np.flatnonzero(np.diff(keys[order]) == 0):
+        first, second = (store.image_name(image) for image in order[place : place + 2])
+        if first != second:
+            raise InputError(
+                f"{source}, images[{order[place + 1]}]: {first} and {second} would both be read "
+                f"from {locator.path(first)}. Restore their folders, name the folder above them "
+                "with --images DIR, or rewrite paths with --remap OLD=NEW."
+            )
+
+
+def file_keys(store: Store, locator: ImageLocator, images: Ints) -> Ints:
+    """Numbers that are equal, within this process, for images that are read from one path."""
+    paths = (locator.path(store.image_name(image)) for image in images)
+    return np.fromiter((hash(os.path.normpath(path)) for path in paths), np.int64)
 
 
 def _fingerprint(store: Store, source: Path, locator: ImageLocator) -> str:
     digest = hashlib.sha256(repr(locator).encode())
     missing, first_missing = 0, 0
     for image in range(len(store)):
+        if not (name := store.image_name(image)):
+            raise InputError(f'{source}, images[{image}] has no "file_name". Add it.')
         try:
-            status = locator.path(store.image_name(image)).stat()
+            status = locator.path(name).stat()
             digest.update(b"%d %d," % (status.st_size, status.st_mtime_ns))
         except (OSError, ValueError):
             first_missing = first_missing if missing else image
@@ -79,10 +106,15 @@ def _frame(
         raise InputError(
             f"{place}: cannot read the image {path}: {error}. Replace it, or remove its entry."
         ) from None
-    declared = store.declared_size(image) or header.upright_size()
-    stored = (header.width, header.height)
+    given, stored = store.declared_size(image), (header.width, header.height)
+    declared = given or header.upright_size()
+    if given is None:  # The store could not check these boxes.
+        boxes = store.objects(image, masks=False).xywh
+        for kind, faulty in edge_problems(boxes, np.array(declared)).items():
+            for _ in np.flatnonzero(faulty):
+                problems.add(kind, name)
     if declared == header.upright_size():
-        if header.orientation != 1 and declared == stored:
+        if header.orientation != 1 and given in (None, stored):
             problems.add(
                 "images whose size does not show if the labels follow their EXIF orientation "
                 "are turned as a viewer shows them",

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from steadydet.core.errors import first_line
+from steadydet.core.masks import Box
 from steadydet.data.warp import Warp
 
 _UPRIGHT = {
@@ -48,35 +49,47 @@ def read_header(path: Path) -> Header:
         if image.format == "TIFF":  # Pillow turns these itself.
             orientation = 1
         orientation = orientation if orientation in _UPRIGHT else 1
-        return Header(*image.size, orientation, _full_size_cost(image, orientation))
+        return Header(*image.size, orientation, _full_size_cost(image))
 
 
-def _full_size_cost(image: Image.Image, orientation: int) -> int:
+def _full_size_cost(image: Image.Image) -> int:
     if image.format in ("JPEG", "MPO"):  # A progressive one keeps all its coefficients.
         return 6 if image.info.get("progressive") else 0
-    copies = 1 + (image.mode != "RGB") + (orientation != 1) + 3 * (image.format == "WEBP")
+    copies = 1 + (image.mode != "RGB") + 3 * (image.format == "WEBP")
     return 4 * copies
 
 
 def decode(path: Path, orientation: int, warp: Warp) -> Image.Image:
-    """Turn the image by `orientation`, then resample the warp's window once, as RGB."""
+    """Resample the warp's window once, as RGB. The window is in the frame of `orientation`."""
     with _open(path) as stored:
-        full = Header(*stored.size, orientation)
+        width, height = stored.size
         scale = max(warp.scale)
-        needed = (math.ceil(full.width * scale), math.ceil(full.height * scale))
-        drafted = stored.draft("RGB", needed)
-        shrink = full.width / drafted[1][2] if drafted else 1.0
+        drafted = stored.draft("RGB", (math.ceil(width * scale), math.ceil(height * scale)))
+        shrink = width / drafted[1][2] if drafted else 1.0
         image = _as_rgb(stored)
-        if orientation != 1:
-            image = image.transpose(_UPRIGHT[orientation])
-        x0, y0, x1, y1 = (side / shrink for side in warp.window)
-        window = (x0, y0, min(x1, image.width), min(y1, image.height))
-        image = image.resize((warp.width, warp.height), Image.Resampling.BILINEAR, window)
+        # Turning comes last: a draft ends in part of a pixel, which a turn would move to the start.
+        window = np.divide(_stored_window(warp.window, orientation, width, height), shrink)
+        window = window.clip(0, image.size * 2)
+        size = (warp.height, warp.width) if orientation >= 5 else (warp.width, warp.height)
+        image = image.resize(size, Image.Resampling.BILINEAR, tuple(window.tolist()))
+    if orientation != 1:
+        image = image.transpose(_UPRIGHT[orientation])
     if warp.flip_x:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     if warp.flip_y:
         image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
     return image
+
+
+def _stored_window(window: Box, orientation: int, width: int, height: int) -> Box:
+    x0, y0, x1, y1 = window
+    if orientation >= 5:
+        x0, y0, x1, y1 = y0, x0, y1, x1
+    if orientation in (2, 3, 7, 8):
+        x0, x1 = width - x1, width - x0
+    if orientation in (3, 4, 6, 7):
+        y0, y1 = height - y1, height - y0
+    return x0, y0, x1, y1
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
@@ -94,5 +107,7 @@ def _open(path: Path) -> Iterator[Image.Image]:
                 yield image
     except UnidentifiedImageError:
         raise UnreadableImageError("it is not an image, or its start is damaged") from None
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's many parsers raise many kinds of error on damaged files.
         raise UnreadableImageError(first_line(error)) from None

@@ -62,9 +62,10 @@ class Loader:
         return self.workers > 0 and fits
 
     def _load_in_worker(self, job: Job) -> Sample:
-        for _ in range(_TRIES):
+        for attempt in range(_TRIES):
             try:
-                worker = self._idle.pop()
+                # Idle workers may have been killed too, and the image must not take the blame.
+                worker = Worker() if attempt else self._idle.pop()
             except IndexError:
                 worker = Worker()
             try:

@@ -1,80 +1,123 @@
 """Find where a label file's images are, also when it was written on another machine."""
 
-import re
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from steadydet.core.errors import InputError
+from steadydet.core.problems import Say
+from steadydet.formats.layout import UNNAMED, split_of, split_words
 
-_FOREIGN_ROOT = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:/+|/+")
+Remap = tuple[tuple[str, str], ...]
 _IMAGE_FOLDERS = ("images", "Images", "JPEGImages", "img", "data")
-_BASE_NAME = -1
 
 
 class ImageLocator(NamedTuple):
-    """One rule for the whole set: rewrite the name, drop its first folders, look under `root`."""
+    """One rule for the whole set: drop a name's first folders, and look under `root`."""
 
     root: Path
     dropped: int
-    remap: tuple[tuple[str, str], ...]
+    remap: Remap
 
     def path(self, name: str) -> Path:
-        name = _rewrite(name, self.remap)
+        if path := remapped(name, self.remap):
+            return path
         if self.dropped == 0:
-            return self.root / name
-        foreign_root = _FOREIGN_ROOT.match(name)
-        parts = name[foreign_root.end() if foreign_root else 0 :].split("/")
-        kept = parts[min(self.dropped, len(parts) - 1) :]
-        return self.root.joinpath(*kept)
+            return self.root / _plain(name)
+        parts = _plain(name).split("/")
+        return self.root.joinpath(*parts[min(self.dropped, len(parts) - 1) :])
 
 
-def parse_remap(rules: Sequence[str]) -> tuple[tuple[str, str], ...]:
+def parse_remap(rules: Sequence[str]) -> Remap:
     pairs = []
     for rule in rules:
         old, equals, new = rule.replace("\\", "/").partition("=")
         if not (old and equals):
             raise InputError(f"--remap {rule}: write it as OLD=NEW, two path prefixes.")
-        pairs.append((old, Path(new).absolute().as_posix() + "/"))
+        new = os.path.expanduser(new)  # noqa: PTH111 (Path's raises on an unknown user)
+        pairs.append((old.rstrip("/") + "/", str(Path(new).absolute())))
     return tuple(pairs)
 
 
-def find_images(
-    source: Path, names: Sequence[str], folder: Path | None, remap: tuple[tuple[str, str], ...]
-) -> ImageLocator:
-    """The rule that finds most of `names`, a sample of the set. The plainest rule wins a tie."""
-    if folder and not folder.is_dir():
-        raise InputError(f"--images {folder}: no such folder.")
-    roots = [folder] if folder else [root for root in _likely_roots(source) if root.is_dir()]
-    depth = max(_rewrite(name, remap).count("/") for name in names)
-    drops = [0, *range(1, depth), _BASE_NAME] if depth else [0]
-    rules = [ImageLocator(root.absolute(), drop, remap) for drop in drops for root in roots]
-    # Distinct files are counted, so that dropping folders cannot fold two images into one.
-    return max(rules, key=lambda rule: sum(map(_is_file, {rule.path(name) for name in names})))
-
-
-def _rewrite(name: str, remap: tuple[tuple[str, str], ...]) -> str:
-    name = name.replace("\\", "/")
+def remapped(name: str, remap: Remap) -> Path | None:
     for old, new in remap:
-        if name.startswith(old):
-            return new + name[len(old) :].lstrip("/")
-    return unquote(name) if "://" in name else name
+        for spelling in (_plain(name), name.replace("\\", "/")):
+            if spelling.startswith(old):
+                return Path(new, spelling[len(old) :].lstrip("/"))
+    return None
 
 
-def _likely_roots(source: Path) -> list[Path]:
+def find_images(
+    source: Path, names: Sequence[str], folder: Path | None, remap: Remap, say: Say
+) -> ImageLocator:
+    """The rule that finds most of `names`, a sample of the set. The plainest rule wins a tie.
+
+    Splits often number their images alike, so a folder named for this split beats a fuller one.
+    """
+    if folder and not os.path.isdir(folder):  # noqa: PTH112 (Path's can raise)
+        raise InputError(f"--images {folder}: no such folder. Check the path.")
+    source, folder = source.absolute(), folder and folder.absolute()
+    roots = _likely_roots(source, folder)
+    depth = max(_plain(name).count("/") for name in names)
+    rules = [ImageLocator(root, drop, remap) for drop in range(depth + 1) for root in roots]
+    hits = {rule: files for rule in rules if (files := _files_found(rule, names))}
+    if not hits:
+        return rules[0]
+
+    def count(rule: ImageLocator) -> int:
+        return len(set(hits[rule].values()))
+
+    def is_own(rule: ImageLocator) -> bool:
+        path = next(iter(hits[rule].values()))
+        if folder:
+            return path.is_relative_to(folder)
+        return _split_near(path.parent, source) == _split_near(source, source) != UNNAMED
+
+    fullest = max(hits, key=count)
+    rivals = [rule for rule in hits if folder or rule.dropped <= fullest.dropped]
+    chosen = max(filter(is_own, rivals), key=count, default=fullest)
+    name, path = next(iter(hits[chosen].items()))
+    others = (hits[rule].get(name) for rule in hits if rule.dropped <= chosen.dropped)
+    namesake = next((other for other in others if other and not other.samefile(path)), None)
+    expected = is_own(chosen) or chosen.root.is_relative_to(source.parent) or remap
+    if namesake or chosen.dropped or not expected:
+        say(
+            f"{source}: {name} is read from {path}{f', not {namesake}' if namesake else ''}, "
+            "and the other images likewise. --images DIR names another folder."
+        )
+    return chosen
+
+
+def _plain(name: str) -> str:
+    name = name.replace("\\", "/")
+    if "/local-files/?d=" in name:  # Label Studio's address for a file on its own disk.
+        return unquote(name.partition("?d=")[2])
+    return unquote(name.partition("?")[0]) if "://" in name else name
+
+
+def _files_found(rule: ImageLocator, names: Sequence[str]) -> dict[str, Path]:
+    paths = {name: rule.path(name) for name in names}
+    return {name: path for name, path in paths.items() if os.path.isfile(path)}  # noqa: PTH113
+
+
+def _split_near(path: Path, source: Path) -> str:
+    """The split that a path names. Folders far above the labels say nothing about that."""
+    top = source.parent.parent
+    return split_of(path.relative_to(top) if path.is_relative_to(top) else Path(path.name))
+
+
+def _likely_roots(source: Path, folder: Path | None) -> list[Path]:
     # instances_train2017.json goes with train2017/, and train.json with train/ or images/train/.
-    here = source.absolute().parent
-    subsets = dict.fromkeys([source.stem.partition("_")[2] or source.stem, source.stem])
-    roots = []
-    for base in (here, here.parent):
-        for images in (base, *(base / name for name in _IMAGE_FOLDERS)):
-            roots += [*(images / subset for subset in subsets), images / here.name, images]
-    return [here, *roots]
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:
-        return False
+    here = source.parent
+    subsets = [source.stem.partition("_")[2] or source.stem, source.stem, here.name]
+    subsets += split_words(_split_near(source, source))
+    if folder:
+        roots = [folder, *(folder / subset for subset in subsets)]
+    else:
+        roots = [here]
+        for base in (here, here.parent):
+            for images in (base, *(base / name for name in _IMAGE_FOLDERS)):
+                roots += [*(images / subset for subset in subsets), images]
+    return list(filter(os.path.isdir, dict.fromkeys(roots)))

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from steadydet.core.instances import Floats, Objects, to_xyxy
 from steadydet.core.masks import Mask
+from steadydet.data.box_check import MIN_VISIBLE_SHARE
 from steadydet.data.colour import Colour
 from steadydet.data.images import UnreadableImageError, decode
 from steadydet.data.store import Store
 from steadydet.data.warp import Warp
 
 MASK_GRID = 56  # Twice the mask head's 28, so that a loose proposal still gets a sharp target.
-MIN_VISIBLE_SHARE = 0.2  # Less of an object than this is neither a target nor background.
 _MIN_SIDE = 0.01  # In output pixels; a thinner box has no finite regression target.
 _BYTES_PER_BOX = 32
 

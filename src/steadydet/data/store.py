@@ -7,7 +7,6 @@ import numpy as np
 
 from steadydet.core.classes import Category, Id
 from steadydet.core.instances import Ints, Objects
-from steadydet.core.masks import Rle
 from steadydet.core.problems import Problems
 from steadydet.data.columns import Blobs, read_column, unpack_mask
 
@@ -61,10 +60,7 @@ class Store:
     def declared_size(self, image: int) -> tuple[int, int] | None:
         """Width and height by the image's entry, or else by one of its masks."""
         width, height = self.sizes[image].tolist()
-        if width:
-            return width, height
-        masks = self.objects(image, masks=True).masks
-        return next(((mask.width, mask.height) for mask in masks if isinstance(mask, Rle)), None)
+        return (width, height) if width else None
 
     def objects(self, image: int, *, masks: bool) -> Objects:
         rows = self._rows[self._offsets[image] : self._offsets[image + 1]]

@@ -14,6 +14,7 @@ from steadydet.core.files import sync, write_json
 from steadydet.core.instances import Flags, Ints
 from steadydet.core.masks import Rle
 from steadydet.core.problems import Problems
+from steadydet.data.box_check import edge_problems
 from steadydet.data.columns import BlobWriter, ColumnWriter, pack_mask, read_column, write_column
 from steadydet.data.store import STORE_VERSION
 from steadydet.formats.coco import object_place
@@ -21,7 +22,6 @@ from steadydet.formats.records import ClassRecord, ImageRecord, ObjectRecord, Re
 
 MAX_CLASSES = 65_535  # The metric keeps a label in 16 bits.
 _CHUNK_OBJECTS = 1 << 18
-_EDGE_TOLERANCE = 1.0  # Exporters round boxes past the edge by up to a pixel.
 
 
 class _Links:
@@ -33,6 +33,7 @@ class _Links:
         self._rows = array("q")  # For each slot, the row that declares it, or -1.
         self._first_use = array("q")
         self.declared = 0
+        self.all_text = True
 
     def use(self, link: Id, position: int) -> int:
         slot = self._slots.setdefault(id_key(link), len(self._slots))
@@ -50,6 +51,7 @@ class _Links:
             )
         self._rows[slot] = self.declared
         self.declared += 1
+        self.all_text &= isinstance(link, str)
 
     def rows(self) -> Ints:
         rows = np.array(self._rows, np.int64)
@@ -62,12 +64,10 @@ class _Links:
             )
         return rows
 
-    def id_ranks(self) -> Ints:
+    def id_ranks(self, *, as_text: bool = False) -> Ints:
         """Each row's place among the sorted ids: numbers first, then strings."""
-        numbers = sorted(key for key in self._slots if isinstance(key, int))
-        strings = sorted(key for key in self._slots if isinstance(key, str))
-        rows = (self._rows[self._slots[key]] for keys in (numbers, strings) for key in keys)
-        return np.argsort(np.fromiter(rows, np.int64))
+        keys = sorted(self._slots, key=str if as_text else lambda key: (type(key) is str, key))
+        return np.argsort(np.fromiter((self._rows[self._slots[key]] for key in keys), np.int64))
 
 
 class StoreBuilder:
@@ -118,7 +118,8 @@ class StoreBuilder:
     def _add_class(self, record: ClassRecord) -> None:
         if len(self._classes) == MAX_CLASSES:
             raise InputError(
-                f"{self._source} has over {MAX_CLASSES:,} classes, which is the limit."
+                f"{self._source} has over {MAX_CLASSES:,} classes, which is the limit. "
+                "Merge or remove some."
             )
         self._class_links.declare(record.id)
         self._classes.append(record)
@@ -156,7 +157,9 @@ class StoreBuilder:
         per_image = np.bincount(images, minlength=self._image_links.declared)
         write_column(folder, "object_offsets", np.concatenate([[0], per_image.cumsum()]))
         write_column(folder, "object_rows", np.argsort(images, kind="stable"))
-        write_column(folder, "image_id_ranks", self._image_links.id_ranks())
+        # pycocotools puts the id "10" before "9", and that order breaks ties between scores.
+        ranks = self._image_links.id_ranks(as_text=self._image_links.all_text)
+        write_column(folder, "image_id_ranks", ranks)
         self._check_geometry(scratch, images)
         return [self._classes[row] for row in kept], counts[kept].tolist()
 
@@ -170,13 +173,17 @@ class StoreBuilder:
         return rows[1:] if is_parent else rows
 
     def _check_geometry(self, scratch: Ints, images: Ints) -> None:
-        image_sizes = read_column(self._folder, "image_sizes", "q").reshape(-1, 2)
+        image_sizes = read_column(self._folder, "image_sizes", "q").reshape(-1, 2).copy()
         boxes = read_column(self._folder, "xywh", "d").reshape(-1, 4)
         for part in _chunks(len(images)):
             positions, rle_sizes = scratch[part, 0], scratch[part, 3:]
-            sizes, corner, extent = image_sizes[images[part]], boxes[part, :2], boxes[part, 2:]
-            known = sizes[:, 0] > 0
-            wrong = np.flatnonzero(known & (rle_sizes[:, 0] > 0) & (rle_sizes != sizes).any(axis=1))
+            owners, has_rle = images[part], rle_sizes[:, 0] > 0
+            # An image that gives no size takes that of its first RLE.
+            lenders = np.flatnonzero(has_rle & (image_sizes[owners, 0] == 0))
+            unsized, first = np.unique(owners[lenders], return_index=True)
+            image_sizes[unsized] = rle_sizes[lenders[first]]
+            sizes = image_sizes[owners]
+            wrong = np.flatnonzero(has_rle & (rle_sizes != sizes).any(axis=1))
             if len(wrong):
                 row = wrong[0]
                 raise InputError(
@@ -184,13 +191,11 @@ class StoreBuilder:
                     f"{rle_sizes[row, ::-1].tolist()}, but its image's [height, width] is "
                     f"{sizes[row, ::-1].tolist()}. Encode the mask at the image's size."
                 )
-            empty = extent.min(axis=1) <= 0
-            outside = ~empty & known & ((corner >= sizes) | (corner + extent <= 0)).any(axis=1)
-            past = (corner < -_EDGE_TOLERANCE) | (corner + extent > sizes + _EDGE_TOLERANCE)
-            overhang = ~empty & ~outside & known & past.any(axis=1)
+            empty = boxes[part, 2:].min(axis=1) <= 0
             self._count("boxes with no width or height are not trained on", positions, empty)
-            self._count("boxes outside their image are not trained on", positions, outside)
-            self._count("boxes past the image's edge are clipped in training", positions, overhang)
+            for kind, faulty in edge_problems(boxes[part], sizes).items():
+                self._count(kind, positions, faulty)
+        write_column(self._folder, "image_sizes", image_sizes)
 
     def _count(self, kind: str, positions: Ints, faulty: Flags) -> None:
         for position in positions[faulty]:

@@ -1,0 +1,222 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pytest
+from coco_files import annotation, coco, encode, image, picture, split, write
+from PIL import Image
+
+from steadydet.core.instances import Objects
+from steadydet.data import loader as loader_module
+from steadydet.data import worker as worker_module
+from steadydet.data.batches import Augmentation, TrainingBatches, canvas_side
+from steadydet.data.loader import Loader
+from steadydet.data.sample import MASK_GRID, load_sample, warp_objects
+from steadydet.data.shapes import write_shapes
+from steadydet.data.warp import Warp
+
+WILD = Augmentation(flip=0.5, vertical_flip=0.5, scale=(0.6, 2.0), crop=0.6)
+SIZES = [(200, 150), (150, 200), (90, 90), (310, 120), (1203, 905)]
+
+
+@pytest.fixture(scope="module")
+def painted(tmp_path_factory):
+    """Each picture has an L in red, given as a polygon, and one in green, given as an RLE."""
+    folder, images, objects = tmp_path_factory.mktemp("painted"), [], []
+    for number, (width, height) in enumerate(SIZES):
+        canvas = np.zeros((height, width, 3), np.uint8)
+        w, h = width // 6, height // 4
+        for label, (x, y) in enumerate([(w // 2, h // 2), (3 * w, h + h // 2)]):
+            canvas[y : y + 2 * h, x : x + w, label] = 255
+            canvas[y : y + h, x : x + 2 * w, label] = 255
+            ring = np.array([(0, 0), (2, 0), (2, 1), (1, 1), (1, 2), (0, 2)]) * (w, h) + (x, y)
+            mask = encode(canvas[..., label] > 0) if label else [ring.ravel().tolist()]
+            box = [x, y, 2 * w, 2 * h]
+            objects.append(
+                annotation(image_id=number, category_id=label, bbox=box, segmentation=mask)
+            )
+        name = f"{number}.jpg" if width > 1000 else f"{number}.png"
+        Image.fromarray(canvas).save(folder / name, quality=95, subsampling=0)
+        images.append(image(number, name, width, height))
+    return split(write(folder / "a.json", coco(objects, images, [{"id": 0}, {"id": 1}])))[0]
+
+
+def batches(data, batch=2, seed=0, augmentation=WILD, size=(96, 160)):
+    return TrainingBatches(
+        data, batch=batch, size=size, augmentation=augmentation, seed=seed, masks=True
+    )
+
+
+def test_a_plan_depends_on_seed_and_step_alone(painted):
+    in_order = batches(painted)
+    plans = [in_order.plan(step) for step in range(12)]
+    for step in (11, 0, 7, 7, 3):
+        assert in_order.plan(step) == batches(painted).plan(step) == plans[step]
+        assert batches(painted, seed=1).plan(step) != plans[step]
+    assert list(in_order.jobs(4, 6)) == plans[4].jobs + plans[5].jobs
+    assert len({job.seed for plan in plans for job in plan.jobs}) == 24
+
+
+@pytest.mark.parametrize("batch", [1, 2, 5, 12])
+def test_each_epoch_shows_every_image(painted, batch):
+    planner = batches(painted, batch)
+    steps = planner.steps_per_epoch
+    for epoch in range(4):
+        shown = [job.image for job in planner.jobs(epoch * steps, (epoch + 1) * steps)]
+        assert set(shown) == set(range(5)) and len(shown) == steps * batch < 5 + batch
+
+
+def test_samples_fit_a_few_canvases(painted):
+    planner, canvases = batches(painted), set()
+    for step in range(200):
+        plan = planner.plan(step)
+        canvases.add(plan.canvas)
+        for job in plan.jobs:
+            assert job.warp.width <= plan.canvas[0] and job.warp.height <= plan.canvas[1]
+            assert min(job.warp.window) >= 0
+            assert (np.subtract(job.warp.window[2:], SIZES[job.image]) < 1e-9).all()
+    assert len(canvases) <= 6
+
+
+@pytest.mark.parametrize("size", [(800, 1333), (300, 400), (32, 32)])
+def test_canvas_sides_are_few_and_tight(size):
+    sides = {length: canvas_side(length, size) for length in range(1, size[1] + 1)}
+    assert all(side % 32 == 0 and 0 <= side - length < 64 for length, side in sides.items())
+    assert len(set(sides.values())) <= size[1] // 64 + 3
+
+
+def test_no_augmentation_changes_nothing(painted):
+    planner = batches(painted, augmentation=Augmentation())
+    for job in planner.jobs(0, 3):
+        assert job._replace(seed=0) == planner.labelled_job(job.image)
+
+
+def test_pixels_boxes_and_masks_stay_aligned(painted):
+    checked = set()
+    for job in batches(painted).jobs(0, 60):
+        sample = load_sample(job)
+        targets = sample.targets
+        assert sample.pixels.shape == (job.warp.height, job.warp.width, 3)
+        assert sample.pixels.nbytes + sum(part.nbytes for part in targets) <= job.nbytes
+        for box, label, mask in zip(targets.xyxy, targets.labels, targets.masks, strict=True):
+            paint = sample.pixels[..., label]
+            ys, xs = np.nonzero(paint > 127)
+            # A crop can leave a strip of the L too thin to see, so the box may be larger.
+            assert (box[:2] - 1 <= (xs.min(), ys.min())).all()
+            assert (box[2:] + 1 >= (xs.max() + 1, ys.max() + 1)).all()
+            centres = (np.arange(MASK_GRID) + 0.5) / MASK_GRID
+            columns, rows = (box[:2, None] + centres * (box[2:] - box[:2])[:, None]).astype(int)
+            under = paint[np.ix_(rows, columns)]
+            assert mask[under > 240].all() and not mask[under < 15].any()
+            assert mask[:2].any() and mask[-2:].any() and mask[:, :2].any() and mask[:, -2:].any()
+            checked.add((job.image, label, job.warp.flip_x, job.warp.flip_y))
+    assert len(checked) == len(SIZES) * 2 * 4
+
+
+def test_crowds_and_remnants_are_ignored_and_the_unseen_is_dropped():
+    xywh = [[10, 10, 20, 20], [40, 0, 20, 10], [0, 0, 9, 9], [48, 0, 40, 10], [70, 0, 5, 5]]
+    crowd = np.arange(6) == 2
+    objects = Objects(np.array([*xywh, [5, 5, 0, 5]], float), np.arange(6), None, crowd, [None] * 6)
+    targets = warp_objects(objects, Warp((0, 0, 50, 50), 100, 100, flip_x=True), 4)
+    assert targets.xyxy.tolist() == [[40, 20, 80, 60], [0, 0, 20, 20]]
+    assert (targets.labels.tolist(), targets.has_mask.tolist()) == ([0, 1], [False, False])
+    assert targets.ignored_xyxy.tolist() == [[82, 0, 100, 18], [0, 0, 4, 20]]
+
+
+def test_an_image_with_no_objects_has_empty_targets(tmp_path):
+    picture(tmp_path / "1.png")
+    data, _ = split(write(tmp_path / "a.json", coco([])))
+    targets = load_sample(batches(data).plan(0).jobs[0]).targets
+    assert (targets.xyxy.shape, targets.masks.shape) == ((0, 4), (0, MASK_GRID, MASK_GRID))
+
+
+def test_the_generated_set_is_repeatable_and_clean(tmp_path):
+    for name in "ab":
+        write_shapes(tmp_path / name, 3, 64, seed=1)
+    for file in (tmp_path / "a").iterdir():
+        assert file.read_bytes() == (tmp_path / "b" / file.name).read_bytes()
+    data, said = split(tmp_path / "a" / "_annotations.coco.json")
+    assert (len(data), said) == (3, []) and data.object_counts().all()
+
+
+def assert_loaded(samples, jobs):
+    for sample, job in zip(samples, jobs, strict=True):
+        expected = load_sample(job)
+        assert (sample.job, sample.fault) == (job, None)
+        assert np.array_equal(sample.pixels, expected.pixels)
+        assert all(map(np.array_equal, sample.targets, expected.targets))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_loader_gives_the_same_samples_in_order(painted, workers):
+    jobs, said = list(batches(painted).jobs(0, 8)), []
+    with closing(Loader(workers, 1 << 20, said.append)) as loader:
+        with closing(loader.stream(jobs[::-1])) as abandoned:
+            next(abandoned)
+        assert_loaded(loader.stream(jobs), jobs)
+    assert said == []
+
+
+@pytest.mark.parametrize("bound", [1, 150_000, 400_000])
+def test_the_queue_obeys_its_bound(painted, monkeypatch, bound):
+    queued, peaks = [], []
+
+    class Counting(ThreadPoolExecutor):
+        def submit(self, _, job):
+            queued.append(job)
+            peaks.append((len(queued), sum(job.nbytes for job in queued)))
+            return super().submit(load_sample, job)
+
+    monkeypatch.setattr(loader_module, "ThreadPoolExecutor", Counting)
+    with closing(Loader(2, bound, print)) as loader:
+        for sample in loader.stream(batches(painted).jobs(0, 12)):
+            assert queued.pop(0) == sample.job
+    assert all(count == 1 or nbytes <= bound for count, nbytes in peaks)
+    assert len(peaks) == 24 and max(nbytes for _, nbytes in peaks) > bound / 2
+
+
+def test_killed_workers_are_replaced_and_no_image_takes_the_blame(painted):
+    jobs, said = list(batches(painted).jobs(0, 1))[:1], []
+    with closing(Loader(3, 1 << 20, said.append)) as loader:
+        loader._idle.extend(worker_module.Worker() for _ in range(3))
+        for worker in loader._idle:
+            worker._process.kill()
+        assert_loaded(loader.stream(jobs), jobs)
+        processes = [worker._process for worker in loader._idle]
+    assert len(said) == 1 and "replaced it" in said[0]
+    assert all(process.poll() is not None for process in processes)
+
+
+def test_an_image_that_kills_every_worker_is_a_fault(painted, monkeypatch):
+    monkeypatch.setattr(worker_module, "_BOOT", "raise SystemExit(9)")
+    with closing(Loader(1, 1, lambda line: None)) as loader:
+        (sample,) = loader.stream([batches(painted).labelled_job(0)])
+    assert sample.fault == "decoding it kills the worker"
+
+
+SCRIPT = """
+import sys
+from pathlib import Path
+
+sys.path.insert(0, sys.argv[2])
+from steadydet.data.batches import plain_job
+from steadydet.data.dataset import DataOptions, open_split
+from steadydet.data.loader import Loader
+
+print("started")
+data = open_split(Path(sys.argv[1]), DataOptions(), print)
+job = plain_job(data, 0, (96, 160))._replace(store=data.store.folder, masks=True)
+print([sample.pixels.shape for sample in Loader(1, 1, print).stream([job])])
+"""
+
+
+def test_a_script_needs_no_guard_and_workers_need_no_torch(painted, tmp_path):
+    (tmp_path / "traps").mkdir()
+    for name in ("torch", "torchvision", "pydantic", "yaml"):
+        (tmp_path / "traps" / f"{name}.py").write_text(f"raise SystemExit('{name} was imported')")
+    (tmp_path / "script.py").write_text(SCRIPT)
+    command = [sys.executable, tmp_path / "script.py", painted.source, tmp_path / "traps"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.stdout.splitlines(), done.stderr) == (["started", "[(96, 128, 3)]"], "")
