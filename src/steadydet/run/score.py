@@ -37,11 +37,20 @@ def score_file(
     store = open_labels(source, DataOptions(cache_dir=cache_dir), say)
     if options.protocol == "coco":
         report_cap(store.objects_per_image(), options.max_dets, say)
+    elif "max_dets" in options.model_fields_set:
+        say("--max-dets has no effect: the VOC protocols score every detection.")
+    if store.object_count == store.crowd_count:
+        say(f"{source} has no objects to find (crowds do not count), so AP is undefined (-1).")
     # A results file can be in any order and larger than RAM, so it is spooled into columns.
-    with tempfile.TemporaryDirectory(
-        dir=cache_folder(cache_dir), ignore_cleanup_errors=True
-    ) as name:
-        return _score(store, source, _Spool(Path(name), detections, store, say), options, say)
+    cache = cache_folder(cache_dir)
+    try:
+        with tempfile.TemporaryDirectory(dir=cache, ignore_cleanup_errors=True) as name:
+            return _score(store, source, _Spool(Path(name), detections, store, say), options, say)
+    except OSError as error:
+        raise InputError(
+            f"{cache}: cannot copy the detections here to sort them ({error.strerror}). "
+            "Free some space, or choose another folder with --cache-dir."
+        ) from error
 
 
 class _Spool:
