@@ -16,6 +16,8 @@ from steadydet.core.sizes import MIB
 
 Settings = TypeVar("Settings", bound=BaseModel)
 _PATH_KEYS = ("data", "val", "images", "cache_dir", "out")
+_LENGTHS = ("steps", "epochs")
+_NAMED_WEIGHTS = ("coco", "imagenet", "none")
 _MAX_FILE_BYTES = MIB
 _MAX_VALUES = 10_000  # YAML aliases can make a small file huge.
 
@@ -23,13 +25,14 @@ _MAX_VALUES = 10_000  # YAML aliases can make a small file huge.
 def load_config(file: Path | None, overrides: Mapping[str, Any]) -> Config:
     """`overrides` has dotted keys, such as "optimizer.lr"."""
     settings = _read_yaml(file) if file else {}
-    if overrides.keys() & {"steps", "epochs"}:
-        settings = {key: settings[key] for key in settings.keys() - {"steps", "epochs"}}
-    from_file = dict.fromkeys(settings.keys() - overrides.keys(), f"{file}: ")
-    merged = settings | dict(flatten(overrides))
+    given = dict(flatten(overrides))
+    if any(given.get(key) is not None for key in _LENGTHS):
+        settings = {key: value for key, value in settings.items() if key not in _LENGTHS}
+    from_file = dict.fromkeys(settings.keys() - given.keys(), f"{file}: ")
+    merged = settings | given
     for key in _PATH_KEYS:
         if isinstance(merged.get(key), str | os.PathLike):
-            merged[key] = Path(merged[key]).expanduser()
+            merged[key] = _path(merged[key], key)
     return validate(Config, merged, from_file)
 
 
@@ -37,6 +40,7 @@ def save_config(config: Config, file: Path) -> None:
     """Paths are written absolute, so that the file works from any folder."""
     paths = {key: path.absolute() for key in _PATH_KEYS if (path := getattr(config, key))}
     settings = config.model_copy(update=paths).model_dump(mode="json")
+    settings["remap"] = [_remap_from(Path.cwd(), rule) for rule in config.remap]
     with whole_file(file) as stream:
         ordered = {"version": CONFIG_VERSION} | settings
         yaml.safe_dump(ordered, stream, sort_keys=False, allow_unicode=True)
@@ -58,10 +62,12 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
 
 def flatten(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
-        if isinstance(value, Mapping):
+        if not isinstance(value, Mapping):
+            yield f"{prefix}{key}", value
+        elif value:
             yield from flatten(value, f"{prefix}{key}.")
         else:
-            yield f"{prefix}{key}", value
+            yield f"{prefix}{key}", None
 
 
 def validate(
@@ -129,25 +135,67 @@ def _read_yaml(file: Path) -> dict[str, Any]:
             f"{file}{place}: broken YAML ({error.problem}). Correct that place; a Windows path "
             "goes in single quotes."
         ) from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(f"{file}: not UTF-8 YAML ({first_line(error)}).") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(
+            f"{file}: not UTF-8 YAML ({first_line(error)}). Save it as plain UTF-8 text."
+        ) from None
     if not isinstance(document, dict | None) or not _is_small(document):
         raise InputError(f"{file} must hold a few settings, one `key: value` a line.")
-    settings = dict(flatten(document or {}))
-    if isinstance(version := settings.get("version"), int) and version > CONFIG_VERSION:
+    settings: dict[str, Any] = {}
+    for key, value in flatten(document or {}):
+        if key in settings:
+            raise InputError(f"{file}: {brief(key)} is set twice. Remove one.")
+        settings[key] = value
+    version = str(settings.get("version"))
+    if version.isdecimal() and float(version) > CONFIG_VERSION:
         raise InputError(f"{file} has format version {version}. Upgrade steadydet.")
+    return settings | _paths_beside(file, settings)
+
+
+def _paths_beside(file: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A relative path in a file starts at that file's folder."""
+    paths: dict[str, Any] = {}
     for key in (*_PATH_KEYS, "weights"):
-        if isinstance(settings.get(key), str):
-            beside = file.parent / Path(settings[key]).expanduser()
-            if key != "weights" or beside.exists():
-                settings[key] = str(beside)
-    return settings
+        if isinstance(text := settings.get(key), str):
+            beside = file.parent / _path(text, f"{file}: {key}")
+            # Weights can also be a keyword or a hub name.
+            if key != "weights" or (text not in _NAMED_WEIGHTS and os.path.exists(beside)):  # noqa: PTH110
+                paths[key] = str(beside)
+    if rules := settings.get("remap"):
+        rules = rules if isinstance(rules, list) else [rules]
+        paths["remap"] = [_remap_from(file.parent, rule) for rule in rules]
+    return paths
+
+
+def _path(value: str | os.PathLike[str], setting: str) -> Path:
+    text = os.fspath(value)
+    if not text or min(text) < " ":  # In double quotes, YAML reads the \t of C:\train as a tab.
+        raise InputError(
+            f"{setting} = {brief(text)}: this is not a path. In YAML, a Windows path goes in "
+            "single quotes."
+        )
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown user)
+
+
+def _remap_from(folder: Path, rule: Any) -> Any:
+    if not isinstance(rule, str) or "=" not in rule:
+        return rule  # Refused later, with the reason.
+    old, _, new = rule.partition("=")
+    return f"{old}={folder / os.path.expanduser(new)}"  # noqa: PTH111
 
 
 class _StrictLoader(yaml.SafeLoader):
+    """Leaves values as text for the schema: YAML would make 010 eight, and `batch: yes` one."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        kind = node.tag.removeprefix("tag:yaml.org,2002:")
+        if isinstance(node, yaml.ScalarNode) and kind != "null" and kind != node.tag:
+            return node.value
+        return super().construct_object(node, deep)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if str(key.value) in seen:  # PyYAML would keep the last one without a word.
                 problem = f"{brief(key.value)} is set twice"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)

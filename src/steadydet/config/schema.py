@@ -26,9 +26,16 @@ def _bytes(value: Any) -> Any:
     return parse_bytes(value) if isinstance(value, str) else value
 
 
+def _list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _numbers(value: Any) -> Any:
+    return re.split(r"\s*,\s*", value.strip()) if isinstance(value, str) else _list(value)
+
+
 def _pair(value: Any) -> Any:
-    parts = re.split(r"\s*,\s*", value.strip()) if isinstance(value, str) else value
-    parts = parts if isinstance(parts, list | tuple) else [parts]
+    parts = _numbers(value)
     return [parts[0], parts[0]] if len(parts) == 1 else parts
 
 
@@ -44,6 +51,7 @@ def _text(value: Any) -> Any:
 
 Bytes = Annotated[PositiveInt, BeforeValidator(_bytes)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Shares = Annotated[tuple[Share, ...], BeforeValidator(_numbers)]
 Count = Annotated[int, Field(ge=0)]
 Side = Annotated[int, Field(ge=32, le=16_384)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(_pair), AfterValidator(_ascending)]
@@ -73,7 +81,7 @@ class ScheduleConfig(Section):
     name: Literal["cosine", "linear", "step", "constant"] = "cosine"
     warmup_steps: Count | None = None  # A tenth of the run, at most 500.
     final_factor: Share = 0.02  # Where cosine and linear end, as a share of the rate.
-    milestones: tuple[Share, ...] = (0.7, 0.9)  # Where "step" drops, as shares of the run.
+    milestones: Shares = (0.7, 0.9)  # Where "step" drops, as shares of the run.
     gamma: Share = 0.1
 
 
@@ -120,12 +128,12 @@ class Resources(Section):
 
 
 class Config(Resources):
-    version: Literal[1] = 1
+    version: Annotated[int, Field(ge=1, le=CONFIG_VERSION)] = CONFIG_VERSION
     data: Path
     val: Path | None = None
     val_split: Annotated[float, Field(ge=0, lt=1)] = 0.1
     images: Path | None = None
-    remap: tuple[str, ...] = ()
+    remap: Annotated[tuple[str, ...], BeforeValidator(_list)] = ()
     cache_dir: Path | None = None
     crowds_are_objects: bool = False  # CVAT marks every brush mask as a crowd.
     out: Path | None = None
