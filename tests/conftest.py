@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from steadydet.data.shapes import write_shapes
+
 SHARED_DATA = Path(
     os.environ.get("STEADYDET_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data"
 )
@@ -26,3 +28,12 @@ def real_data():
         return SHARED_DATA / name
 
     return find
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A generated set with train and valid splits. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("shapes")
+    write_shapes(folder / "train", images=14, side=80, seed=0)
+    write_shapes(folder / "valid", images=5, side=80, seed=1)
+    return folder

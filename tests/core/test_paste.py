@@ -51,3 +51,16 @@ def test_paste_equals_torchvision(kind):
 def test_full_and_empty_masks(value, box, area):
     rle = paste(np.full((28, 28), value, np.float32), np.float32(box), HEIGHT, WIDTH)
     assert (rle.area(), rle.runs().sum()) == (area, HEIGHT * WIDTH)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_without_whole_pixels_each_pixel_centre_is_sampled_where_it_lies(seed):
+    rng = np.random.default_rng(seed)
+    soft = rng.random((28, 28), np.float32)
+    corner, extent = rng.uniform(-10, 30, 2), rng.uniform(3, 70, 2)
+    centres = np.stack(np.meshgrid(np.arange(WIDTH), np.arange(HEIGHT)), axis=2) + 0.5
+    points = torch.tensor(2 * (centres - corner) / extent - 1, dtype=torch.float32)
+    expected = torch.grid_sampler(torch.tensor(soft)[None, None], points[None], 0, 0, False)[0, 0]
+    box = np.float32([*corner, *(corner + extent)])
+    found = bitmap_of(paste(soft, box, HEIGHT, WIDTH, whole_pixels=False))
+    assert (found == (expected > 0.5).numpy())[(expected - 0.5).abs().numpy() > 1e-4].all()

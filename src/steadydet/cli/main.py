@@ -26,7 +26,7 @@ def run(arguments: Sequence[str]) -> int:
     except typer.TyperException as error:
         verb = f" {arguments[0]}" if arguments[0] in getattr(command, "commands", ()) else ""
         hint = f"`steadydet{verb} --help` shows the usage."
-        return _fail(f"{error.format_message()} {hint}", 2, as_json, {})
+        return _fail(f"{error.format_message()}\n{hint}", 2, as_json, {})
     except DoesNotFitError as error:
         return _fail(str(error), error.exit_status, as_json, {"fits": False, **error.facts})
     except SteadydetError as error:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from steadydet.config.schema import CONFIG_VERSION, Config
+from steadydet.config.schema import CONFIG_VERSION, NAMED_WEIGHTS, Config
 from steadydet.core.errors import InputError, brief, did_you_mean, first_line
 from steadydet.core.files import whole_file
 from steadydet.core.sizes import MIB
@@ -17,7 +17,6 @@ from steadydet.core.sizes import MIB
 Settings = TypeVar("Settings", bound=BaseModel)
 _PATH_KEYS = ("data", "val", "images", "cache_dir", "out")
 _LENGTHS = ("steps", "epochs")
-_NAMED_WEIGHTS = ("coco", "imagenet", "none")
 _MAX_FILE_BYTES = MIB
 _MAX_VALUES = 10_000  # YAML aliases can make a small file huge.
 
@@ -159,7 +158,7 @@ def _paths_beside(file: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(text := settings.get(key), str):
             beside = file.parent / _path(text, f"{file}: {key}")
             # Weights can also be a keyword or a hub name.
-            if key != "weights" or (text not in _NAMED_WEIGHTS and os.path.exists(beside)):  # noqa: PTH110
+            if key != "weights" or (text not in NAMED_WEIGHTS and os.path.exists(beside)):
                 paths[key] = str(beside)
     if rules := settings.get("remap"):
         rules = rules if isinstance(rules, list) else [rules]
@@ -174,14 +173,14 @@ def _path(value: str | os.PathLike[str], setting: str) -> Path:
             f"{setting} = {brief(text)}: this is not a path. In YAML, a Windows path goes in "
             "single quotes."
         )
-    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown user)
+    return Path(os.path.expanduser(text))
 
 
 def _remap_from(folder: Path, rule: Any) -> Any:
     if not isinstance(rule, str) or "=" not in rule:
         return rule  # Refused later, with the reason.
     old, _, new = rule.partition("=")
-    return f"{old}={folder / os.path.expanduser(new)}"  # noqa: PTH111
+    return f"{old}={folder / os.path.expanduser(new)}"
 
 
 class _StrictLoader(yaml.SafeLoader):

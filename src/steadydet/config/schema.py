@@ -20,6 +20,7 @@ from pydantic import (
 from steadydet.core.sizes import parse_bytes
 
 CONFIG_VERSION = 1
+NAMED_WEIGHTS = ("coco", "imagenet", "none")
 
 
 def _bytes(value: Any) -> Any:

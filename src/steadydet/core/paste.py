@@ -1,5 +1,7 @@
 """A predicted soft mask, stretched over its box and thresholded straight into run lengths."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,23 +10,33 @@ from steadydet.core.masks import Rle
 THRESHOLD = 0.5
 
 
-def paste(soft: NDArray[np.float32], xyxy: NDArray[np.float32], height: int, width: int) -> Rle:
-    """The mask that torchvision's `paste_masks_in_image(...) > 0.5` gives, without its bitmap.
+def paste(
+    soft: NDArray[np.float32],
+    xyxy: NDArray[np.float32],
+    height: int,
+    width: int,
+    *,
+    whole_pixels: bool = True,
+) -> Rle:
+    """Down each pixel column, a bilinear stretch is a straight line between the soft mask's rows.
+    Solving for where those lines cross the threshold needs no bitmap, however tall the box is.
 
-    Down each pixel column, a bilinear stretch is a straight line between the soft mask's rows.
-    Solving for where those lines cross the threshold costs box width x mask rows, however tall
-    the box is.
+    With `whole_pixels` this equals torchvision's `paste_masks_in_image(...) > 0.5`, which widens
+    the box to whole pixels. That makes masks about a pixel too large, and costs small ones AP.
     """
     cells = len(soft) + 2
     padded = np.zeros((cells, cells))
     padded[1:-1, 1:-1] = soft.T
-    # torchvision grows the box with the padding, in float32, and truncates it to whole pixels.
+    # The box grows with the padding; in float32, so that it truncates as torchvision's does.
     centre = (xyxy[2:] + xyxy[:2]) * np.float32(0.5)
     half = (xyxy[2:] - xyxy[:2]) * np.float32(0.5) * np.float32(cells / len(soft))
-    (x0, y0), (x1, y1) = (centre - half).astype(np.int64), (centre + half).astype(np.int64)
-    box_width, box_height = max(x1 - x0 + 1, 1), max(y1 - y0 + 1, 1)
+    corner, extent = centre - half, np.maximum(2 * half, 1e-3)
+    if whole_pixels:
+        corner = np.trunc(corner)
+        extent = np.maximum(np.trunc(centre + half) - corner + 1, 1)
+    (x0, y0), (box_width, box_height) = corner.tolist(), extent.tolist()
 
-    xs = np.arange(max(x0, 0), min(x0 + box_width, width))
+    xs = np.arange(max(math.floor(x0), 0), min(math.ceil(x0 + box_width), width))
     source = ((xs - x0 + 0.5) * cells / box_width - 0.5).clip(0, cells - 1)
     left = np.minimum(source.astype(np.int64), cells - 2)
     share = (source - left)[:, None]
@@ -33,9 +45,9 @@ def paste(soft: NDArray[np.float32], xyxy: NDArray[np.float32], height: int, wid
     inside = knots > THRESHOLD
     column, row = np.nonzero(inside[:, 1:] != inside[:, :-1])
     above, below = knots[column, row], knots[column, row + 1]
-    crossing = (row + (THRESHOLD - above) / (below - above) + 0.5) * box_height / cells - 0.5
+    crossing = y0 + (row + (THRESHOLD - above) / (below - above) + 0.5) * box_height / cells - 0.5
     ys = np.where(below > above, np.floor(crossing) + 1, np.ceil(crossing)).astype(np.int64)
-    toggles = xs[column] * height + (ys + y0).clip(0, height)
+    toggles = xs[column] * height + ys.clip(0, height)
 
     # Two toggles at one place cancel: an empty run, or one that wraps into the next column.
     places, repeats = np.unique(toggles, return_counts=True)

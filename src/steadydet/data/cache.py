@@ -23,7 +23,7 @@ _HASH_WHOLE_BELOW_BYTES = 64 * MIB
 
 def cache_folder(chosen: Path | None) -> Path:
     folder = chosen or Path(os.environ.get("STEADYDET_CACHE") or user_cache_path("steadydet"))
-    folder = Path(os.path.expanduser(folder))  # noqa: PTH111 (Path's raises on an unknown user)
+    folder = Path(os.path.expanduser(folder))
     make_folder(folder, "--cache-dir")
     return folder.absolute()
 

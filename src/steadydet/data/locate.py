@@ -36,7 +36,7 @@ def parse_remap(rules: Sequence[str]) -> Remap:
         old, equals, new = rule.replace("\\", "/").partition("=")
         if not (old and equals):
             raise InputError(f"--remap {rule}: write it as OLD=NEW, two path prefixes.")
-        new = os.path.expanduser(new)  # noqa: PTH111 (Path's raises on an unknown user)
+        new = os.path.expanduser(new)
         pairs.append((old.rstrip("/") + "/", str(Path(new).absolute())))
     return tuple(pairs)
 
@@ -56,7 +56,7 @@ def find_images(
 
     Splits often number their images alike, so a folder named for this split beats a fuller one.
     """
-    if folder and not os.path.isdir(folder):  # noqa: PTH112 (Path's can raise)
+    if folder and not os.path.isdir(folder):
         raise InputError(f"--images {folder}: no such folder. Check the path.")
     source, folder = source.absolute(), folder and folder.absolute()
     roots = _likely_roots(source, folder)
@@ -99,7 +99,7 @@ def _plain(name: str) -> str:
 
 def _files_found(rule: ImageLocator, names: Sequence[str]) -> dict[str, Path]:
     paths = {name: rule.path(name) for name in names}
-    return {name: path for name, path in paths.items() if os.path.isfile(path)}  # noqa: PTH113
+    return {name: path for name, path in paths.items() if os.path.isfile(path)}
 
 
 def _split_near(path: Path, source: Path) -> str:

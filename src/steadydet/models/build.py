@@ -81,6 +81,7 @@ def training_spec(
         "std": preprocessing.std,
         "backbone_norm": "frozen" if start else "group",
         "head_norm": "group",
+        "whole_pixel_masks": False,
         "freeze_stem": start is not None,
     }
     return ModelSpec.model_validate(defaults | (LIGHT_SETTINGS if name.light else {}) | chosen)

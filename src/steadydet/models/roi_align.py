@@ -43,10 +43,10 @@ class Pyramid:
         of a training step.
         """
         assert self._table is not None
-        shapes = torch.tensor([[len(level), *level.shape[-2:]] for level in self._features])
+        shapes = levels.new_tensor([[len(level), *level.shape[-2:]] for level in self._features])
         first_rows = shapes.prod(dim=1).cumsum(0) - shapes.prod(dim=1)
         _, heights, widths = shapes[levels].T
-        x0, y0, x1, y1 = (xyxy / torch.tensor(STRIDES)[levels, None]).T
+        x0, y0, x1, y1 = (xyxy / xyxy.new_tensor(STRIDES)[levels, None]).T
         ys, y_weights = _taps(y0, y1, heights, size)
         xs, x_weights = _taps(x0, x1, widths, size)
         origins = first_rows[levels] + images * heights * widths
@@ -64,7 +64,7 @@ class Pyramid:
 
 def _taps(start: Tensor, end: Tensor, length: Tensor, size: int) -> tuple[Tensor, Tensor]:
     """Along one axis, the pixels that each bin reads and their weights: [regions, size, taps]."""
-    steps = (torch.arange(size * _SAMPLES) + 0.5) / (size * _SAMPLES)
+    steps = (torch.arange(size * _SAMPLES, device=start.device) + 0.5) / (size * _SAMPLES)
     positions = start[:, None] + steps * (end - start).clamp(min=1)[:, None]
     inside = (positions >= -1) & (positions <= length[:, None])
     last = (length - 1)[:, None]

@@ -153,7 +153,7 @@ class RegionHeads(nn.Module):
         padded = piece = round_up(max(count, 1), multiple)
         if self.frugal:
             piece = 2 * multiple
-        elif not torch.is_grad_enabled():
+        elif xyxy.is_cpu or not torch.is_grad_enabled():  # Training on a GPU wants few calls.
             piece = 4 * multiple
         filled = [functional.pad(column, (0, padded - count)) for column in columns]
         pieces = zip(*(t.split(piece) for t in (_pad_boxes(xyxy, padded), *filled)), strict=True)

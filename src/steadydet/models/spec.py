@@ -79,6 +79,7 @@ class ModelSpec(BaseModel):
     proposals: int = 1000
     score_threshold: float = 0.05
     nms_iou: float = 0.5
+    whole_pixel_masks: bool = True  # See `core.paste`.
 
     @property
     def parsed_name(self) -> ModelName:

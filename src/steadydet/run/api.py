@@ -167,10 +167,7 @@ def _checked(config: Config, folder: RunFolder | None, events: Events) -> tuple[
 
 
 def _config(file: PathLike | None, options: Mapping[str, Any], settings: Settings) -> Config:
-    overrides = _overrides(options, settings)
-    if isinstance(overrides.get("remap"), str):
-        overrides["remap"] = [overrides["remap"]]
-    return load_config(_path(file), overrides)
+    return load_config(_path(file), _overrides(options, settings))
 
 
 def _overrides(options: Mapping[str, Any], settings: Settings) -> dict[str, Any]:

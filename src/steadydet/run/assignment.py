@@ -4,13 +4,14 @@ Imports no torch, so a mistake is reported at once and a tiny budget is never pa
 """
 
 import math
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from steadydet.config.load import flatten, validate
-from steadydet.config.schema import Config, Resources
+from steadydet.config.schema import NAMED_WEIGHTS, Config, Resources
 from steadydet.core.errors import InputError, plural
 from steadydet.core.problems import Say
 from steadydet.data.dataset import DataOptions, Split, open_for_training
@@ -116,6 +117,7 @@ def read_assignment(config: Config, folder: RunFolder | None, say: Say) -> Assig
     say(f"Training on {training.describe()}.")
     if validation:
         say(f"Validating on {validation.describe()}.")
+    config = _with_absolute_weights(config, saved)
     requested = fixed_settings(config)
     if saved:
         config = validate(Config, dict(flatten(config.model_dump())) | saved.resolved)
@@ -143,6 +145,15 @@ def with_optimizer_defaults(config: Config, *, pretrained: str) -> Config:
         key: value for key, value in defaults.items() if getattr(config.optimizer, key) is None
     }
     return config.model_copy(update={"optimizer": config.optimizer.model_copy(update=unset)})
+
+
+def _with_absolute_weights(config: Config, saved: Record | None) -> Config:
+    """So that config.yaml works from any folder. Resuming no longer needs the file itself."""
+    if config.weights is None or config.weights in NAMED_WEIGHTS:
+        return config
+    path = os.path.abspath(os.path.expanduser(config.weights))
+    is_local = os.path.exists(path) or (saved and saved.resolved["weights"] == path)
+    return config.model_copy(update={"weights": path}) if is_local else config
 
 
 def _with_model_defaults(config: Config, training: Split, say: Say) -> Config:

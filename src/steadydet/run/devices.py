@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import re
 import sys
 from collections.abc import Sequence
@@ -22,6 +21,7 @@ from steadydet.memory.machine import usable_cores
 from steadydet.memory.usage import release_free_memory
 from steadydet.models.detector import Images, Target
 from steadydet.run.doctor import gpu_problems
+from steadydet.run.out_of_memory import PINNED, Exhausted, exhausted_memory
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LAZY_CONTEXT_BYTES = 256 * MIB  # cuDNN and cuBLAS load their kernels at first use.
@@ -72,8 +72,7 @@ class Device:
         return 0
 
     def release(self) -> None:
-        """Give back all that is free, after running out of memory."""
-        gc.collect()
+        """Give back all that is free."""
         release_free_memory()
 
     def other_users(self) -> str:
@@ -83,7 +82,13 @@ class Device:
         pass
 
     def _host_buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, pin_memory=self.pins_memory)
+        try:
+            return torch.zeros(shape, dtype=dtype, pin_memory=self.pins_memory)
+        except RuntimeError as error:
+            # CUDA words this failure as it does a full GPU, which misleads people.
+            if self.pins_memory and exhausted_memory(error):
+                raise Exhausted(PINNED) from error
+            raise
 
     def _send(self, host: Tensor) -> Tensor:
         # torch keeps a pinned buffer out of reuse until its copy is done.

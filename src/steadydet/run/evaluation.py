@@ -115,7 +115,10 @@ def predict(model: Detector, device: Device, sample: Sample) -> Detections:
     masks = None
     if found.masks is not None:
         soft = found.masks.cpu().numpy()
-        masks = [paste(grid, box, height, width) for grid, box in zip(soft, xyxy, strict=True)]
+        masks = [
+            paste(grid, box, height, width, whole_pixels=model.spec.whole_pixel_masks)
+            for grid, box in zip(soft, xyxy, strict=True)
+        ]
     scores = found.scores.cpu().numpy().astype(np.float64)
     return Detections(to_xywh(xyxy.astype(np.float64)), found.labels.cpu().numpy(), scores, masks)
 

@@ -1,5 +1,6 @@
 """Recognise running out of memory, and stop CPU work just before it would."""
 
+import gc
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,7 +13,6 @@ from steadydet.memory.watch import MemoryWatch
 GPU, RAM, PINNED, PAGE_FILE = "GPU memory", "RAM", "pinned memory", "the page file (commit limit)"
 Result = TypeVar("Result")
 _SIGNS = (
-    (PINNED, ("cudahostalloc", "cudahostregister", "pinned", "pin memory")),
     (PAGE_FILE, ("paging file is too small", "winerror 1455", "error 1455")),
     (GPU, ("cuda out of memory", "cuda error: out of memory", "mps backend out of memory")),
     (GPU, ("cublas_status_alloc_failed", "cudnn_status_alloc_failed", "allocation_failed")),
@@ -35,8 +35,6 @@ def exhausted_memory(error: BaseException) -> str | None:
     """Which memory ran out, or None if this error is about something else."""
     text = str(error).lower() + "\n"
     memory = next((kind for kind, signs in _SIGNS if any(sign in text for sign in signs)), None)
-    if memory == PINNED and "memory" not in text:
-        return None
     if memory is None and isinstance(error, torch.OutOfMemoryError | MemoryError):
         memory = RAM if isinstance(error, MemoryError) else GPU
     # Windows refuses an allocation when commit runs out, however much RAM is free.
@@ -53,6 +51,7 @@ def attempt(work: Callable[[], Result]) -> Result:
         if (memory := exhausted_memory(error)) is None:
             raise
     assert memory is not None
+    gc.collect()  # The failed work's tensors can hang in cycles of frames.
     raise Exhausted(memory)
 
 

@@ -109,7 +109,9 @@ class Planner:
         return self._shortage(reading, pace) or reading
 
     def _shortage(self, reading: Reading, pace: Pace) -> str | None:
-        if reading.vram > PLANNED_SHARE * self._place.device.vram_budget:
+        device = self._place.device
+        context = device.context_bytes  # It has headroom of its own.
+        if reading.vram - context > PLANNED_SHARE * (device.vram_budget - context):
             return GPU
         beside = self._workload.loader_bytes(pace) + self._workload.metric_bytes
         return RAM if reading.ram + beside > PLANNED_SHARE * self._place.ram.bytes else None

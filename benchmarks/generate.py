@@ -1,0 +1,81 @@
+"""Seeded data sets of a stated shape."""
+
+import json
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+CATEGORIES = [{"id": 1, "name": "blob"}]
+
+
+def blobs(folder, sizes, objects, *, reach=(0.03, 0.15), seed=0):
+    """One JPEG for each (width, height) and object count. A seed gives one scene at any size."""
+    folder.mkdir(parents=True)
+    rng = np.random.default_rng(seed)
+    angles = np.linspace(0, 2 * np.pi, 24, endpoint=False)
+    circle = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+    images, annotations = [], []
+    for image_id, ((width, height), count) in enumerate(zip(sizes, objects, strict=True), 1):
+        ground = Image.fromarray(rng.integers(0, 120, (12, 12, 3), np.uint8))
+        picture = ground.resize((width, height), Image.Resampling.BILINEAR)
+        canvas = ImageDraw.Draw(picture)
+        for _ in range(count):
+            radii = rng.uniform(*reach, 2)
+            points = (rng.uniform(radii, 1 - radii) + radii * circle) * (width, height)
+            canvas.polygon(points.ravel().tolist(), tuple(rng.integers(130, 256, 3).tolist()))
+            extent = np.ptp(points, axis=0)
+            annotations.append(
+                {
+                    "id": len(annotations) + 1,
+                    "image_id": image_id,
+                    "category_id": 1,
+                    "bbox": [*points.min(axis=0).tolist(), *extent.tolist()],
+                    "area": float(extent.prod() * np.pi / 4),
+                    "iscrowd": 0,
+                    "segmentation": [points.round(2).ravel().tolist()],
+                }
+            )
+        picture.save(folder / f"{image_id}.jpg", quality=90)
+        images.append(
+            {"id": image_id, "file_name": f"{image_id}.jpg", "width": width, "height": height}
+        )
+    coco = {"images": images, "annotations": annotations, "categories": CATEGORIES}
+    (folder / "_annotations.coco.json").write_text(json.dumps(coco))
+
+
+def both_splits(folder, sizes, objects, *, scored=2, **options):
+    blobs(folder / "train", sizes, objects, **options)
+    blobs(folder / "valid", sizes[:scored], objects[:scored], seed=1, **options)
+    return folder
+
+
+def coco_sized(folder, images, polygons):
+    """Labels like COCO's train set: 80 classes, about 24 points a polygon, in no order.
+
+    Every entry names the same picture.
+    """
+    folder.mkdir(parents=True)
+    Image.new("RGB", (640, 480), "grey").save(folder / "picture.jpg")
+    rng = np.random.default_rng(0)
+    shapes = []
+    for _ in range(1000):
+        points = (rng.uniform(0, 300, 2) + rng.uniform(0, 150, (rng.integers(8, 41), 2))).round(2)
+        box = [*points.min(axis=0).tolist(), *np.ptp(points, axis=0).round(2).tolist()]
+        fields = {
+            "segmentation": [points.ravel().tolist()],
+            "bbox": box,
+            "area": 900.5,
+            "iscrowd": 0,
+        }
+        shapes.append(json.dumps(fields)[1:-1])
+    entry = '{{"id": {}, "file_name": "picture.jpg", "width": 640, "height": 480}}'
+    categories = json.dumps([{"id": n, "name": f"class {n}"} for n in range(80)])
+    path = folder / "labels.json"
+    with path.open("w") as file:
+        file.write('{"images": [' + ",".join(entry.format(5 * n) for n in range(images)))
+        file.write('], "annotations": [')
+        for n, image in enumerate(rng.integers(images, size=polygons).tolist()):
+            links = f'"id": {n + 1}, "image_id": {5 * image}, "category_id": {n % 80}'
+            file.write(f"{',' * bool(n)}{{{links}, {shapes[n % 1000]}}}")
+        file.write(f'], "categories": {categories}}}')
+    return path

@@ -1,0 +1,102 @@
+"""Run a command and measure its process tree from outside (Linux).
+
+"Held" is what the kernel cannot drop: proportional anonymous plus shared memory.
+"""
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+MIB = 1 << 20
+STOCK = [sys.executable, str(Path(__file__).with_name("stock.py"))]
+_SAMPLE_SECONDS = 0.02
+
+
+@dataclass
+class Measured:
+    status: int = 0
+    killed: bool = False
+    seconds: float = 0.0
+    output: str = ""
+    errors: str = ""
+    trace: list = field(default_factory=list)  # (time, held MiB, open files)
+
+    @property
+    def peak(self):
+        return max(held for _, held, _ in self.trace)
+
+    @property
+    def result(self):
+        if self.status:
+            sys.exit(f"The command ended with status {self.status}:\n{self.errors[-2000:]}")
+        return json.loads(self.output)
+
+
+def steadydet(*arguments):
+    return [sys.executable, "-m", "steadydet", *map(str, arguments), "--json"]
+
+
+def measure(command, kill_above=None):
+    """`kill_above` is in MiB, and acts as a container's limit would."""
+    measured, start = Measured(), time.monotonic()
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        process = psutil.Popen(
+            list(map(str, command)), stdout=output, stderr=errors, stdin=subprocess.DEVNULL
+        )
+        while process.poll() is None:
+            before = time.monotonic()
+            with contextlib.suppress(psutil.Error):
+                tree = [process, *process.children(recursive=True)]
+                held = sum(map(_held, tree)) / MIB
+                measured.trace.append((time.time(), held, sum(p.num_fds() for p in tree)))
+                if kill_above and held > kill_above:
+                    measured.killed = True
+                    for member in tree:
+                        member.kill()
+            # Walking page tables takes time of its own: stay under a tenth of one core.
+            time.sleep(max(_SAMPLE_SECONDS, 9 * (time.monotonic() - before)))
+        measured.status, measured.seconds = process.returncode, time.monotonic() - start
+        output.seek(0)
+        errors.seek(0)
+        measured.output, measured.errors = output.read(), errors.read()
+    return measured
+
+
+def events(run, kind):
+    lines = (run / "events.jsonl").read_text().split("\n")[:-1]
+    return [event for event in map(json.loads, lines) if event["kind"] == kind]
+
+
+def verdict(target, met):
+    """Print whether a target was met, and return that."""
+    print(f"{'met   ' if met else 'MISSED'} {target}", flush=True)
+    return met
+
+
+def run_chosen(benchmarks, description):
+    """Run the benchmarks named on the command line, or all. Exit 1 if a target is missed."""
+    names = sys.argv[1:] or list(benchmarks)
+    if set(names) - set(benchmarks):
+        sys.exit(f"{description}\nChoose from: {', '.join(benchmarks)}")
+    outcomes = []
+    for name in names:
+        print(f"== {name}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            outcomes += benchmarks[name](Path(folder))
+    sys.exit(not all(outcomes))
+
+
+def _held(process):
+    try:
+        lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
+    except OSError:
+        return 0
+    counted = [line for line in lines if line.startswith(("Pss_Anon:", "Pss_Shmem:"))]
+    return sum(int(line.split()[1]) for line in counted) * 1024

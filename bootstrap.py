@@ -1,0 +1,61 @@
+"""Set up .venv beside this file, then run a steadydet command or the project's checks in it.
+
+    python bootstrap.py demo     any steadydet command, with its options
+    python bootstrap.py test     the tests; further arguments go to pytest
+    python bootstrap.py lint     ruff, mypy and import-linter
+
+It needs only Python and its standard library.
+"""
+
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+TOOLS = VENV / ("Scripts" if os.name == "nt" else "bin")
+CHECKS = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"])
+
+
+def set_up(extras: str) -> None:
+    """Install once, and again when the dependencies change."""
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    stamp = VENV / f"installed{extras}.txt"
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    print(f"Installing into {VENV}. PyTorch is large, so this takes minutes.", file=sys.stderr)
+    if subprocess.call([sys.executable, "-m", "venv", str(VENV)], stdout=sys.stderr):
+        sys.exit("Could not make a virtual environment. On Debian or Ubuntu, install python3-venv.")
+    install = [str(TOOLS / "python"), "-m", "pip", "install", "--quiet", "--editable", f".{extras}"]
+    if subprocess.call(install, cwd=ROOT, stdout=sys.stderr):
+        sys.exit("The installation failed; pip's message is above.")
+    stamp.write_text(wanted)
+
+
+def run(tool: str, *arguments: str, folder: "Path | None" = None) -> int:
+    command = [str(TOOLS / tool), *arguments]
+    with subprocess.Popen(command, cwd=folder) as process:
+        while True:
+            try:
+                return process.wait()
+            except KeyboardInterrupt:  # The command got it too, and may be saving.
+                continue
+
+
+def main(arguments: "list[str]") -> int:
+    if sys.version_info < (3, 10):  # noqa: UP036 (this file runs before anything checks)
+        sys.exit("steadydet needs Python 3.10 or later.")
+    if not arguments:
+        sys.exit(__doc__)
+    set_up("[dev]" if arguments[0] in ("test", "lint") else "")
+    if arguments[0] == "test":
+        return run("pytest", *arguments[1:], folder=ROOT)
+    if arguments[0] == "lint":
+        return max(run(*check, folder=ROOT) for check in CHECKS)
+    return run("steadydet", *arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,178 @@
+"""The same state dict and input give stock torchvision's outputs."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from pycocotools import mask as mask_api
+from torchvision.models import detection
+from torchvision.models.detection import _utils as stock_utils
+from torchvision.models.detection.roi_heads import project_masks_on_boxes
+from torchvision.ops import MultiScaleRoIAlign, box_iou
+
+from steadydet.core.masks import Polygons
+from steadydet.core.paste import paste
+from steadydet.models import boxes, matching
+from steadydet.models.build import build, spec_of
+from steadydet.models.detector import Images
+from steadydet.models.roi_align import Pyramid
+from steadydet.models.roi_heads import mask_targets
+from steadydet.models.weight_files import read_weights
+
+HEIGHT, WIDTH = 150, 200
+
+
+def stock_model(builder, classes):
+    """Random weights, with norm statistics taken from a picture so that activations are in range."""
+    torch.manual_seed(0)
+    model = builder(
+        weights=None,
+        weights_backbone=None,
+        num_classes=classes,
+        min_size=HEIGHT,
+        max_size=WIDTH,
+        rpn_pre_nms_top_n_test=100,
+        rpn_post_nms_top_n_test=100,
+        box_detections_per_img=20,
+        box_batch_size_per_image=16,
+    )
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+            module.weight.data.uniform_(0.5, 1).mul_(0.2 if name.endswith("bn3") else 1)
+    model.train()
+    target = {"boxes": torch.tensor([[9.0, 9, 90, 90]]), "labels": torch.tensor([1])}
+    target["masks"] = torch.ones((1, HEIGHT, WIDTH), dtype=torch.uint8)
+    with torch.no_grad():
+        model([picture().permute(2, 0, 1) / 255], [target])
+    model.roi_heads.box_predictor.cls_score.weight.data *= 5 + classes / 20
+    return model.eval()
+
+
+def picture():
+    blocks = torch.randint(0, 256, (HEIGHT // 10, WIDTH // 10, 3), dtype=torch.uint8)
+    return blocks.repeat_interleave(10, dim=0).repeat_interleave(10, dim=1)
+
+
+def in_old_layout(state):
+    """The key names of the published v1 files."""
+    renamed = {}
+    for key, value in state.items():
+        key = key.replace("rpn.head.conv.0.0.", "rpn.head.conv.")
+        for n in range(4):
+            key = key.replace(f"_blocks.{n}.0.", f"_blocks.{n}.")
+            key = key.replace(f"mask_head.{n}.0.", f"mask_head.mask_fcn{n + 1}.")
+        if "num_batches_tracked" not in key:
+            renamed[key] = value
+    return renamed
+
+
+@pytest.mark.parametrize(
+    ("builder", "name", "published"),
+    [
+        (detection.maskrcnn_resnet50_fpn, "mask-rcnn-r50", False),
+        (detection.maskrcnn_resnet50_fpn, "mask-rcnn-r50", True),
+        (detection.maskrcnn_resnet50_fpn_v2, "mask-rcnn-r50-v2", False),
+        (detection.fasterrcnn_resnet50_fpn, "faster-rcnn-r50", False),
+    ],
+)
+def test_detections_equal_stock(builder, name, published, tmp_path):
+    stock = stock_model(builder, 91 if published else 5)
+    state = stock.state_dict()
+    if published:
+        state = in_old_layout(state)
+        for module in stock.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.eps = 1e-30  # Stock loads these weights with no epsilon.
+    torch.save(state, tmp_path / "stock.pth")
+    weights = read_weights(tmp_path / "stock.pth")
+    spec = spec_of(weights)
+    assert spec.name == name
+    assert spec.classes[0].name == ("person" if published else None)
+    ours = build(spec.changed(proposals=100), weights, 0, print)
+
+    pixels = picture()
+    padded = torch.zeros((1, 160, 224, 3), dtype=torch.uint8)
+    padded[0, :HEIGHT, :WIDTH] = pixels
+    with torch.no_grad():
+        (expected,) = stock([pixels.permute(2, 0, 1) / 255])
+        (found,) = ours.detect(Images(padded, [(HEIGHT, WIDTH)]), 20)
+
+    assert len(expected["scores"].unique()) == 20
+    assert (found.labels + 1).tolist() == expected["labels"].tolist()
+    torch.testing.assert_close(found.scores, expected["scores"], atol=1e-5, rtol=0)
+    torch.testing.assert_close(found.xyxy, expected["boxes"], atol=1e-3, rtol=0)
+    if spec.masks:
+        rles = [
+            paste(soft, box, HEIGHT, WIDTH, whole_pixels=spec.whole_pixel_masks).coco()
+            for soft, box in zip(found.masks.numpy(), found.xyxy.numpy(), strict=True)
+        ]
+        chances = expected["masks"][:, 0].numpy()
+        decided = np.abs(chances - 0.5) > 1e-5
+        assert (chances > 0.5).sum() > 1000
+        assert (mask_api.decode(rles).transpose(2, 0, 1) == (chances > 0.5))[decided].all()
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(("high", "low", "keep_best"), [(0.7, 0.3, True), (0.5, 0.5, False)])
+def test_chunked_matching_equals_stock(seed, high, low, keep_best, monkeypatch):
+    monkeypatch.setitem(matching._PAIRS_AT_ONCE, "cpu", 3000)
+    rng = np.random.default_rng(seed)
+    objects = tiny.random_boxes(rng, 40).round()  # Whole numbers and repeats make ties.
+    objects = torch.cat([objects, objects[:5]])
+    candidates = tiny.random_boxes(rng, 700).round()
+    expected = stock_utils.Matcher(high, low, keep_best)(box_iou(objects, candidates))
+    assert matching.match(objects, candidates, high, low, keep_best=keep_best).equal(expected)
+
+
+def test_an_object_that_overlaps_no_anchor_makes_none_positive():
+    anchors = tiny.random_boxes(np.random.default_rng(0), 50)
+    far_away = torch.tensor([[500.0, 500, 510, 510]])
+    assert (matching.match(far_away, anchors, 0.7, 0.3, keep_best=True) == -1).all()
+
+
+def test_box_coding_equals_stock():
+    rng = np.random.default_rng(0)
+    targets, references = tiny.random_boxes(rng, 50), tiny.random_boxes(rng, 50)
+    coder = stock_utils.BoxCoder((10.0, 10.0, 5.0, 5.0))
+    deltas = coder.encode_single(targets, references)
+    torch.testing.assert_close(boxes.encode(targets, references, (10, 5)), deltas)
+    expected = coder.decode_single(9 * deltas, references)
+    torch.testing.assert_close(boxes.decode(9 * deltas, references, (10, 5)), expected)
+
+
+@pytest.mark.parametrize("method", ["pool_by_lookup", "pool_by_kernel"])
+def test_region_pooling_and_its_gradient_equal_stock(method, monkeypatch):
+    monkeypatch.setattr(Pyramid, "pool_by_lookup", getattr(Pyramid, method))
+    torch.manual_seed(0)
+    maps = [torch.randn(2, 3, 512 // s, 768 // s, requires_grad=True) for s in (4, 8, 16, 32)]
+    odd = torch.tensor([[0, 0, 768, 512], [760, 500, 768, 512], [5, 5, 5.1, 5.1], [-40, -9, 9, 9]])
+    regions = [
+        torch.cat([tiny.random_boxes(np.random.default_rng(n), 30, 768, 512), odd]) for n in (0, 1)
+    ]
+    names = list("0123")
+    expected = MultiScaleRoIAlign(names, 7, 2)(
+        dict(zip(names, maps, strict=True)), regions, [(512, 768)] * 2
+    )
+    found = Pyramid(maps, 224).pool(torch.cat(regions), torch.arange(2).repeat_interleave(34), 7)
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
+    upstream = torch.randn_like(expected)
+    ours, theirs = (torch.autograd.grad(pooled, maps, upstream) for pooled in (found, expected))
+    torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_box_local_mask_targets_agree_with_full_size_ones(seed):
+    rng = np.random.default_rng(seed)
+    angles = np.sort(rng.uniform(0, 2 * np.pi, 9))
+    points = 400 + rng.uniform(150, 300, (9, 1)) * np.stack([np.cos(angles), np.sin(angles)], 1)
+    polygon = Polygons([points.ravel().tolist()])
+    box = torch.tensor([*points.min(0), *points.max(0)], dtype=torch.float32)
+    regions = box + torch.tensor(rng.uniform(-60, 60, (8, 4)), dtype=torch.float32)
+    bitmap = torch.tensor(mask_api.decode(polygon.to_rle(800, 800).coco()))
+    expected = project_masks_on_boxes(bitmap[None], regions, torch.zeros(8, dtype=torch.long), 28)
+    grid = torch.tensor(polygon.sample(tuple(box.tolist()), 56, 56).copy())
+    found = mask_targets(grid.expand(8, -1, -1), box.expand(8, -1), regions)
+    # Stock averages over each cell and we read its centre, so only cells on the outline differ.
+    assert (found - expected).abs().mean() < 0.02
+    assert ((found > 0.5) == (expected > 0.5))[(expected - 0.5).abs() > 0.3].all()

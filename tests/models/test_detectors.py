@@ -1,0 +1,140 @@
+"""What every Detector must do, whatever its family."""
+
+import pytest
+import tiny
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torchvision.ops import nms
+
+from steadydet import InputError
+from steadydet.models import matching, roi_heads
+from steadydet.models.detector import Images
+from steadydet.models.roi_align import Pyramid
+
+every_family = pytest.mark.parametrize("family", tiny.FAMILIES)
+
+
+def gradient(model, images, targets, pieces):
+    model.zero_grad()
+    total = 0
+    for rows in pieces:
+        part = Images(images.pixels[rows], images.sizes[rows])
+        loss = sum(model.losses(part, targets[rows]).values())
+        loss.backward()
+        total += loss.item()
+    return total, torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+
+
+@every_family
+def test_splitting_a_batch_changes_the_gradient_only_by_rounding(family):
+    model, (images, targets) = tiny.model(family), tiny.batch([3, 0, 12, 1])
+    whole_loss, whole = gradient(model, images, targets, [slice(0, 4)])
+    split_loss, split = gradient(model, images, targets, [slice(0, 1), slice(1, 4)])
+    assert split_loss == pytest.approx(whole_loss, rel=1e-5)
+    assert (whole - split).norm() < 1e-4 * whole.norm()
+
+
+@every_family
+def test_frugal_mode_changes_neither_gradients_nor_detections(family):
+    model, (images, targets) = tiny.model(family), tiny.batch([20, 9])
+    results = []
+    for frugal in (False, True):
+        model.set_frugal(frugal)
+        with torch.no_grad():
+            scores = model.detect(images, 30)[0].scores
+        results.append((scores, gradient(model, images, targets, [slice(0, 2)])[1]))
+    assert len(results[0][0]) == 30
+    torch.testing.assert_close(results[0], results[1], atol=1e-5, rtol=1e-3)
+
+
+@every_family
+def test_images_with_no_objects_give_every_parameter_a_finite_gradient(family):
+    loss, flat = gradient(tiny.model(family), *tiny.batch([0, 0]), [slice(0, 2)])
+    assert loss > 0
+    assert flat.isfinite().all()
+
+
+@every_family
+def test_no_detections_is_an_empty_prediction(family):
+    with torch.no_grad():
+        (found,) = tiny.model(family, score_threshold=1.0).detect(tiny.batch([0])[0], 10)
+    assert found.xyxy.shape == (0, 4)
+    assert found.masks is None or found.masks.shape == (0, 28, 28)
+
+
+@every_family
+def test_every_tensor_is_made_on_the_inputs_device(family, monkeypatch):
+    """With "meta" as the default device, a tensor that would stay on the CPU cannot mix."""
+    monkeypatch.setattr(Pyramid, "pool_by_lookup", Pyramid.pool_by_kernel)
+    # batched_nms copies a constant from the default device, which is fine but not from "meta".
+    monkeypatch.setattr(
+        roi_heads, "batched_nms", lambda xyxy, scores, _, iou: nms(xyxy, scores, iou)
+    )
+    model, (images, targets) = tiny.model(family), tiny.batch([3, 2])
+    with torch.device("meta"):
+        losses = model.losses(images, targets)
+        with torch.no_grad():
+            found = model.detect(images, 5)
+    assert all(loss.isfinite() for loss in losses.values())
+    assert found[0].scores.is_cpu
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        sizes = [leaf.numel() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        if not operation.is_view:
+            self.elements = max([self.elements, *sizes])
+        return result
+
+
+@every_family
+def test_no_tensor_grows_with_the_number_of_objects(family):
+    model, largest = tiny.model(family), []
+    for objects in (100, 2000):
+        images, targets = tiny.batch([objects], width=256, height=256)
+        with LargestTensor() as seen:
+            sum(model.losses(images, targets).values()).backward()
+        largest.append(seen.elements)
+    assert largest[1] <= largest[0]
+
+
+@pytest.mark.parametrize(
+    "backbone", ["test_convnext", "test_efficientnet", "swin_tiny_patch4_window7_224"]
+)
+def test_other_timm_backbones_train(backbone):
+    model = tiny.model(name=f"mask-rcnn-{backbone}")
+    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in model.modules())
+    loss, flat = gradient(model, *tiny.batch([2], width=160, height=96), [slice(0, 1)])
+    assert loss > 0
+    assert flat.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("mask-rcnn-test_vit", "strides 4, 8, 16 and 32"),
+        ("mask-rcnn-r19", "Did you mean mask-rcnn-r1"),
+    ],
+)
+def test_unusable_backbones_are_explained(name, cause):
+    with pytest.raises(InputError, match=cause):
+        tiny.model(name=name)
+
+
+def test_sampling_caps_positives_and_never_takes_ignored_rows():
+    matches = torch.tensor([0] * 30 + [-1] * 10 + [-2] * 60)
+    rows, sampled = matching.sample(matches, torch.rand(100), 32, 8)
+    assert sampled.tolist() == [0] * 8 + [-1] * 10 + [-2] * 14
+    assert len(rows[:18].unique()) == 18
+    assert matches[rows[:18]].equal(sampled[:18])
+
+
+def test_what_lies_inside_a_crowd_is_not_background():
+    candidates = torch.tensor([[0.0, 0, 10, 10], [8, 8, 40, 40], [1, 1, 9, 9]])
+    crowd = torch.tensor([[0.0, 0, 20, 20]])
+    kept = matching.ignore_crowds(torch.tensor([-1, -1, 4]), candidates, crowd)
+    assert kept.tolist() == [matching.IGNORED, matching.BACKGROUND, 4]

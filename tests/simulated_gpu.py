@@ -1,0 +1,100 @@
+"""A small GPU for machines without one: it counts live tensor bytes, and raises at its cap.
+
+It stands in for `torch.cuda` under the real `CudaDevice`, so that all the logic around the
+kernels runs: budgets, the allocator cap, the plan, and recovery.
+"""
+
+import weakref
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from steadydet.core.sizes import MIB
+from steadydet.run import workplace
+from steadydet.run.devices import CudaDevice
+
+CONTEXT = 100 * MIB
+
+
+class SimulatedCuda(TorchDispatchMode):
+    def __init__(self, total, *, others=0, capability=(6, 1)):
+        super().__init__()
+        self.total, self.others, self.capability = total, others, capability
+        self.fraction = self.lowest_fraction = 1.0
+        self.live = self.peak = self.highest = self.refusals = self.pinned_buffers = 0
+        self._storages = {}
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        if not operation.is_view:
+            for tensor in tree_leaves(result):
+                if isinstance(tensor, torch.Tensor) and tensor.is_cpu:
+                    self._count(tensor.untyped_storage())
+        return result
+
+    def _count(self, storage):
+        key, size = storage.data_ptr(), storage.nbytes()
+        if key in self._storages or not size:
+            return
+        if self.live + size > min(self.fraction * self.total, self.total - self.others - CONTEXT):
+            self.refusals += 1
+            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
+        self._storages[key] = size
+        weakref.finalize(storage, self._free, key)
+        self.live += size
+        self.peak, self.highest = max(self.peak, self.live), max(self.highest, self.live)
+
+    def _free(self, key):
+        self.live -= self._storages.pop(key)
+
+    def mem_get_info(self, index):
+        return self.total - self.others - CONTEXT - self.live, self.total
+
+    def get_device_properties(self, index):
+        return SimpleNamespace(uuid="simulated")
+
+    def get_device_capability(self, index):
+        return self.capability
+
+    def set_per_process_memory_fraction(self, fraction, index):
+        self.fraction, self.lowest_fraction = fraction, min(fraction, self.lowest_fraction)
+
+    def memory_reserved(self, index):
+        return self.live
+
+    def max_memory_reserved(self, index):
+        return self.peak
+
+    def reset_peak_memory_stats(self, index):
+        self.peak = self.live
+
+    def set_device(self, index):
+        pass
+
+    def synchronize(self, index):
+        pass
+
+    def empty_cache(self):
+        pass
+
+
+class SimulatedDevice(CudaDevice):
+    def __init__(self, resources, say, cuda):
+        super().__init__(0, resources, say, cuda)
+        self.torch = torch.device("cpu")
+
+    def _host_buffer(self, shape, dtype):
+        self._cuda.pinned_buffers += self.pins_memory
+        return torch.zeros(shape, dtype=dtype)
+
+
+@contextmanager
+def simulated_gpu(total, **options):
+    cuda = SimulatedCuda(total, **options)
+    with pytest.MonkeyPatch.context() as patch, cuda:
+        patch.setattr(workplace, "open_device", lambda *given: SimulatedDevice(*given, cuda))
+        yield cuda

@@ -1,0 +1,68 @@
+"""Small models and runs. A new model family joins the shared checks by an entry in FAMILIES."""
+
+import json
+import sys
+
+import numpy as np
+import torch
+
+from steadydet.config.load import flatten
+from steadydet.core.classes import Category
+from steadydet.models.build import build, training_spec
+from steadydet.models.detector import Images, Target
+from steadydet.models.spec import parse_name
+
+_SMALL_RCNN = {"channels": 16, "box_features": 32, "rois": 32, "anchor_size": 8}
+_SMALL_RCNN |= {"train_proposals": 64, "proposals": 32}
+FAMILIES = {
+    "mask-rcnn": {"model": "mask-rcnn-test_resnet", "rcnn": _SMALL_RCNN},
+    "faster-rcnn": {"model": "faster-rcnn-test_resnet", "rcnn": _SMALL_RCNN},
+}
+CLASSES = [Category(1, "disc"), Category(2, "square"), Category(3, "triangle")]
+
+
+def options(data, out, family="mask-rcnn", **changes):
+    """Keyword arguments for a run of a few seconds."""
+    basics = {"weights": "none", "size": 64, "batch": 4, "steps": 4, "max_dets": 10, "workers": 0}
+    basics |= {"device": "cpu", "precision": "fp32", "data": data, "out": out}
+    return FAMILIES[family] | basics | changes
+
+
+def command(verb, settings):
+    assignments = [f"--set={key}={value}" for key, value in flatten(settings)]
+    return [sys.executable, "-m", "steadydet", verb, "--json", *assignments]
+
+
+def events(run, kind):
+    lines = (run / "events.jsonl").read_text(encoding="utf-8").split("\n")[:-1]
+    return [event for event in map(json.loads, lines) if event["kind"] == kind]
+
+
+def model(family="mask-rcnn", name=None, classes=CLASSES, start=None, **settings):
+    chosen = FAMILIES[family]
+    settings = chosen["rcnn"] | {"size": (64, 96)} | settings
+    spec = training_spec(parse_name(name or chosen["model"]), classes, start, settings)
+    return build(spec, start, 0, lambda message: None)
+
+
+def random_boxes(rng, count, width=96, height=64):
+    extent = rng.uniform(0.1, 0.6, (count, 2)) * (width, height)
+    corner = rng.random((count, 2)) * ((width, height) - extent)
+    return torch.tensor(np.hstack([corner, corner + extent]), dtype=torch.float32)
+
+
+def batch(object_counts, seed=0, width=96, height=64):
+    rng = np.random.default_rng(seed)
+    pixels = torch.tensor(rng.integers(0, 256, (len(object_counts), height, width, 3), np.uint8))
+    targets = [
+        Target(
+            xyxy=random_boxes(rng, count, width, height),
+            labels=torch.tensor(rng.integers(0, len(CLASSES), count)),
+            masks=torch.tensor(rng.random((count, 56, 56)) < 0.5),
+            has_mask=torch.ones(count, dtype=torch.bool),
+            ignored_xyxy=random_boxes(rng, index % 2, width, height),
+            seed=index,
+        )
+        for index, count in enumerate(object_counts)
+    ]
+    return Images(pixels, [(height, width - 3 * n) for n in range(len(targets))]), targets
