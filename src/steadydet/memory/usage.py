@@ -1,10 +1,7 @@
 """The memory that we hold and the kernel cannot drop: anonymous, shared and pinned."""
 
 import contextlib
-import ctypes
-import functools
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -32,14 +29,3 @@ def children() -> list[psutil.Process]:
 def held_bytes() -> int:
     """Over this process and all its descendants."""
     return sum(map(process_bytes, [psutil.Process(), *children()]))
-
-
-def release_free_memory() -> None:
-    """glibc keeps freed blocks, and as they scatter over the heap a run seems to leak."""
-    if trim := _malloc_trim():
-        trim(0)
-
-
-@functools.cache
-def _malloc_trim() -> Callable[[int], int] | None:
-    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None

@@ -14,6 +14,7 @@ from steadydet.config.schema import Config, EvalOptions, ScoreOptions
 from steadydet.core.errors import InputError
 from steadydet.data.dataset import DataOptions, open_split
 from steadydet.formats.layout import Layout
+from steadydet.memory.allocator import make_allocation_predictable
 from steadydet.memory.budget import Budget, ram_budget
 from steadydet.models.spec import parse_name
 from steadydet.report.events import Events
@@ -101,6 +102,7 @@ def evaluate(
             None, split, size=options.size or large.default_size, batch=1, masks=False, max_dets=100
         )
         refuse_unless_torch_fits(budget, large, workload, copies=0)
+        make_allocation_predictable()
         from steadydet.run import jobs
 
         return jobs.evaluate(os.fspath(model), split, options, save, budget, events)
@@ -163,6 +165,7 @@ def _checked(config: Config, folder: RunFolder | None, events: Events) -> tuple[
     assignment = read_assignment(config, folder, events.say)
     ram = ram_budget(config.ram, events.say)
     refuse_unless_torch_fits(ram, assignment.name, assignment.workload(), assignment.weight_copies)
+    make_allocation_predictable()
     return assignment, ram
 
 

@@ -16,9 +16,9 @@ from steadydet.core.errors import InputError
 from steadydet.core.problems import Say
 from steadydet.core.sizes import MIB, format_bytes
 from steadydet.data.sample import Sample
+from steadydet.memory.allocator import release_free_memory
 from steadydet.memory.gpus import find_gpus
 from steadydet.memory.machine import usable_cores
-from steadydet.memory.usage import release_free_memory
 from steadydet.models.detector import Images, Target
 from steadydet.run.doctor import gpu_problems
 from steadydet.run.out_of_memory import PINNED, Exhausted, exhausted_memory

@@ -6,8 +6,8 @@ from dataclasses import asdict
 
 from steadydet.core.errors import DoesNotFitError
 from steadydet.core.sizes import MIB, format_bytes
+from steadydet.memory.allocator import release_free_memory
 from steadydet.memory.machine import tightest_limit
-from steadydet.memory.usage import release_free_memory
 from steadydet.models.detector import Detector
 from steadydet.report.events import Events
 from steadydet.report.text import holders

@@ -1,0 +1,35 @@
+"""Keep glibc's heap from hiding what a run needs. Other allocators are left alone."""
+
+import ctypes
+import functools
+import os
+import sys
+from typing import Any
+
+from steadydet.core.sizes import MIB
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def make_allocation_predictable() -> None:
+    """Give each large tensor pages of its own, so that a step's peak is the same every time.
+
+    By default glibc moves ever larger blocks into its heap, where gaps add a tenth or more to the
+    peak, differently in each step. Huge pages win back the time that fresh pages cost; torch
+    reads that switch at its first allocation.
+    """
+    if mallopt := _glibc("mallopt"):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        mallopt(_M_MMAP_THRESHOLD, 2 * MIB)
+        mallopt(_M_TRIM_THRESHOLD, 32 * MIB)
+
+
+def release_free_memory() -> None:
+    """glibc keeps freed blocks, and as they scatter over the heap a run seems to leak."""
+    if trim := _glibc("malloc_trim"):
+        trim(0)
+
+
+@functools.cache
+def _glibc(name: str) -> Any:
+    return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
