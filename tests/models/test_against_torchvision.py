@@ -23,7 +23,7 @@ HEIGHT, WIDTH = 150, 200
 
 
 def stock_model(builder, classes):
-    """Random weights, with norm statistics taken from a picture so that activations are in range."""
+    """Random weights, with norm statistics taken from a picture to keep activations in range."""
     torch.manual_seed(0)
     model = builder(
         weights=None,

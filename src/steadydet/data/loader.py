@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -51,10 +52,19 @@ class Loader:
             for _, future in queue:
                 future.cancel()
 
+    def resize(self, workers: int, prefetch_bytes: int) -> None:
+        """Open streams go on without a gap. There are never more workers than at the start."""
+        self.workers, self.prefetch_bytes = workers, prefetch_bytes
+        self._end_idle_workers(keep=workers)
+
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
-        while self._idle:
-            self._idle.pop().close()
+        self._end_idle_workers(keep=0)
+
+    def _end_idle_workers(self, keep: int) -> None:
+        with contextlib.suppress(IndexError):  # Another thread took the last one.
+            while len(self._idle) > keep:
+                self._idle.pop().close()
 
     def _has_room(self, count: int, nbytes: int) -> bool:
         # One sample at a time may always pass, however large it is.
@@ -62,6 +72,8 @@ class Loader:
         return self.workers > 0 and fits
 
     def _load_in_worker(self, job: Job) -> Sample:
+        if not self.workers:  # It was queued before they were shed.
+            return load_sample(job)
         for attempt in range(_TRIES):
             try:
                 # Idle workers may have been killed too, and the image must not take the blame.
@@ -74,5 +86,6 @@ class Loader:
                 self._deaths.append(f"A loader worker died ({error}) at {job.path}; replaced it.")
             else:
                 self._idle.append(worker)
+                self._end_idle_workers(keep=self.workers)
                 return sample
         return Sample(job, np.zeros((0, 0, 3), np.uint8), None, "decoding it kills the worker")

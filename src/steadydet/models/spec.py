@@ -1,16 +1,20 @@
 """Model names, and the description from which a model is rebuilt. Imports no torch."""
 
 import re
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
+from safetensors import SafetensorError, safe_open
 
 from steadydet.core.classes import Category
 from steadydet.core.errors import InputError, did_you_mean
+from steadydet.core.files import parse_versioned_json
 
 Norm = Literal["frozen", "group", "none"]
 
 WEIGHTS_FILE = "model.safetensors"
+SPEC_KEY = "steadydet"  # In that file's metadata.
 _RESNETS = {"r18": "resnet18", "r34": "resnet34", "r50": "resnet50", "r101": "resnet101"}
 _NAME = re.compile(r"(mask|faster)-rcnn-(.+?)(-v2)?")
 _LIGHT_BACKBONES = ("resnet18", "resnet34")
@@ -101,3 +105,15 @@ LIGHT_SETTINGS = {
     "train_proposals": 1000,
     "proposals": 500,
 }
+
+
+def stored_spec(path: Path) -> ModelSpec | None:
+    """The spec in one of our checkpoints; None for any other file."""
+    try:
+        with safe_open(path, "numpy") as file:
+            text = (file.metadata() or {}).get(SPEC_KEY)
+        return ModelSpec.model_validate(parse_versioned_json(text, path, 1)) if text else None
+    except (OSError, SafetensorError):
+        return None
+    except ValidationError:
+        raise InputError(f"{path} describes a model unknown here. Upgrade steadydet.") from None

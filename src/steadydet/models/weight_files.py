@@ -10,19 +10,16 @@ from typing import NamedTuple
 
 import huggingface_hub
 import torch
-from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from torchvision.models import get_model_weights
 
 from steadydet.core.errors import InputError, first_line
-from steadydet.core.files import parse_versioned_json
 from steadydet.core.problems import Say
 from steadydet.models.backbone import timm_settings
-from steadydet.models.spec import WEIGHTS_FILE, ModelName, ModelSpec
+from steadydet.models.spec import SPEC_KEY, WEIGHTS_FILE, ModelName, ModelSpec, stored_spec
 
-_SPEC_KEY = "steadydet"
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*")
 _FILE_ENDINGS = (".pth", ".pt", ".bin", ".ckpt", ".safetensors")
 _WRAPPER_KEYS = ("model", "state_dict", "model_state_dict")
@@ -107,18 +104,13 @@ def read_weights(path: Path) -> Weights:
 
 
 def write_weights(path: Path, tensors: dict[str, Tensor], spec: ModelSpec) -> None:
-    save_file(tensors, path, {_SPEC_KEY: spec.model_dump_json()})
+    save_file(tensors, path, {SPEC_KEY: spec.model_dump_json()})
 
 
 def _read_safetensors(path: Path) -> Weights:
     with safe_open(path, "pt") as file:
-        text = (file.metadata() or {}).get(_SPEC_KEY)
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    try:
-        spec = ModelSpec.model_validate(parse_versioned_json(text, path, 1)) if text else None
-    except ValidationError:
-        raise InputError(f"{path} describes a model unknown here. Upgrade steadydet.") from None
-    return Weights(path, tensors, spec)
+    return Weights(path, tensors, stored_spec(path))
 
 
 def _read_torch(path: Path) -> Weights:
@@ -135,5 +127,5 @@ def _read_torch(path: Path) -> Weights:
 def _download_failed(address: str, error: Exception, other_way: str = "") -> DownloadError:
     return DownloadError(
         f"Could not download {address} ({first_line(error)[:120]}). Fetch it on a machine that "
-        f"can, and pass the file with --weights FILE.{other_way}"
+        f"can, and pass the file with --weights FILE (to `eval`, as its MODEL).{other_way}"
     )

@@ -12,15 +12,15 @@ from typing import Any
 from steadydet.config.load import flatten, load_config, parse_assignments, validate
 from steadydet.config.schema import Config, EvalOptions, ScoreOptions
 from steadydet.core.errors import InputError
-from steadydet.data.dataset import DataOptions, open_split
+from steadydet.data.dataset import DataOptions, Split, open_split
 from steadydet.formats.layout import Layout
 from steadydet.memory.allocator import make_allocation_predictable
 from steadydet.memory.budget import Budget, ram_budget
-from steadydet.models.spec import parse_name
+from steadydet.models.spec import parse_name, stored_spec
 from steadydet.report.events import Events
 from steadydet.run import demo as demo_parts
 from steadydet.run.assignment import Assignment, read_assignment, run_folder
-from steadydet.run.folder import RunFolder
+from steadydet.run.folder import RunFolder, local_weights
 from steadydet.run.forecast import measure_workload, refuse_unless_torch_fits
 from steadydet.run.score import score_file
 
@@ -96,12 +96,7 @@ def evaluate(
         if save and save.resolve() == split.source.resolve():
             raise InputError(f"--save-detections {save} would overwrite the labels.")
         budget = ram_budget(options.ram, events.say)
-        # Which model this is cannot be read without torch, so the advice assumes a large one.
-        large = parse_name("mask-rcnn-r101")
-        workload = measure_workload(
-            None, split, size=options.size or large.default_size, batch=1, masks=False, max_dets=100
-        )
-        refuse_unless_torch_fits(budget, large, workload, copies=0)
+        _refuse_tiny_budget(budget, local_weights(Path(model).expanduser()), split, options)
         make_allocation_predictable()
         from steadydet.run import jobs
 
@@ -167,6 +162,18 @@ def _checked(config: Config, folder: RunFolder | None, events: Events) -> tuple[
     refuse_unless_torch_fits(ram, assignment.name, assignment.workload(), assignment.weight_copies)
     make_allocation_predictable()
     return assignment, ram
+
+
+def _refuse_tiny_budget(
+    ram: Budget, weights: Path | None, split: Split, options: EvalOptions
+) -> None:
+    # Only our own checkpoints say what they are without torch; for others, assume a large model.
+    spec = stored_spec(weights) if weights else None
+    name = spec.parsed_name if spec else parse_name("mask-rcnn-r101")
+    size = options.size or (spec.size if spec else name.default_size)
+    max_dets = options.max_dets or (spec.max_dets if spec else 100)
+    workload = measure_workload(None, split, size=size, batch=1, masks=False, max_dets=max_dets)
+    refuse_unless_torch_fits(ram, name, workload, copies=0)
 
 
 def _config(file: PathLike | None, options: Mapping[str, Any], settings: Settings) -> Config:

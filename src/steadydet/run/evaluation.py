@@ -15,7 +15,6 @@ from steadydet.core.paste import paste
 from steadydet.core.problems import Say
 from steadydet.data.batches import canvas_for, plain_job
 from steadydet.data.dataset import Split
-from steadydet.data.loader import Loader
 from steadydet.data.sample import Sample
 from steadydet.formats.coco_results import ResultWriter
 from steadydet.metrics.scorer import Scorer, report_cap, report_maskless
@@ -48,7 +47,6 @@ class Evaluator:
         self,
         model: Detector,
         governor: Governor,
-        loader: Loader,
         unreadable: UnreadableImages,
         stop: StopRequest,
         writer: ResultWriter | None = None,
@@ -57,7 +55,7 @@ class Evaluator:
         scorer = Scorer(store, self.iou_types, self._spec.max_dets)
         start = time.perf_counter()
         jobs = (plain_job(split, int(image), self._spec.size) for image in split.images)
-        with closing(loader.stream(jobs)) as samples:
+        with closing(governor.loader.stream(jobs)) as samples:
             for done, sample in enumerate(samples, 1):
                 stop.check()
                 image, found = sample.job.image, Detections.empty()

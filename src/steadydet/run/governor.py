@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from steadydet.core.errors import DoesNotFitError
 from steadydet.core.sizes import MIB, format_bytes
+from steadydet.data.loader import Loader
 from steadydet.memory.allocator import release_free_memory
 from steadydet.memory.machine import tightest_limit
 from steadydet.models.detector import Detector
@@ -17,7 +18,6 @@ from steadydet.run.pace import Pace
 from steadydet.run.workplace import Workplace
 
 _PRESSURE_SHARE = 0.97
-_MACHINE_RESERVE = 128 * MIB  # With less than this free, other programs have taken our room.
 _MACHINE_CHECK_SECONDS = 1.0
 _FIRST_CALM_STEPS = 20
 _PLAIN_RETRIES = 2  # Another program's spike can pass.
@@ -34,6 +34,10 @@ class Governor:
         self._calm_needed, self._took_back = _FIRST_CALM_STEPS, False
         self._machine, self._next_machine_check = tightest_limit(), 0.0
         model.set_frugal(self.pace.frugal)
+        self.loader = Loader(self.pace.workers, self.pace.prefetch, events.say)
+
+    def close(self) -> None:
+        self.loader.close()
 
     def survive(self, work: Callable[[], Result], phase: str) -> Result:
         """Do `work`, which must be safe to repeat, again in smaller pieces until it fits."""
@@ -68,7 +72,7 @@ class Governor:
             self._next_machine_check = time.monotonic() + _MACHINE_CHECK_SECONDS
         if peak > _PRESSURE_SHARE * budget:
             reason = f"RAM reached {format_bytes(peak)} of its {format_bytes(budget)} budget"
-        elif self._machine.free < _MACHINE_RESERVE:
+        elif self._machine.free < self._machine_reserve():
             reason = f"Only {format_bytes(self._machine.free)} is left of the {self._machine.name}"
         else:
             self._enjoy_calm(peak)
@@ -84,6 +88,10 @@ class Governor:
             raise self._nothing_left(f"{reason}, with nothing left to shed", on_gpu=False)
         return peak
 
+    def _machine_reserve(self) -> float:
+        """With less than this free, other programs have taken our room."""
+        return min(256 * MIB, 0.03 * self._machine.total)
+
     def _enjoy_calm(self, peak: int) -> None:
         if not self._given_up:
             return
@@ -94,7 +102,7 @@ class Governor:
         cost = self._forecast.ram_at(faster) - self._forecast.ram_at(self.pace)
         fits = self._calm_peak + cost <= PLANNED_SHARE * self._place.ram.bytes
         self._calm_steps = self._calm_peak = 0
-        if fits and cost + 2 * _MACHINE_RESERVE < self._machine.free:
+        if fits and cost + 2 * self._machine_reserve() < self._machine.free:
             self._given_up.pop()
             self._took_back = True
             self._change(faster, "There is room again", "")
@@ -109,6 +117,7 @@ class Governor:
     def _change(self, pace: Pace, reason: str, lead: str) -> None:
         action, self.pace = lead + pace.change_from(self.pace), pace
         self._model.set_frugal(pace.frugal)
+        self.loader.resize(pace.workers, pace.prefetch)
         self._tell(reason, action)
 
     def _tell(self, reason: str, action: str) -> None:

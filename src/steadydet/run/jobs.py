@@ -6,7 +6,6 @@ from typing import Any
 
 from steadydet.config.schema import EvalOptions
 from steadydet.data.dataset import Split
-from steadydet.data.loader import Loader
 from steadydet.formats.coco_results import write_results
 from steadydet.memory.budget import Budget
 from steadydet.models.build import build, spec_of
@@ -56,13 +55,12 @@ def evaluate(
         planner = Planner(place, spec, workload, copies=0)
         model = planner.build(lambda: build(spec, weights, 0, say).to(place.device.torch))
         forecast = planner.for_evaluation(model, options, say)
-        governor = Governor(model, place, forecast, events)
         unreadable = UnreadableImages(events)
         with (
-            closing(Loader(forecast.pace.workers, forecast.pace.prefetch, say)) as loader,
+            closing(Governor(model, place, forecast, events)) as governor,
             write_results(save) if save else nullcontext() as writer,
         ):
-            result = evaluator.run(model, governor, loader, unreadable, StopRequest(), writer)
+            result = evaluator.run(model, governor, unreadable, StopRequest(), writer)
         if save:
             say(f"Saved the detections to {save}.")
         counts = {"unreadable_images": len(unreadable.paths), "peak_ram_bytes": place.watch.peak}

@@ -10,6 +10,7 @@ from steadydet.models.backbone import timm_settings
 from steadydet.models.build import build, is_detector, spec_of, training_spec
 from steadydet.models.spec import WEIGHTS_FILE, ModelName
 from steadydet.models.weight_files import (
+    DownloadError,
     Weights,
     coco_file,
     hub_file,
@@ -45,7 +46,12 @@ def find_weights(source: str, say: Say) -> Weights:
             f"{source} does not exist. Name a run folder, a checkpoint, a weights file, "
             "or a hub model as owner/name."
         )
-    return read_weights(path or hub_file(source, say))
+    try:
+        return read_weights(path or hub_file(source, say))
+    except DownloadError as error:
+        raise InputError(
+            f"{source} is not a path here, so it was taken for a hub name. {error}"
+        ) from error
 
 
 def get_ready(

@@ -2,7 +2,7 @@
 
 import time
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -11,7 +11,6 @@ from steadydet.config.load import save_config
 from steadydet.core.errors import DoesNotFitError, SteadydetError, first_line
 from steadydet.core.files import write_json
 from steadydet.data.batches import Augmentation, TrainingBatches
-from steadydet.data.loader import Loader
 from steadydet.data.sample import Sample
 from steadydet.report.events import Events
 from steadydet.run.assignment import fixed_settings
@@ -54,8 +53,7 @@ class Training:
             masks=assignment.name.masks,
         )
         self._governor = Governor(self._learner.model, place, ready.forecast, events)
-        self._loader = Loader(self._governor.pace.workers, self._governor.pace.prefetch, events.say)
-        self._samples: Generator[Sample, None, None] | None = None
+        self._samples = self._governor.loader.stream(self._batches.jobs(record.step, self._steps))
         self._unreadable = UnreadableImages(events, record.unreadable_images)
         self._stop = StopRequest()
         self._saved_at = time.monotonic()
@@ -88,7 +86,8 @@ class Training:
             self._end("failed", error=str(error))
             raise
         finally:
-            self._close_loader()
+            self._samples.close()
+            self._governor.close()
         return self._end("completed" if record.step >= self._steps else "early_stopped")
 
     def _begin(self) -> None:
@@ -115,7 +114,7 @@ class Training:
         record, config = self._record, self._config
         start = time.perf_counter()
         with self._clock("data_wait"):
-            samples = self._next_batch()
+            samples = list(islice(self._samples, config.batch))
         waited = time.perf_counter() - start
         for sample in samples:
             if sample.fault:
@@ -131,21 +130,6 @@ class Training:
             self._skip(result)
         elif result.losses:
             self._report_step(result, samples, rate, ram, waited, time.perf_counter() - start)
-
-    def _next_batch(self) -> list[Sample]:
-        pace = self._governor.pace
-        if (pace.workers, pace.prefetch) != (self._loader.workers, self._loader.prefetch_bytes):
-            self._close_loader()  # The step number is all its state, so nothing is lost.
-            self._loader = Loader(pace.workers, pace.prefetch, self._events.say)
-        if self._samples is None:
-            self._samples = self._loader.stream(self._batches.jobs(self._record.step, self._steps))
-        return list(islice(self._samples, self._config.batch))
-
-    def _close_loader(self) -> None:
-        if self._samples:
-            self._samples.close()
-        self._samples = None
-        self._loader.close()
 
     def _skip(self, result: StepResult) -> None:
         record = self._record
@@ -228,9 +212,7 @@ class Training:
         record, start = self._record, time.perf_counter()
         saved = self._save(required=record.step >= self._steps)
         with self._clock("eval"), self._learner.averaged() as model:
-            result = self._evaluator.run(
-                model, self._governor, self._loader, self._unreadable, self._stop
-            )
+            result = self._evaluator.run(model, self._governor, self._unreadable, self._stop)
         self._eval_seconds = time.perf_counter() - start
         score = result["metrics"][self._evaluator.iou_types[-1]]["AP"]
         improved = record.best is None or score > record.best.score
