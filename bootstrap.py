@@ -54,6 +54,8 @@ def main(arguments: "list[str]") -> int:
         return run("pytest", *arguments[1:], folder=ROOT)
     if arguments[0] == "lint":
         return max(run(*check, folder=ROOT) for check in CHECKS)
+    if os.name == "posix":  # Become the command, so that signals reach it.
+        os.execv(TOOLS / "steadydet", ["steadydet", *arguments])
     return run("steadydet", *arguments)
 
 

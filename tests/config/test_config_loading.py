@@ -87,6 +87,7 @@ def test_a_saved_config_means_the_same_from_any_folder(tmp_path, monkeypatch):
     Path("run").mkdir()
     save_config(config, Path("run/c.yaml"))
     absolute = {"data": Path.cwd() / "é", "remap": (f"/old={Path.cwd() / 'new'}",)}
+    absolute["out"] = Path("run")
     assert load_config(Path("run/c.yaml"), {}) == config.model_copy(update=absolute)
 
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
+from steadydet.config.schema import Config
 from steadydet.core.sizes import GIB, MIB
 from steadydet.memory import budget, gpus
 from steadydet.memory.gpus import Gpu
@@ -12,6 +13,7 @@ from steadydet.memory.machine import Limit, cgroup_limits, usable_cores
 from steadydet.memory.torch_build import TorchBuild, mismatch
 from steadydet.memory.usage import held_bytes
 from steadydet.run import devices, doctor
+from steadydet.run.assignment import read_assignment
 
 CUDA_13 = TorchBuild(
     "2.14.1+cu130", "13.0", ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
@@ -143,3 +145,12 @@ def test_doctor_and_train_give_the_same_warning(old_gpu_with_a_cpu_wheel):
     assert lines == [f"Warning: running on the CPU. {problem}"]
     with pytest.raises(devices.InputError, match="CPU-only"):
         devices.open_device(devices.Resources(device="cuda"), print)
+
+
+def test_a_hidden_gpu_is_explained_and_gets_the_light_model(
+    old_gpu_with_a_cpu_wheel, shapes, monkeypatch
+):
+    monkeypatch.setattr(doctor, "installed_build", lambda: CUDA_12)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "CUDA_VISIBLE_DEVICES is ''" in doctor.examine()["problems"][0]
+    assert read_assignment(Config(data=shapes), None, print).config.model == "mask-rcnn-r18"

@@ -1,13 +1,16 @@
+import hashlib
+
 import huggingface_hub
 import pytest
 import timm
 import tiny
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from steadydet import InputError
 from steadydet.core.classes import Category
 from steadydet.models.spec import parse_name
+from steadydet.models.tensor_file import write_tensors
 from steadydet.models.weight_files import coco_file, imagenet_file, read_weights, write_weights
 
 
@@ -106,3 +109,15 @@ def test_a_failed_download_says_how_to_pass_a_file(monkeypatch, tmp_path):
         imagenet_file(parse_name("mask-rcnn-r18"), print)
     with pytest.raises(InputError, match="no COCO weights for mask-rcnn-r18"):
         coco_file(parse_name("mask-rcnn-r18"), print)
+
+
+def test_our_writer_makes_what_the_library_reads(tmp_path):
+    tensors = {
+        "flags": torch.tensor([True, False, True]),
+        "half": torch.randn(3).bfloat16(),
+        "strided": torch.randn(4, 5).T,
+        "count": torch.tensor(7),
+    }
+    digest = write_tensors(tmp_path / "t", tensors, {"note": "é"})
+    torch.testing.assert_close(load_file(tmp_path / "t"), tensors, atol=0, rtol=0)
+    assert digest == hashlib.sha256((tmp_path / "t").read_bytes()).hexdigest()

@@ -20,9 +20,10 @@ from steadydet.report.events import Events
 from steadydet.run import governor as governor_module
 from steadydet.run.devices import Device
 from steadydet.run.forecast import Forecast, Workload
-from steadydet.run.governor import Governor
-from steadydet.run.out_of_memory import Exhausted, RamGuard
+from steadydet.run.governor import Governor, Phase
+from steadydet.run.out_of_memory import Exhausted
 from steadydet.run.pace import Pace
+from steadydet.run.ram_guard import RamGuard
 from steadydet.run.training import Training
 
 RESERVED = CONTEXT + 256 * MIB  # What the allocator may not have.
@@ -136,12 +137,23 @@ def test_a_budget_too_small_for_torch_is_refused_with_one_that_works(shapes, tmp
     assert json.loads(done.stdout)["status"] == "completed"
 
 
-def test_the_guard_stops_an_operation_before_it_allocates():
-    large = torch.zeros(10 * MIB, dtype=torch.uint8)
-    with RamGuard(SimpleNamespace(sample=lambda: 90 * MIB), 100 * MIB):
-        assert large[:100].add(1).sum() == 100
+@pytest.mark.parametrize(
+    "grow",
+    [
+        lambda small: small.float(),
+        lambda small: torch.conv2d(
+            small.view(torch.float32).view(1, 1, 512, 512), torch.ones(8, 1, 1, 1)
+        ),
+        lambda small: torch.zeros(4 * MIB, dtype=torch.uint8),
+        lambda small: small.new_ones((4, MIB)),
+    ],
+)
+def test_the_guard_stops_an_operation_whose_output_would_pass_the_limit(grow):
+    small = torch.zeros(MIB, dtype=torch.uint8)
+    with RamGuard(SimpleNamespace(sample=lambda: 95 * MIB), 100 * MIB):
+        assert small.add(1).max() == 1
         with pytest.raises(Exhausted):
-            large.add(1)
+            grow(small)
 
 
 class Rig:
@@ -162,7 +174,7 @@ class Rig:
 
     def steps(self, count):
         for _ in range(count):
-            self.governor.review()
+            self.governor.review(Phase.STEP)
         return self.governor.pace
 
 

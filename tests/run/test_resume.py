@@ -7,6 +7,7 @@ import time
 
 import pytest
 import tiny
+import torch
 
 import steadydet
 from steadydet.run import folder, training
@@ -125,3 +126,12 @@ def test_a_signal_saves_and_exits_and_a_second_run_is_refused(name, shapes, tmp_
     assert summary["saved_step"] == summary["steps"] == tiny.events(tmp_path, "step")[-1]["step"]
     resumed = steadydet.train(**options | {"steps": summary["steps"] + 1})
     assert resumed["status"] == "completed"
+
+
+def test_a_moved_run_resumes_from_its_own_config(shapes, tmp_path):
+    steadydet.train(**tiny.options(shapes, tmp_path / "old", steps=1))
+    moved = (tmp_path / "old").rename(tmp_path / "new")
+    with torch.no_grad():  # As a caller's notebook may have it.
+        steadydet.train(moved / "config.yaml", steps=2)
+    assert [event["step"] for event in tiny.events(moved, "step")] == [1, 2]
+    assert not (tmp_path / "old").exists()

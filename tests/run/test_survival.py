@@ -2,15 +2,18 @@
 
 import errno
 import itertools
+import json
 import shutil
 
+import numpy as np
 import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
 
 import steadydet
-from steadydet.run import checkpoints, evaluation, step
+from steadydet.data import sample
+from steadydet.run import checkpoints, evaluation, step, training
 from steadydet.run.devices import Device
 from steadydet.run.learner import Learner
 from steadydet.run.out_of_memory import GPU, PAGE_FILE, PINNED, RAM, exhausted_memory
@@ -58,6 +61,8 @@ def undisturbed(request, shapes, tmp_path_factory):
         pytest.param(Learner, "backward", {2, 4}, CUDA_OOM, True, id="backward"),
         pytest.param(torch, "_fused_sgd_", {3}, CUDA_OOM, False, id="optimizer"),
         pytest.param(torch, "_foreach_lerp_", {2}, CUDA_OOM, False, id="ema"),
+        pytest.param(sample, "decode", {3}, MemoryError(), False, id="loading"),
+        pytest.param(training, "gives_finite_losses", {1}, CUDA_OOM, False, id="saving"),
         pytest.param(evaluation, "predict", {2}, MemoryError(), False, id="evaluation"),
     ],
 )
@@ -131,16 +136,17 @@ def test_a_refused_pinned_buffer_is_not_blamed_on_the_gpu(monkeypatch):
 
 
 def poison_steps(patch, numbers):
-    real, calls = Device.upload_targets, itertools.count()
+    """The third image of these steps gets a mask target of NaN."""
+    real, calls = training.train_step, itertools.count(1)
 
-    def wrapper(self, sample):
-        target, call = real(self, sample), next(calls)
-        if call // 4 + 1 in numbers and call % 4 == 2:
-            target.xyxy[:] = torch.tensor([0, 0, 60, 60])
-            target.masks.data = target.masks.float() * torch.nan
-        return target
+    def wrapper(learner, governor, samples, *others):
+        if next(calls) in numbers:
+            targets = samples[2].targets
+            masks = np.full(targets.masks.shape, np.nan, np.float32)
+            samples[2] = samples[2]._replace(targets=targets._replace(masks=masks))
+        return real(learner, governor, samples, *others)
 
-    once_training(patch, lambda: patch.setattr(Device, "upload_targets", wrapper))
+    patch.setattr(training, "train_step", wrapper)
 
 
 def test_a_non_finite_loss_skips_the_step_and_names_the_image(shapes, tmp_path, monkeypatch):
@@ -166,7 +172,7 @@ def test_a_full_disk_keeps_the_previous_checkpoint(shapes, tmp_path, monkeypatch
     expected = steadydet.train(**options | {"out": tmp_path / "unbroken"})
     with monkeypatch.context() as patch:
         full = OSError(errno.ENOSPC, "No space left on device")
-        fail_calls(patch, checkpoints, "save_file", range(2, 100), full, after=True)
+        fail_calls(patch, checkpoints, "write_tensors", range(2, 100), full, after=True)
         with pytest.raises(steadydet.SteadydetError, match=r"No space left.*step-00000001"):
             steadydet.train(**options)
     assert "Could not save step 2" in capsys.readouterr().err
@@ -184,3 +190,48 @@ def test_images_that_turn_out_corrupt_are_named_once_and_counted(shapes, tmp_pat
     assert named == [str(path) for path in broken]
     assert (summary["status"], summary["unreadable_images"]) == ("completed", 2)
     assert tiny.events(tmp_path / "run", "evaluation")[-1]["images"] == 5
+
+
+def test_when_the_data_disappears_the_run_saves_and_stops(shapes, tmp_path, monkeypatch):
+    data = shutil.copytree(shapes, tmp_path / "data")
+    options = tiny.options(data, tmp_path / "run")
+    expected = steadydet.train(**options | {"out": tmp_path / "unbroken"})
+    with monkeypatch.context() as patch:
+        real = training.train_step
+        patch.setattr(
+            training, "train_step", lambda *a: (data.rename(tmp_path / "away"), real(*a))[1]
+        )
+        with pytest.raises(steadydet.InputError, match="Check that their drive"):
+            steadydet.train(**options)
+    (tmp_path / "away").rename(data)
+    assert steadydet.train(**options)["weights_sha256"] == expected["weights_sha256"]
+    assert tiny.events(tmp_path / "run", "start")[-1]["step"] == 1
+
+
+def test_weights_that_overflow_are_never_saved_as_good(shapes, tmp_path):
+    options = tiny.options(shapes, tmp_path, optimizer={"lr": 1e12}, eval_every=1)
+    with pytest.raises(steadydet.SteadydetError, match=r"no finite loss.*checkpoint: none yet"):
+        steadydet.train(**options)
+
+
+def test_a_gradient_that_no_scale_mends_leaves_the_scale_alone(shapes, tmp_path, monkeypatch):
+    norms = itertools.chain([float("nan")] * 4, itertools.repeat(1.0))
+    monkeypatch.setattr("steadydet.run.learner._FIRST_LOSS_SCALE", 8.0)
+    monkeypatch.setattr(Learner, "finish_gradients", lambda self: next(norms))
+    options = tiny.options(
+        shapes / "train", tmp_path, precision="fp16", batch=1, steps=2, val_split=0
+    )
+    assert steadydet.train(**options)["skipped_steps"] == 1
+    assert (
+        json.loads((tmp_path / "checkpoints" / "index.json").read_text())["learner"]["loss_scale"]
+        == 8
+    )
+
+
+def test_a_resumed_run_keeps_its_split_and_then_takes_the_room_back(shapes, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        fail_calls(patch, step, "backward_pass", {1}, CPU_OOM)
+        assert steadydet.train(**tiny.options(shapes, tmp_path, steps=1))["micro_batch"] == 2
+    monkeypatch.setattr("steadydet.run.governor._FIRST_CALM_STEPS", 2)
+    steadydet.train(**tiny.options(shapes, tmp_path, steps=4))
+    assert [event["micro_batch"] for event in tiny.events(tmp_path, "step")] == [2, 2, 4, 4]

@@ -113,7 +113,7 @@ def test_eval_matches_classes_by_name_and_writes_the_datas_own_ids(trained, shap
 
 def test_a_run_folder_is_a_starting_point_for_another(trained, shapes, tmp_path):
     run, _ = trained
-    steadydet.train(**tiny.options(shapes, tmp_path, weights=run, steps=1))
+    steadydet.train(**tiny.options(shapes, tmp_path, weights=run, steps=1, model=None, size=None))
     assert tiny.events(tmp_path, "step")[0]["loss"] < 0.8 * tiny.events(run, "step")[0]["loss"]
 
 
@@ -209,3 +209,17 @@ def test_schedules(name, expected):
     schedule = ScheduleConfig(name=name, warmup_steps=10, final_factor=0)
     assert [rate_factor(schedule, step, 110) for step in (0, 9)] == [1 / 11, 10 / 11]
     assert [rate_factor(schedule, step, 110) for step in (10, 60, 110)] == pytest.approx(expected)
+
+
+def test_eval_warns_of_training_labels_and_overwrites_only_detections(
+    trained, shapes, tmp_path, capsys
+):
+    run, _ = trained
+    precious = shutil.copy(shapes / "valid" / "_annotations.coco.json", tmp_path)
+    with pytest.raises(steadydet.InputError, match="would overwrite"):
+        steadydet.evaluate(run, shapes / "train", save_detections=precious, device="cpu")
+    assert "these scores flatter it" in capsys.readouterr().err
+    (tmp_path / "found.json").write_text("[]")
+    steadydet.evaluate(run, shapes, save_detections=tmp_path / "found.json", device="cpu")
+    assert "flatter" not in capsys.readouterr().err
+    assert json.loads((tmp_path / "found.json").read_text())

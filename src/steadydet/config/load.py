@@ -36,9 +36,10 @@ def load_config(file: Path | None, overrides: Mapping[str, Any]) -> Config:
 
 
 def save_config(config: Config, file: Path) -> None:
-    """Paths are written absolute, so that the file works from any folder."""
+    """`out` is the file's own folder, wherever that moves. Other paths are written absolute."""
     paths = {key: path.absolute() for key in _PATH_KEYS if (path := getattr(config, key))}
     settings = config.model_copy(update=paths).model_dump(mode="json")
+    settings["out"] = "."
     settings["remap"] = [_remap_from(Path.cwd(), rule) for rule in config.remap]
     with whole_file(file) as stream:
         ordered = {"version": CONFIG_VERSION} | settings

@@ -169,7 +169,7 @@ class Config(Resources):
 class EvalOptions(Resources):
     max_dets: MaxDets | None = None
     size: Size | None = None
-    crowds_are_objects: bool = False
+    crowds_are_objects: bool | None = None  # As the run had it.
 
 
 class ScoreOptions(Section):

@@ -1,6 +1,5 @@
 """Files that appear whole: write, sync, rename."""
 
-import hashlib
 import json
 import os
 import sys
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from steadydet.core.errors import InputError
-from steadydet.core.sizes import MIB
 
 _RENAME_TRIES = 20
 
@@ -91,11 +89,3 @@ def make_folder(path: Path, option: str) -> None:
         raise InputError(
             f"{path}: cannot make this folder ({error.strerror}). Choose another with {option}."
         ) from error
-
-
-def file_digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(MIB):
-            digest.update(chunk)
-    return digest.hexdigest()

@@ -16,6 +16,8 @@ def parse_bytes(text: str) -> int:
 
 
 def format_bytes(count: float) -> str:
+    if 0 < count < MIB:
+        return f"{count / 1024:.0f} KiB"
     return f"{count / GIB:.2f} GiB" if count >= GIB else f"{count / MIB:.0f} MiB"
 
 

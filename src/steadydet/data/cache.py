@@ -9,7 +9,7 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from steadydet.core.errors import InputError
-from steadydet.core.files import file_digest, make_folder, rename
+from steadydet.core.files import make_folder, rename
 from steadydet.core.problems import Problems, Say
 from steadydet.core.sizes import MIB, format_bytes
 from steadydet.data.store import STORE_VERSION, Store
@@ -42,7 +42,7 @@ def open_store(source: Path, cache: Path, say: Say, *, crowds_are_objects: bool 
                 return store
             if (size := source.stat().st_size) > _ANNOUNCE_ABOVE_BYTES:
                 say(f"Indexing {source} ({format_bytes(size)}). This happens once.")
-            _build(source, folder, digest or file_digest(source), crowds_are_objects)
+            _build(source, folder, digest or _file_digest(source), crowds_are_objects)
     except OSError as error:
         raise InputError(
             f"{cache}: cannot write the label index here ({error.strerror}). "
@@ -55,7 +55,7 @@ def _identify(source: Path) -> tuple[str | None, str]:
     """The content's digest where that is cheap, and a key that changes with the content."""
     status = source.stat()
     if status.st_size < _HASH_WHOLE_BELOW_BYTES:
-        digest = file_digest(source)
+        digest = _file_digest(source)
         return digest, digest
     facts = (str(source.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return None, hashlib.sha256(repr(facts).encode()).hexdigest()
@@ -84,3 +84,11 @@ def _build(source: Path, folder: Path, digest: str, crowds_are_objects: bool) ->
         rename(partial, folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(MIB):
+            digest.update(chunk)
+    return digest.hexdigest()

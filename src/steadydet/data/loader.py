@@ -7,10 +7,8 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import numpy as np
-
 from steadydet.core.problems import Say
-from steadydet.data.sample import Job, Sample, load_sample
+from steadydet.data.sample import NO_ROOM, Job, Sample, failed_sample, load_if_room
 from steadydet.data.worker import Worker, WorkerDiedError
 
 _MAX_QUEUED = 1024  # Each queued job costs a few KiB that `Job.nbytes` leaves out.
@@ -44,7 +42,7 @@ class Loader:
                     sample = future.result()
                 else:
                     assert job is not None
-                    sample, job = load_sample(job), next(upcoming, None)
+                    sample, job = load_if_room(job), next(upcoming, None)
                 while self._deaths:
                     self._say(self._deaths.popleft())
                 yield sample
@@ -66,6 +64,12 @@ class Loader:
             while len(self._idle) > keep:
                 self._idle.pop().close()
 
+    def _free_worker(self) -> Worker:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return Worker()
+
     def _has_room(self, count: int, nbytes: int) -> bool:
         # One sample at a time may always pass, however large it is.
         fits = count == 0 or (count < _MAX_QUEUED and nbytes <= self.prefetch_bytes)
@@ -73,13 +77,13 @@ class Loader:
 
     def _load_in_worker(self, job: Job) -> Sample:
         if not self.workers:  # It was queued before they were shed.
-            return load_sample(job)
+            return load_if_room(job)
         for attempt in range(_TRIES):
             try:
                 # Idle workers may have been killed too, and the image must not take the blame.
-                worker = Worker() if attempt else self._idle.pop()
-            except IndexError:
-                worker = Worker()
+                worker = Worker() if attempt else self._free_worker()
+            except OSError:  # There is no room for another process.
+                return failed_sample(job, NO_ROOM)
             try:
                 sample = worker.load(job)
             except WorkerDiedError as error:
@@ -88,4 +92,4 @@ class Loader:
                 self._idle.append(worker)
                 self._end_idle_workers(keep=self.workers)
                 return sample
-        return Sample(job, np.zeros((0, 0, 3), np.uint8), None, "decoding it kills the worker")
+        return failed_sample(job, "decoding it kills the worker")

@@ -19,6 +19,7 @@ from steadydet.data.warp import Warp
 
 MASK_GRID = 56  # Twice the mask head's 28, so that a loose proposal still gets a sharp target.
 _MIN_SIDE = 0.01  # In output pixels; a thinner box has no finite regression target.
+NO_ROOM = "no memory to load it"
 _BYTES_PER_BOX = 32
 
 
@@ -60,11 +61,23 @@ def bytes_per_object(masks: bool) -> int:
     return _BYTES_PER_BOX + masks * MASK_GRID**2
 
 
+def failed_sample(job: Job, fault: str) -> Sample:
+    return Sample(job, np.zeros((0, 0, 3), np.uint8), None, fault)
+
+
+def load_if_room(job: Job) -> Sample:
+    """Running out of memory is not the image's fault, so the consumer gets to try again."""
+    try:
+        return load_sample(job)
+    except MemoryError:
+        return failed_sample(job, NO_ROOM)
+
+
 def load_sample(job: Job) -> Sample:
     try:
         image = job.colour.apply(decode(job.path, job.orientation, job.warp))
     except UnreadableImageError as error:
-        return Sample(job, np.zeros((0, 0, 3), np.uint8), None, str(error))
+        return failed_sample(job, str(error))
     targets = None
     if job.store is not None:
         objects = _store(job.store).objects(job.image, masks=job.masks)

@@ -13,7 +13,7 @@ import signal
 import subprocess
 import sys
 
-from steadydet.data.sample import Job, Sample, load_sample
+from steadydet.data.sample import Job, Sample, load_if_room
 
 # The parent's import path replaces the child's, so that both run the same code.
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from steadydet.data.worker import serve; serve()"
@@ -64,5 +64,5 @@ def serve() -> None:
     with contextlib.suppress(EOFError, BrokenPipeError), samples:
         while True:
             job = pickle.load(sys.stdin.buffer)
-            pickle.dump(load_sample(job), samples, pickle.HIGHEST_PROTOCOL)
+            pickle.dump(load_if_room(job), samples, pickle.HIGHEST_PROTOCOL)
             samples.flush()

@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -24,7 +24,7 @@ class ResultRecord(NamedTuple):
     mask: Mask | None
 
 
-def read_results(path: Path) -> Iterator[ResultRecord]:
+def read_results(path: Path) -> Generator[ResultRecord, None, None]:
     with open_json(path) as stream:
         if stream.peek() == "{":
             raise InputError(
@@ -81,6 +81,11 @@ class ResultWriter:
 def write_results(path: Path) -> Iterator[ResultWriter]:
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give --save-detections a file name.")
+    if path.is_file() and not _holds_results(path):
+        raise InputError(
+            f"--save-detections {path} would overwrite a file that holds something else. "
+            "Choose another name."
+        )
     make_folder(path.parent, "--save-detections")
     with ExitStack() as stack:
         try:
@@ -92,3 +97,12 @@ def write_results(path: Path) -> Iterator[ResultWriter]:
         file.write("[")
         yield ResultWriter(file)
         file.write("\n]\n")
+
+
+def _holds_results(path: Path) -> bool:
+    try:
+        with closing(read_results(path)) as results:
+            next(results, None)
+    except InputError:
+        return path.stat().st_size == 0
+    return True

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import huggingface_hub
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 from torchvision.models import get_model_weights
 
@@ -19,6 +18,7 @@ from steadydet.core.errors import InputError, first_line
 from steadydet.core.problems import Say
 from steadydet.models.backbone import timm_settings
 from steadydet.models.spec import SPEC_KEY, WEIGHTS_FILE, ModelName, ModelSpec, stored_spec
+from steadydet.models.tensor_file import write_tensors
 
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*")
 _FILE_ENDINGS = (".pth", ".pt", ".bin", ".ckpt", ".safetensors")
@@ -103,8 +103,9 @@ def read_weights(path: Path) -> Weights:
     )
 
 
-def write_weights(path: Path, tensors: dict[str, Tensor], spec: ModelSpec) -> None:
-    save_file(tensors, path, {SPEC_KEY: spec.model_dump_json()})
+def write_weights(path: Path, tensors: dict[str, Tensor], spec: ModelSpec) -> str:
+    """Returns the file's SHA-256."""
+    return write_tensors(path, tensors, {SPEC_KEY: spec.model_dump_json()})
 
 
 def _read_safetensors(path: Path) -> Weights:

@@ -84,19 +84,28 @@ def evaluate(
     """Score a run folder, a checkpoint or a hub model on `data`, at the original resolution."""
     given = {"max_dets": max_dets, "size": size, "ram": ram, "vram": vram, "device": device}
     options = validate(EvalOptions, _overrides(given | {"precision": precision}, set))
+    source = Path(model).expanduser()
+    record = RunFolder(source).read() if source.is_dir() else None
+    if options.crowds_are_objects is None:
+        crowds_are_objects = bool(record and record.resolved["crowds_are_objects"])
+    else:
+        crowds_are_objects = options.crowds_are_objects
     data_options = DataOptions(
         images=_path(images),
         remap=[remap] if isinstance(remap, str) else remap or (),
         cache_dir=_path(cache_dir),
-        crowds_are_objects=options.crowds_are_objects,
+        crowds_are_objects=crowds_are_objects,
     )
     with Events(quiet=quiet) as events:
         split = open_split(Layout(Path(data).expanduser()).scoring_file(), data_options, events.say)
+        if record and record.data_digests["data"] == split.store.digest:
+            events.say(
+                f"{source} was trained on {split.source}, so these scores flatter it. "
+                "Its summary.json has those on the validation images."
+            )
         save = _path(save_detections)
-        if save and save.resolve() == split.source.resolve():
-            raise InputError(f"--save-detections {save} would overwrite the labels.")
         budget = ram_budget(options.ram, events.say)
-        _refuse_tiny_budget(budget, local_weights(Path(model).expanduser()), split, options)
+        _refuse_tiny_budget(budget, local_weights(source), split, options)
         make_allocation_predictable()
         from steadydet.run import jobs
 

@@ -16,8 +16,8 @@ from steadydet.core.errors import InputError, plural
 from steadydet.core.problems import Say
 from steadydet.data.dataset import DataOptions, Split, open_for_training
 from steadydet.memory.gpus import find_gpus
-from steadydet.models.spec import ModelName, parse_name
-from steadydet.run.folder import Record, RunFolder, differences
+from steadydet.models.spec import ModelName, parse_name, stored_spec
+from steadydet.run.folder import Record, RunFolder, differences, local_weights
 from steadydet.run.forecast import Workload, measure_workload
 
 # Where things are, and how fast and how long the run goes. The data is compared by content.
@@ -157,23 +157,34 @@ def _with_absolute_weights(config: Config, saved: Record | None) -> Config:
 
 
 def _with_model_defaults(config: Config, training: Split, say: Say) -> Config:
-    text = config.model
-    if text is None:
-        on_gpu = config.device != "cpu" and bool(find_gpus())
-        family = "mask" if training.store.mask_count else "faster"
-        text = f"{family}-rcnn-{'r50' if on_gpu else 'r18'}"
-        say(
-            f"No --model was given, so it is {text}: the data has "
-            f"{'masks' if training.store.mask_count else 'boxes only'}, and "
-            f"{'there is a' if on_gpu else 'there is no'} CUDA GPU to use."
-        )
-    name = parse_name(text)
+    spec = None
+    if config.weights and config.weights not in NAMED_WEIGHTS:
+        start = local_weights(Path(config.weights))
+        spec = stored_spec(start) if start else None
+    name = parse_name(
+        config.model or (spec.name if spec else _default_model(config, training, say))
+    )
     chosen = {
-        "model": text,
+        "model": name.text,
         "weights": config.weights or ("coco" if name.has_coco_weights else "imagenet"),
-        "size": config.size or name.default_size,
+        "size": config.size or (spec.size if spec else name.default_size),
     }
     return config.model_copy(update=chosen)
+
+
+def _default_model(config: Config, training: Split, say: Say) -> str:
+    on_gpu = False
+    if config.device != "cpu" and find_gpus():  # Only then is it worth importing torch to ask.
+        from steadydet.run.doctor import cuda_obstacle
+
+        on_gpu = cuda_obstacle(0) is None
+    masks = training.store.mask_count > 0
+    name = f"{'mask' if masks else 'faster'}-rcnn-{'r50' if on_gpu else 'r18'}"
+    say(
+        f"No --model was given, so it is {name}: the data has {'masks' if masks else 'no masks'}, "
+        f"and there is {'a' if on_gpu else 'no'} CUDA GPU to use."
+    )
+    return name
 
 
 def _refuse_changes(assignment: Assignment, saved: Record, folder: RunFolder) -> None:

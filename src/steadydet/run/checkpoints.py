@@ -1,31 +1,70 @@
 """Save a learner into a run folder, and restore it."""
 
+import time
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
-from steadydet.core.errors import InputError, first_line
-from steadydet.core.files import file_digest
+from steadydet.config.schema import CheckpointConfig
+from steadydet.core.errors import InputError, SteadydetError, first_line
 from steadydet.models.spec import WEIGHTS_FILE
+from steadydet.models.tensor_file import write_tensors
 from steadydet.models.weight_files import write_weights
-from steadydet.run.folder import STATE_FILE, RunFolder
+from steadydet.report.events import Events
+from steadydet.run.folder import STATE_FILE, Record, RunFolder
 from steadydet.run.learner import Learner
 
 _STATE_VERSION = {"version": "1"}
 
 
-def write_checkpoint(folder: RunFolder, step: int, learner: Learner) -> str:
-    """Returns the SHA-256 of the weights file. Raises OSError if the disk refuses."""
-    try:
-        with folder.new_checkpoint(step) as partial:
-            with learner.averaged() as model:
-                write_weights(partial / WEIGHTS_FILE, model.state_dict(), model.spec)
-            save_file(learner.state_tensors(), partial / STATE_FILE, _STATE_VERSION)
-            return file_digest(partial / WEIGHTS_FILE)
-    except SafetensorError as error:
-        raise OSError(first_line(error)) from error
+class Checkpoints:
+    def __init__(
+        self, folder: RunFolder, learner: Learner, settings: CheckpointConfig, events: Events
+    ) -> None:
+        self._folder, self._learner = folder, learner
+        self._settings, self._events = settings, events
+        self._tried_at = time.monotonic()
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self._tried_at >= 60 * self._settings.minutes
+
+    def last(self, record: Record) -> str:
+        return str(self._folder.checkpoint(record.kept[-1])) if record.kept else "none yet"
+
+    def save(self, record: Record, *, required: bool) -> bool:
+        """Make the folder hold `record`'s step. False if it could not; it then stays as it was."""
+        try:
+            self._commit(record)
+        except (OSError, MemoryError) as error:
+            message = (
+                f"Could not save step {record.step:,} in {self._folder.path} "
+                f"({getattr(error, 'strerror', None) or first_line(error)}). "
+                f"The last checkpoint: {self.last(record)}."
+            )
+            if required:
+                raise SteadydetError(f"{message} Make room, and repeat the command.") from error
+            self._events.emit("checkpoint_failed", message=f"{message} Make room for the next.")
+            return False
+        finally:
+            self._tried_at = time.monotonic()
+        return True
+
+    def _commit(self, record: Record) -> None:
+        is_new = record.step not in record.kept
+        digest = self._write(record.step) if is_new else record.weights_sha256
+        newest = sorted({*record.kept, record.step})[-self._settings.keep :]
+        kept = sorted({*newest, record.best.step} if record.best else newest)
+        self._folder.commit(record.model_copy(update={"kept": kept, "weights_sha256": digest}))
+        record.kept, record.weights_sha256 = kept, digest
+        if is_new:
+            self._events.emit("checkpoint", step=record.step, weights_sha256=digest)
+
+    def _write(self, step: int) -> str:
+        with self._folder.new_checkpoint(step) as partial:
+            write_tensors(partial / STATE_FILE, self._learner.state_tensors(), _STATE_VERSION)
+            with self._learner.averaged() as model:
+                return write_weights(partial / WEIGHTS_FILE, model.state_dict(), model.spec)
 
 
 def restore_checkpoint(checkpoint: Path, learner: Learner) -> None:

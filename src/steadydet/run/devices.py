@@ -18,15 +18,17 @@ from steadydet.core.sizes import MIB, format_bytes
 from steadydet.data.sample import Sample
 from steadydet.memory.allocator import release_free_memory
 from steadydet.memory.gpus import find_gpus
-from steadydet.memory.machine import usable_cores
+from steadydet.memory.machine import tightest_limit, usable_cores
 from steadydet.models.detector import Images, Target
-from steadydet.run.doctor import gpu_problems
+from steadydet.run.doctor import cuda_obstacle
 from steadydet.run.out_of_memory import PINNED, Exhausted, exhausted_memory
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LAZY_CONTEXT_BYTES = 256 * MIB  # cuDNN and cuBLAS load their kernels at first use.
 _TYPICAL_CONTEXT_BYTES = 500 * MIB
 _DEFAULT_VRAM_SHARE = 0.95
+_DEFAULT_VRAM_SHARE_ON_MPS = 0.7
+_TORCH_MPS_FRACTION = 1.7  # Its default cap.
 _DEFAULT_VRAM_SHARE_ON_WINDOWS = 0.85  # Near the limit, its driver spills into RAM and crawls.
 
 
@@ -36,6 +38,7 @@ class Device:
     vram_budget = 0
     context_bytes = 0
     pins_memory = False
+    uses_ram = True  # So smaller pieces free RAM.
 
     def __init__(self, name: str, precision: str) -> None:
         self.name, self.torch = name, torch.device(name)
@@ -104,6 +107,7 @@ class CudaDevice(Device):
     """`cuda` is `torch.cuda`; the tests pass a small simulated GPU in its place."""
 
     pins_memory = True
+    uses_ram = False
 
     def __init__(self, index: int, resources: Resources, say: Say, cuda: Any = torch.cuda) -> None:
         self._cuda, self._index = cuda, index
@@ -157,10 +161,17 @@ class CudaDevice(Device):
 
 
 class MpsDevice(Device):
-    def __init__(self, resources: Resources) -> None:
+    """Its memory is the machine's RAM, so its budget must also fit in what is free of that."""
+
+    def __init__(self, resources: Resources, say: Say) -> None:
         super().__init__("mps", resources.precision)
         recommended = torch.mps.recommended_max_memory()
-        self.vram_budget = min(resources.vram or int(recommended * 0.8), recommended)
+        reachable = min(recommended, tightest_limit().free)
+        self.vram_budget = int(reachable * _DEFAULT_VRAM_SHARE_ON_MPS)
+        if resources.vram and resources.vram > reachable:
+            say(f"--vram is more than is free, so the budget is {format_bytes(self.vram_budget)}.")
+        elif resources.vram:
+            self.vram_budget = resources.vram
         torch.mps.set_per_process_memory_fraction(self.vram_budget / recommended)
 
     def best_precision(self) -> str:
@@ -176,6 +187,9 @@ class MpsDevice(Device):
         super().release()
         torch.mps.empty_cache()
 
+    def close(self) -> None:
+        torch.mps.set_per_process_memory_fraction(_TORCH_MPS_FRACTION)
+
 
 def open_device(resources: Resources, say: Say) -> Device:
     torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
@@ -184,7 +198,7 @@ def open_device(resources: Resources, say: Say) -> Device:
         raise InputError(f"--device {resources.device}: choose auto, cpu, cuda, cuda:N or mps.")
     if name not in ("cpu", "mps"):
         index = int(match[1] or 0)
-        obstacle = _cuda_obstacle(index)
+        obstacle = cuda_obstacle(index)
         if obstacle is None:
             return CudaDevice(index, resources, say)
         if name != "auto":
@@ -194,21 +208,13 @@ def open_device(resources: Resources, say: Say) -> Device:
             say(f"Warning: running on the CPU. {obstacle}")
     if name != "cpu" and torch.backends.mps.is_available():
         if _mps_works():
-            return MpsDevice(resources)
+            return MpsDevice(resources, say)
         say("Warning: MPS is present but cannot allocate memory, as in a virtual machine.")
     if name == "mps":
         raise InputError("--device mps: torch finds no usable Apple GPU. Use --device cpu.")
     if resources.vram:
         say("--vram has no effect on the CPU.")
     return Device("cpu", resources.precision)
-
-
-def _cuda_obstacle(index: int) -> str | None:
-    """None if the GPU can be used, "" if there is none, and otherwise the problem."""
-    problems = gpu_problems(find_gpus())
-    if torch.cuda.is_available() and index < torch.cuda.device_count():
-        return problems.get(str(torch.cuda.get_device_properties(index).uuid))
-    return next(iter(problems.values()), "")
 
 
 def _mps_works() -> bool:

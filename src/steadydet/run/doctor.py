@@ -1,5 +1,6 @@
 """What this machine has, and whether the installed torch can use it."""
 
+import os
 import platform
 from typing import Any
 
@@ -21,7 +22,26 @@ def installed_build() -> TorchBuild:
 def gpu_problems(gpus: list[Gpu]) -> dict[str, str]:
     """By UUID, for the GPUs that the installed torch cannot drive."""
     build = installed_build()
-    return {gpu.uuid: problem for gpu in gpus if (problem := mismatch(build, gpu))}
+    problems = {gpu.uuid: mismatch(build, gpu) or _start_problem(gpu) for gpu in gpus}
+    return {uuid: problem for uuid, problem in problems.items() if problem}
+
+
+def cuda_obstacle(index: int) -> str | None:
+    """None if the GPU can be used, "" if there is none, and otherwise the problem."""
+    problems = gpu_problems(find_gpus())
+    if torch.cuda.is_available() and index < torch.cuda.device_count():
+        return problems.get(str(torch.cuda.get_device_properties(index).uuid))
+    return next(iter(problems.values()), "")
+
+
+def _start_problem(gpu: Gpu) -> str | None:
+    if torch.cuda.is_available():
+        return None
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    fix = "Check that the driver works, and that a container was started with --gpus all."
+    if visible is not None:
+        fix = f"CUDA_VISIBLE_DEVICES is {visible!r}; unset it to use the GPU."
+    return f"The driver sees the {gpu.name}, but torch cannot start CUDA. {fix}"
 
 
 def examine() -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import time
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from steadydet.models.spec import ModelSpec
 from steadydet.report.events import Events
 from steadydet.report.text import duration
 from steadydet.run.devices import Device
-from steadydet.run.governor import Governor
+from steadydet.run.governor import Governor, Phase
 from steadydet.run.stop import StopRequest
 from steadydet.run.unreadable import UnreadableImages
 
@@ -55,23 +56,21 @@ class Evaluator:
         scorer = Scorer(store, self.iou_types, self._spec.max_dets)
         start = time.perf_counter()
         jobs = (plain_job(split, int(image), self._spec.size) for image in split.images)
-        with closing(governor.loader.stream(jobs)) as samples:
+        with closing(governor.samples(jobs)) as samples:
             for done, sample in enumerate(samples, 1):
                 stop.check()
                 image, found = sample.job.image, Detections.empty()
                 if sample.fault is None:
-                    found = governor.survive(
-                        lambda: predict(model, governor.device, sample),  # noqa: B023
-                        "evaluation",
-                    )
+                    work = partial(predict, model, governor.device, sample)
+                    found = governor.survive(work, Phase.EVALUATION)
                 else:
-                    unreadable.note(sample, "its objects count as missed")
+                    unreadable.note(sample, split, "its objects count as missed")
                 found = replace(found, labels=self._labels[found.labels])
                 found = found.select(np.flatnonzero(found.labels >= 0))
                 scorer.update(image, split.size(image), found)
                 if writer:
                     writer.add(store.image_id(image), found, store.classes)
-                governor.review()
+                governor.review(Phase.EVALUATION)
                 left = (time.perf_counter() - start) / done * (len(split) - done)
                 self._events.terminal.progress(
                     f"evaluating {done:,}/{len(split):,}  {duration(left)} left"

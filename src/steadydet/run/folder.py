@@ -37,7 +37,8 @@ class Record(BaseModel):
     resolved: dict[str, Any]
     data_digests: dict[str, str | None]
     resources: str = ""  # What the micro-batch was chosen for.
-    micro_batch: int | None = None
+    planned_micro_batch: int | None = None
+    micro_batch: int | None = None  # Less than planned while memory is short.
     step: int = 0
     kept: list[int] = []  # The steps that have a checkpoint, oldest first.
     weights_sha256: str | None = None

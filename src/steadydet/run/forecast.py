@@ -33,6 +33,7 @@ class Workload:
     decode_bytes: int
     batch: int
     metric_bytes: int
+    scored_canvas: tuple[int, int] = (0, 0)
 
     @property
     def pixels(self) -> int:
@@ -56,7 +57,7 @@ def measure_workload(
     max_dets: int,
     zoom: float = 1.0,
 ) -> Workload:
-    canvas, pixels, decode_bytes = (0, 0), 0, 0
+    canvases, pixels, decode_bytes = [], 0, 0
     for split in filter(None, (training, scored)):
         frames = split.frames[split.images]
         sides, area = frames[:, :2], frames[:, 0] * frames[:, 1]
@@ -65,15 +66,14 @@ def measure_workload(
         # Any two images can meet in a batch; alone, an image has its own shape.
         mixes = split is training and batch > 1
         widest = fitted.max(axis=0) if mixes else fitted[fitted.prod(axis=1).argmax()]
-        own = (canvas_side(int(widest[0]), size), canvas_side(int(widest[1]), size))
-        if split is training or training is None:
-            canvas = own
+        canvases.append((canvas_side(int(widest[0]), size), canvas_side(int(widest[1]), size)))
         pixels = max(pixels, int(fitted.prod(axis=1).max()))
         drafted = area * np.minimum((2 * zoom * scale) ** 2, 1)
         decode_bytes = max(decode_bytes, int((area * frames[:, 3] + 8 * drafted).max()))
     objects = int(training.object_counts().max()) if training else 0
     return Workload(
-        canvas=canvas,
+        canvas=canvases[0],
+        scored_canvas=canvases[-1],
         objects=objects,
         sample_bytes=3 * pixels + objects * bytes_per_object(masks),
         decode_bytes=decode_bytes + 8 * pixels,

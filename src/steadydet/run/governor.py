@@ -1,12 +1,16 @@
 """Hold the budget while running: give up speed under pressure, and take it back afterwards."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from dataclasses import asdict
+from enum import Enum
+from functools import partial
 
 from steadydet.core.errors import DoesNotFitError
 from steadydet.core.sizes import MIB, format_bytes
 from steadydet.data.loader import Loader
+from steadydet.data.sample import NO_ROOM, Job, Sample, load_sample
 from steadydet.memory.allocator import release_free_memory
 from steadydet.memory.machine import tightest_limit
 from steadydet.models.detector import Detector
@@ -20,7 +24,15 @@ from steadydet.run.workplace import Workplace
 _PRESSURE_SHARE = 0.97
 _MACHINE_CHECK_SECONDS = 1.0
 _FIRST_CALM_STEPS = 20
-_PLAIN_RETRIES = 2  # Another program's spike can pass.
+_PLAIN_RETRIES = 3  # Another program's spike can pass.
+
+
+class Phase(Enum):
+    LOADING = "loading"
+    STEP = "a training step"
+    UPDATE = "the optimizer step"
+    EVALUATION = "evaluation"
+    SAVING = "saving"
 
 
 class Governor:
@@ -39,7 +51,22 @@ class Governor:
     def close(self) -> None:
         self.loader.close()
 
-    def survive(self, work: Callable[[], Result], phase: str) -> Result:
+    def resume_at(self, micro_batch: int) -> None:
+        """Go on with the split that the run was saved with, until there is room again."""
+        while self.pace.micro_batch > micro_batch and (
+            half := self.pace.with_smaller_micro_batch()
+        ):
+            self._give_up(half, "Memory was short when the run was saved", "")
+
+    def samples(self, jobs: Iterable[Job]) -> Generator[Sample, None, None]:
+        with closing(self.loader.stream(jobs)) as stream:
+            for sample in stream:
+                if sample.fault == NO_ROOM:
+                    self._shed_loading_for(sample.job)
+                    sample = self.survive(partial(load_sample, sample.job), Phase.LOADING)
+                yield sample
+
+    def survive(self, work: Callable[[], Result], phase: Phase) -> Result:
         """Do `work`, which must be safe to repeat, again in smaller pieces until it fits."""
         retries = _PLAIN_RETRIES
         while True:
@@ -48,10 +75,9 @@ class Governor:
             except Exhausted as error:
                 memory = error.memory
             self.device.release()
-            reason = f"Ran out of {memory} in {phase}"
-            lighter = self.pace.in_smaller_pieces() or (
-                None if memory == GPU else self.pace.with_less_loading()
-            )
+            reason = f"Ran out of {memory} in {phase.value}"
+            lighter = self._smaller_pieces(phase) if memory == GPU or self.device.uses_ram else None
+            lighter = lighter or (None if memory == GPU else self.pace.with_less_loading())
             if memory == PINNED and self.device.pins_memory:
                 self.device.pins_memory = False
                 self._tell(reason, "redoing it with ordinary memory for copies")
@@ -63,8 +89,8 @@ class Governor:
             else:
                 raise self._nothing_left(f"{reason}, even with one image at a time", memory == GPU)
 
-    def review(self) -> int:
-        """Call between steps. Returns the RAM peak since the last call."""
+    def review(self, phase: Phase) -> int:
+        """Call after each step or evaluated image. Returns the RAM peak since the last call."""
         release_free_memory()
         peak, budget = self._place.watch.take_recent_peak(), self._place.ram.bytes
         if time.monotonic() >= self._next_machine_check:
@@ -75,18 +101,32 @@ class Governor:
         elif self._machine.free < self._machine_reserve():
             reason = f"Only {format_bytes(self._machine.free)} is left of the {self._machine.name}"
         else:
-            self._enjoy_calm(peak)
+            if phase is Phase.STEP:
+                self._enjoy_calm(peak)
             return peak
         self._calm_steps = self._calm_peak = 0
         self._next_machine_check = 0.0
         lighter = self.pace.with_less_loading()
-        if not self.device.vram_budget:  # On a GPU, smaller pieces free no RAM.
-            lighter = lighter or self.pace.in_smaller_pieces()
+        if self.device.uses_ram:
+            lighter = lighter or self._smaller_pieces(phase)
         if lighter:
             self._give_up(lighter, reason, "")
         elif peak > budget:
             raise self._nothing_left(f"{reason}, with nothing left to shed", on_gpu=False)
         return peak
+
+    def _smaller_pieces(self, phase: Phase) -> Pace | None:
+        """Only what makes this phase smaller: evaluation already takes one image at a time."""
+        if phase is Phase.STEP:
+            return self.pace.with_smaller_micro_batch() or self.pace.made_frugal()
+        return self.pace.made_frugal() if phase in (Phase.EVALUATION, Phase.SAVING) else None
+
+    def _shed_loading_for(self, job: Job) -> None:
+        reason = f"Ran out of RAM in loading {job.path}"
+        if lighter := self.pace.with_less_loading():
+            self._give_up(lighter, reason, "redoing it with ")
+        else:
+            self._tell(reason, "redoing it")
 
     def _machine_reserve(self) -> float:
         """With less than this free, other programs have taken our room."""

@@ -4,6 +4,8 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from steadydet.config.schema import EvalOptions
 from steadydet.data.dataset import Split
 from steadydet.formats.coco_results import write_results
@@ -23,11 +25,13 @@ from steadydet.run.unreadable import UnreadableImages
 from steadydet.run.workplace import open_workplace
 
 
+@torch.enable_grad()  # The caller may have turned it off.
 def plan(assignment: Assignment, ram: Budget, events: Events) -> dict[str, Any]:
     with open_workplace(assignment.config, ram, events.say) as place:
         return get_ready(assignment, None, place, events).plan
 
 
+@torch.enable_grad()
 def train(
     assignment: Assignment, folder: RunFolder, ram: Budget, events: Events, started: float
 ) -> dict[str, Any]:
@@ -54,6 +58,7 @@ def evaluate(
         )
         planner = Planner(place, spec, workload, copies=0)
         model = planner.build(lambda: build(spec, weights, 0, say).to(place.device.torch))
+        weights.tensors.clear()  # An old-style file is held in RAM, not mapped.
         forecast = planner.for_evaluation(model, options, say)
         unreadable = UnreadableImages(events)
         with (

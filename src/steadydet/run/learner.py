@@ -30,7 +30,7 @@ class Learner:
         self._optimizers = [self._optimizer(*group) for group in self._groups()]
         # torch's GradScaler keeps state within a step, and so cannot redo one.
         self._scales_loss = device.precision == "fp16"
-        self._loss_scale = _FIRST_LOSS_SCALE if self._scales_loss else 1.0
+        self.loss_scale = _FIRST_LOSS_SCALE if self._scales_loss else 1.0
         self.updates = self._parts_done = 0
 
     @property
@@ -38,25 +38,18 @@ class Learner:
         """Some weights have this step's update and some do not, so they must not be saved."""
         return self._parts_done > 0
 
-    def lower_loss_scale(self) -> bool:
-        """After float16 gradients overflowed. False if the scale cannot be the cause."""
-        if self._loss_scale <= 1:
-            return False
-        self._loss_scale /= 2
-        return True
-
     def zero_gradients(self) -> None:
         torch._foreach_zero_([p.grad for p in self._parameters if p.grad is not None])
 
     def backward(self, loss: Tensor) -> None:
-        (loss * self._loss_scale).backward()
+        (loss * self.loss_scale).backward()
 
     def finish_gradients(self) -> float:
         """Undo the loss scale and clip. Returns the norm before clipping."""
         gradients = [p.grad for p in self._parameters if p.grad is not None]
-        norm = float(nn.utils.get_total_norm(gradients)) / self._loss_scale
+        norm = float(nn.utils.get_total_norm(gradients)) / self.loss_scale
         limit = self._settings.clip_norm
-        factor = (limit / norm if 0 < limit < norm else 1.0) / self._loss_scale
+        factor = (limit / norm if 0 < limit < norm else 1.0) / self.loss_scale
         if factor != 1:
             torch._foreach_mul_(gradients, factor)
         return norm
@@ -79,7 +72,7 @@ class Learner:
                 torch._foreach_lerp_(self._averages, self._parameters, 1 - decay)
         self.updates, self._parts_done = self.updates + 1, 0
         if self._scales_loss and self.updates % _UPDATES_PER_DOUBLING == 0:
-            self._loss_scale *= 2
+            self.loss_scale *= 2
 
     @contextmanager
     def averaged(self) -> Iterator[Detector]:
@@ -101,13 +94,13 @@ class Learner:
         return tensors
 
     def state_numbers(self) -> dict[str, Any]:
-        scale = self._loss_scale if self._scales_loss else None
+        scale = self.loss_scale if self._scales_loss else None
         return {"updates": self.updates, "loss_scale": scale}
 
     def restore_numbers(self, numbers: dict[str, Any]) -> None:
         self.updates = numbers["updates"]
         if self._scales_loss and numbers["loss_scale"]:
-            self._loss_scale = numbers["loss_scale"]
+            self.loss_scale = numbers["loss_scale"]
         for optimizer in self._optimizers:
             self._set_step_counts(optimizer)
 

@@ -1,14 +1,11 @@
-"""Recognise running out of memory, and stop CPU work just before it would."""
+"""Recognise running out of memory."""
 
 import gc
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-
-from steadydet.memory.watch import MemoryWatch
 
 GPU, RAM, PINNED, PAGE_FILE = "GPU memory", "RAM", "pinned memory", "the page file (commit limit)"
 Result = TypeVar("Result")
@@ -20,7 +17,6 @@ _SIGNS = (
     (RAM, ("can't allocate memory", "cannot allocate memory", "not enough memory", "bad_alloc")),
     (RAM, ("bad allocation", "could not create a primitive\n")),
 )
-_SMALL_BYTES = 1 << 18
 
 
 class Exhausted(Exception):
@@ -53,25 +49,3 @@ def attempt(work: Callable[[], Result]) -> Result:
     assert memory is not None
     gc.collect()  # The failed work's tensors can hang in cycles of frames.
     raise Exhausted(memory)
-
-
-class RamGuard(TorchDispatchMode):
-    """Checks before each tensor operation, since Linux answers an overrun with SIGKILL.
-
-    It slows small operations, so only probes and model building run under it.
-    """
-
-    def __init__(self, watch: MemoryWatch, limit: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._watch, self._limit = watch, limit
-
-    def __torch_dispatch__(
-        self, operation: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if not operation.is_view:
-            inputs = (a.nbytes for a in args if isinstance(a, torch.Tensor) and a.is_cpu)
-            largest = max(inputs, default=0)
-            # An operation's output and scratch space are seldom more than twice its input.
-            if largest > _SMALL_BYTES and self._watch.sample() + 2 * largest > self._limit:
-                raise Exhausted(RAM)
-        return operation(*args, **(kwargs or {}))

@@ -17,9 +17,12 @@ class Pace:
             return replace(self, prefetch=0)
         return replace(self, workers=0, prefetch=0) if self.workers else None
 
-    def in_smaller_pieces(self) -> "Pace | None":
-        if self.micro_batch > 1:
-            return replace(self, micro_batch=(self.micro_batch + 1) // 2)
+    def with_smaller_micro_batch(self) -> "Pace | None":
+        return (
+            replace(self, micro_batch=(self.micro_batch + 1) // 2) if self.micro_batch > 1 else None
+        )
+
+    def made_frugal(self) -> "Pace | None":
         return None if self.frugal else replace(self, frugal=True)
 
     def change_from(self, old: "Pace") -> str:

@@ -64,7 +64,9 @@ class Planner:
         pace, reading = self._single_image(model, lambda canvas: probe(1, canvas))
         evaluation = Reading(0, 0, 0.0)
         if scored:
-            outcome = self._try(lambda: probe_evaluation(model, self._place, workload.canvas), pace)
+            outcome = self._try(
+                lambda: probe_evaluation(model, self._place, workload.scored_canvas), pace
+            )
             if isinstance(outcome, str):
                 raise self._refusal(outcome, self._rough["activations"], None)
             evaluation = outcome

@@ -11,11 +11,13 @@ import torch
 from steadydet.data.sample import MASK_GRID, Job, Sample, Targets
 from steadydet.data.warp import Warp
 from steadydet.models.detector import Detector
+from steadydet.run.devices import Device
 from steadydet.run.learner import Learner
 from steadydet.run.out_of_memory import attempt
 from steadydet.run.step import backward_pass
 from steadydet.run.workplace import Workplace
 
+_SMALL_CANVAS = (64, 64)
 _REPEAT_UNDER_SECONDS = 4.0
 _REPEAT_UNDER_SHARE = 0.85
 
@@ -48,6 +50,16 @@ def probe_evaluation(model: Detector, place: Workplace, canvas: tuple[int, int])
             )
 
     return _measure(place, detect)
+
+
+def gives_finite_losses(model: Detector, device: Device) -> bool:
+    """Tells broken weights from a bad image. Weights can overflow while they are still finite."""
+    sample = _worst_sample(_SMALL_CANVAS, 1, model.spec.masks)
+    with torch.no_grad(), device.autocast():
+        losses = model.losses(
+            device.upload([sample], _SMALL_CANVAS), [device.upload_targets(sample)]
+        )
+    return all(loss.isfinite() for loss in losses.values())
 
 
 def _measure(place: Workplace, work: Callable[[], object]) -> Reading:
@@ -83,4 +95,5 @@ def _worst_sample(canvas: tuple[int, int], objects: int, masks: bool) -> Sample:
         ignored_xyxy=np.array([[0, 0, 1, 1]], np.float32),
     )
     job = Job(0, Path(), 1, Warp((0, 0, width, height), width, height))
-    return Sample(job, rng.integers(0, 256, (height, width, 3), np.uint8), targets)
+    stripes = rng.integers(0, 256, (width, 3), np.uint8)
+    return Sample(job, np.broadcast_to(stripes, (height, width, 3)), targets)

@@ -98,14 +98,17 @@ def get_ready(
 
 
 def resources_key(assignment: Assignment, place: Workplace) -> str:
-    return f"{place.device.name} {assignment.config.ram} {assignment.config.vram}"
+    config = assignment.config
+    return f"{place.device.name} {config.ram} {config.vram} {config.micro_batch}"
 
 
 def _earlier_micro_batch(assignment: Assignment, place: Workplace) -> int | None:
     """With the same resources a run keeps its micro-batch, and so its rounding."""
     saved = assignment.saved
     return (
-        saved.micro_batch if saved and saved.resources == resources_key(assignment, place) else None
+        saved.planned_micro_batch
+        if saved and saved.resources == resources_key(assignment, place)
+        else None
     )
 
 

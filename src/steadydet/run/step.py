@@ -8,7 +8,7 @@ import torch
 
 from steadydet.data.sample import Sample
 from steadydet.run.devices import Device
-from steadydet.run.governor import Governor
+from steadydet.run.governor import Governor, Phase
 from steadydet.run.learner import Learner
 from steadydet.run.stop import StopRequest
 
@@ -64,12 +64,13 @@ def train_step(
         totals = {name: sum(row[n] for row in rows) for n, name in enumerate(queued[0])}
         return StepResult(totals, learner.finish_gradients(), suspects)
 
-    while True:
-        result = governor.survive(gradients, "a training step")
-        if result.suspects:
-            return result
+    first_scale = learner.loss_scale
+    while not (result := governor.survive(gradients, Phase.STEP)).suspects:
         if math.isfinite(result.gradient_norm):
-            governor.survive(lambda: learner.update(rate_factor), "the optimizer step")
-            return result
-        if not learner.lower_loss_scale():
+            governor.survive(lambda: learner.update(rate_factor), Phase.UPDATE)
+            break
+        if learner.loss_scale <= 1:  # So the scale was not the cause.
+            learner.loss_scale = first_scale
             return result._replace(suspects=readable)
+        learner.loss_scale /= 2  # float16 gradients overflowed.
+    return result

@@ -3,20 +3,22 @@
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from steadydet.config.load import save_config
-from steadydet.core.errors import DoesNotFitError, SteadydetError, first_line
+from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError
 from steadydet.core.files import write_json
 from steadydet.data.batches import Augmentation, TrainingBatches
 from steadydet.data.sample import Sample
 from steadydet.report.events import Events
 from steadydet.run.assignment import fixed_settings
-from steadydet.run.checkpoints import write_checkpoint
+from steadydet.run.checkpoints import Checkpoints
 from steadydet.run.folder import Best, Record, RunFolder
-from steadydet.run.governor import Governor
+from steadydet.run.governor import Governor, Phase
+from steadydet.run.probe import gives_finite_losses
 from steadydet.run.schedule import rate_factor
 from steadydet.run.startup import Ready, resources_key
 from steadydet.run.step import StepResult, train_step
@@ -42,7 +44,6 @@ class Training:
             resolved=fixed_settings(config),
             data_digests=assignment.data_digests(),
         )
-        record.resources = resources_key(assignment, place)
         self._started = started - record.seconds["total"]
         self._batches = TrainingBatches(
             assignment.training,
@@ -53,10 +54,14 @@ class Training:
             masks=assignment.name.masks,
         )
         self._governor = Governor(self._learner.model, place, ready.forecast, events)
-        self._samples = self._governor.loader.stream(self._batches.jobs(record.step, self._steps))
+        if record.micro_batch and record.resources == resources_key(assignment, place):
+            self._governor.resume_at(record.micro_batch)
+        record.resources = resources_key(assignment, place)
+        record.planned_micro_batch = ready.forecast.pace.micro_batch
+        self._samples = self._governor.samples(self._batches.jobs(record.step, self._steps))
         self._unreadable = UnreadableImages(events, record.unreadable_images)
         self._stop = StopRequest()
-        self._saved_at = time.monotonic()
+        self._checkpoints = Checkpoints(folder, self._learner, config.checkpoint, events)
         self._eval_seconds = ready.plan["eval_seconds"]
         self._step_seconds, self._mean_loss, self._steps_timed = 0.0, 0.0, 0
         self._warned_of_cost = False
@@ -73,7 +78,7 @@ class Training:
                     if record.step >= self._steps or self._out_of_patience():
                         break
                     self._step()
-                    if time.monotonic() - self._saved_at >= 60 * self._config.checkpoint.minutes:
+                    if self._checkpoints.is_due():
                         self._save()
                 self._save(required=True)
         except Interrupted as interruption:
@@ -81,8 +86,9 @@ class Training:
             interruption.summary = self._end("interrupted")
             raise
         except SteadydetError as error:
-            if isinstance(error, DoesNotFitError) and not self._learner.mid_update:
-                self._save()
+            if isinstance(error, DoesNotFitError | InputError) and not self._learner.mid_update:
+                with suppress(DoesNotFitError):
+                    self._save()
             self._end("failed", error=str(error))
             raise
         finally:
@@ -95,9 +101,7 @@ class Training:
         record.non_finite_streak = 0
         try:
             folder.commit(record)
-            save_config(
-                self._config.model_copy(update={"out": folder.path}), folder.path / "config.yaml"
-            )
+            save_config(self._config, folder.path / "config.yaml")
             self._events.log_to(folder.path / "events.jsonl")
         except OSError as error:
             raise SteadydetError(
@@ -108,6 +112,11 @@ class Training:
         if record.step:
             again = "is already at" if record.step >= self._steps else "resumes from"
             message = f"{folder.path} {again} step {record.step:,} of {self._steps:,}."
+        if self._out_of_patience():
+            message = (
+                f"{folder.path} ran out of patience at step {record.step:,}. To train on, start a "
+                f"new run with --weights {folder.path} and another --out."
+            )
         self._events.emit("start", step=record.step, steps=self._steps, message=message)
 
     def _step(self) -> None:
@@ -118,14 +127,14 @@ class Training:
         waited = time.perf_counter() - start
         for sample in samples:
             if sample.fault:
-                self._unreadable.note(sample, "it adds nothing to its batches")
+                self._unreadable.note(sample, self._batches.split, "it adds nothing to its batches")
         canvas = self._batches.plan(record.step).canvas
         rate = rate_factor(config.schedule, record.step, self._steps)
         with self._clock("train"):
             result = train_step(self._learner, self._governor, samples, canvas, rate, self._stop)
             record.step += 1
             record.non_finite_streak = record.non_finite_streak + 1 if result.suspects else 0
-            ram = self._governor.review()
+            ram = self._governor.review(Phase.STEP)
         if result.suspects:
             self._skip(result)
         elif result.losses:
@@ -144,12 +153,14 @@ class Training:
             f"({terms}). Images: {', '.join(paths)}",
         )
         if record.non_finite_streak >= min(_LONGEST_NON_FINITE_STREAK, self._steps):
-            good = self._folder.checkpoint(record.kept[-1]) if record.kept else "none yet"
-            raise SteadydetError(
-                f"Stopped: {record.non_finite_streak} steps in a row were not finite. The last "
-                f"good checkpoint: {good}. Start a new run with a lower --set optimizer.lr=... "
-                f"(it was {self._config.optimizer.lr:.3g}), or with --precision fp32."
-            )
+            raise self._diverged(f"{record.non_finite_streak} steps in a row were not finite")
+
+    def _diverged(self, cause: str) -> SteadydetError:
+        return SteadydetError(
+            f"Stopped: {cause}. The last good checkpoint: {self._checkpoints.last(self._record)}. "
+            f"Start a new run with a lower --set optimizer.lr=... (it was "
+            f"{self._config.optimizer.lr:.3g}), or with --precision fp32."
+        )
 
     def _report_step(
         self,
@@ -235,53 +246,31 @@ class Training:
 
     def _warn_of_cost(self) -> None:
         between = self._eval_interval() * self._step_seconds
-        more_to_come = self._record.step < self._steps
-        if more_to_come and 0 < between < self._eval_seconds and not self._warned_of_cost:
-            self._warned_of_cost = bool(self._config.eval_every)
-            if self._warned_of_cost:
-                self._events.say(
-                    "Evaluation takes over half of the clock at this --eval-every. Without that "
-                    "option, it is held to --eval-share."
-                )
+        too_often = self._config.eval_every and 0 < between < self._eval_seconds
+        if too_often and self._record.step < self._steps and not self._warned_of_cost:
+            self._warned_of_cost = True
+            self._events.say(
+                "Evaluation takes over half of the clock at this --eval-every. Without that "
+                "option, it is held to --eval-share."
+            )
 
     def _out_of_patience(self) -> bool:
         patience = self._config.patience
         return patience is not None and self._record.evaluations_since_best >= patience
 
     def _save(self, *, required: bool = False) -> bool:
-        """Make the folder hold this step. False if it could not; its earlier state is then kept."""
+        """False if this step could not be saved, or its weights are not fit to go on from."""
         record = self._record
         if not record.step or (record.non_finite_streak and not required):
             return False
-        self._saved_at = time.monotonic()
-        try:
-            with self._clock("checkpoint"):
-                self._commit()
-        except OSError as error:
-            earlier = self._folder.checkpoint(record.kept[-1]) if record.kept else "none yet"
-            message = (
-                f"Could not save step {record.step:,} in {self._folder.path} "
-                f"({error.strerror or first_line(error)}). The last checkpoint: {earlier}."
-            )
-            if required:
-                raise SteadydetError(f"{message} Make room, and repeat the command.") from error
-            self._events.emit("checkpoint_failed", message=f"{message} Make room for the next.")
-            return False
-        return True
-
-    def _commit(self) -> None:
-        record = self._record
-        self._update_record()
-        is_new = record.step not in record.kept
-        digest = record.weights_sha256
-        if is_new:
-            digest = write_checkpoint(self._folder, record.step, self._learner)
-        newest = sorted({*record.kept, record.step})[-self._config.checkpoint.keep :]
-        kept = sorted({*newest, record.best.step} if record.best else newest)
-        self._folder.commit(record.model_copy(update={"kept": kept, "weights_sha256": digest}))
-        record.kept, record.weights_sha256 = kept, digest
-        if is_new:
-            self._events.emit("checkpoint", step=record.step, weights_sha256=digest)
+        with self._clock("checkpoint"):
+            check = partial(gives_finite_losses, self._learner.model, self._place.device)
+            if record.step not in record.kept and not self._governor.survive(check, Phase.SAVING):
+                if required:
+                    raise self._diverged(f"the weights of step {record.step:,} give no finite loss")
+                return False
+            self._update_record()
+            return self._checkpoints.save(record, required=required)
 
     def _update_record(self) -> None:
         record = self._record

@@ -2,18 +2,35 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
+from steadydet.core.errors import InputError
+from steadydet.data.dataset import Split
+from steadydet.data.images import UnreadableImageError, read_header
 from steadydet.data.sample import Sample
 from steadydet.report.events import Events
+
+_OTHERS_TRIED = 16
 
 
 class UnreadableImages:
     def __init__(self, events: Events, known: Iterable[str] = ()) -> None:
         self._events = events
         self.paths = set(known)
+        self._failed: dict[int, set[int]] = {}  # For each split, since this process began.
 
-    def note(self, sample: Sample, consequence: str) -> None:
-        """Name each file once."""
-        path = str(sample.job.path)
+    def note(self, sample: Sample, split: Split, consequence: str) -> None:
+        """Name each file once. Raises InputError if the fault is the whole set's."""
+        path, failed = str(sample.job.path), self._failed.setdefault(id(split), set())
+        if sample.job.image in failed:
+            return
+        failed.add(sample.job.image)
+        if 2 * len(failed) > len(split) or _mostly_gone(split):
+            raise InputError(
+                f"Most images of {split.source} cannot be read, such as {path} ({sample.fault}). "
+                "Check that their drive is still there and the files are whole, "
+                "then repeat the command."
+            )
         if path not in self.paths:
             self.paths.add(path)
             self._events.emit(
@@ -22,3 +39,14 @@ class UnreadableImages:
                 message=f"Cannot decode {path} ({sample.fault}); {consequence}. "
                 f"Unreadable images so far: {len(self.paths):,}.",
             )
+
+
+def _mostly_gone(split: Split) -> bool:
+    tried = np.unique(np.linspace(0, len(split) - 1, _OTHERS_TRIED).astype(np.int64))
+    gone = 0
+    for image in split.images[tried]:
+        try:
+            read_header(split.path(image))
+        except UnreadableImageError:
+            gone += 1
+    return 2 * gone > len(tried)

@@ -9,7 +9,8 @@ from steadydet.core.problems import Say
 from steadydet.memory.budget import Budget
 from steadydet.memory.watch import MemoryWatch
 from steadydet.run.devices import Device, open_device
-from steadydet.run.out_of_memory import RamGuard, Result, attempt
+from steadydet.run.out_of_memory import Result, attempt
+from steadydet.run.ram_guard import RamGuard
 
 GUARDED_SHARE = 0.98
 
