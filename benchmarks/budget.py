@@ -25,7 +25,8 @@ def budgets(folder):
     data = both_splits(folder / "data", [(640, 640)] * 48, [30] * 48, scored=4)
     options = ["--model", "mask-rcnn-r18", "--size", 320, "--batch", 16]
     outcomes, logs = [], []
-    for budget in ("1.5G", "2.5G", "6G"):
+    # The first is tight enough to split the batch further than the others do.
+    for budget in ("1050M", "1.5G", "2.5G", "6G"):
         run = train_within(budget, data, folder / budget, *options, "--steps", 5)
         logs.append(events(folder / budget, "step"))
         pace = f"micro-batch {run.result['micro_batch']}, {logs[-1][-1]['seconds']:.1f} s a step"

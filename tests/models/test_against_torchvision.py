@@ -116,7 +116,7 @@ def test_detections_equal_stock(builder, name, published, tmp_path):
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize(("high", "low", "keep_best"), [(0.7, 0.3, True), (0.5, 0.5, False)])
 def test_chunked_matching_equals_stock(seed, high, low, keep_best, monkeypatch):
-    monkeypatch.setitem(matching._PAIRS_AT_ONCE, "cpu", 3000)
+    monkeypatch.setitem(matching._PAIRS_AT_ONCE, "cpu", 3000 if seed else 10**6)
     rng = np.random.default_rng(seed)
     objects = tiny.random_boxes(rng, 40).round()  # Whole numbers and repeats make ties.
     objects = torch.cat([objects, objects[:5]])
@@ -125,7 +125,9 @@ def test_chunked_matching_equals_stock(seed, high, low, keep_best, monkeypatch):
     assert matching.match(objects, candidates, high, low, keep_best=keep_best).equal(expected)
 
 
-def test_an_object_that_overlaps_no_anchor_makes_none_positive():
+@pytest.mark.parametrize("pairs", [10, 1000])
+def test_an_object_that_overlaps_no_anchor_makes_none_positive(pairs, monkeypatch):
+    monkeypatch.setitem(matching._PAIRS_AT_ONCE, "cpu", pairs)
     anchors = tiny.random_boxes(np.random.default_rng(0), 50)
     far_away = torch.tensor([[500.0, 500, 510, 510]])
     assert (matching.match(far_away, anchors, 0.7, 0.3, keep_best=True) == -1).all()

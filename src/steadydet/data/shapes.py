@@ -28,7 +28,7 @@ def write_shapes(folder: Path, images: int, side: int, seed: int) -> None:
     for image_id in range(1, images + 1):
         shapes = _place_shapes(rng, side)
         name = f"{image_id:04}.jpg"
-        _paint(rng, side, [points for _, points in shapes]).save(folder / name, quality=92)
+        _paint(rng, side, shapes).save(folder / name, quality=92)
         coco["images"].append({"id": image_id, "file_name": name, "width": side, "height": side})
         for class_id, points in shapes:
             ring = points.ravel().tolist()
@@ -62,7 +62,7 @@ def _place_shapes(rng: np.random.Generator, side: int) -> list[tuple[int, Floats
     return shapes
 
 
-def _paint(rng: np.random.Generator, side: int, shapes: list[Floats]) -> Image.Image:
+def _paint(rng: np.random.Generator, side: int, shapes: list[tuple[int, Floats]]) -> Image.Image:
     large = side * _OVERSAMPLE
     blotches = Image.fromarray(rng.integers(20, 110, (6, 6, 3), np.uint8))
     picture = blotches.resize((large, large), Image.Resampling.BICUBIC)
@@ -70,7 +70,10 @@ def _paint(rng: np.random.Generator, side: int, shapes: list[Floats]) -> Image.I
     for _ in range(3):
         colour = tuple(rng.integers(0, 200, 3).tolist())
         canvas.line(rng.uniform(0, large, 4).tolist(), colour, _OVERSAMPLE)
-    for points in shapes:  # The colour says nothing about the class.
-        colour = tuple(rng.integers(120, 256, 3).tolist())
+    for class_id, points in shapes:
+        # Each class has its own range of colours, so that it is quick to learn from scratch too.
+        channels = rng.integers(60, 170, 3)
+        channels[class_id - 1] = rng.integers(190, 256)
+        colour = tuple(channels.tolist())
         canvas.polygon((points * _OVERSAMPLE).ravel().tolist(), colour)
     return picture.reduce(_OVERSAMPLE)

@@ -8,23 +8,15 @@ from steadydet.models.spec import ModelName
 
 class Estimate(NamedTuple):
     weights: int
-    activations: int  # Training on one image, in float32.
+    activations: int  # For one image, with activation checkpointing.
 
 
-# Millions of parameters, and bytes of training activations for an input pixel.
-_BACKBONES = {
-    "resnet18": (11.2, 700),
-    "resnet34": (21.3, 800),
-    "resnet50": (23.5, 1900),
-    "resnet101": (42.5, 2400),
-}
+_MILLIONS_OF_PARAMETERS = {"resnet18": 11.2, "resnet34": 21.3, "resnet50": 23.5, "resnet101": 42.5}
 
 
 def estimate(name: ModelName, pixels: int) -> Estimate:
-    """Backbones that are not listed are taken to cost what ResNet-101 does."""
-    millions, per_pixel = _BACKBONES.get(name.backbone.partition(".")[0], _BACKBONES["resnet101"])
+    """Fitted to probes, and rounded up. Other backbones are taken to cost what ResNet-101 does."""
+    backbone = _MILLIONS_OF_PARAMETERS.get(name.backbone.partition(".")[0], 42.5)
     if name.light:
-        heads = (160 if name.masks else 110) * MIB
-        return Estimate(int((millions + 5.2) * 4e6), heads + per_pixel * pixels)
-    heads = (300 + 450 * name.masks + 250 * name.v2) * MIB
-    return Estimate(int((millions + 23) * 4e6), heads + max(per_pixel, 1900) * pixels)
+        return Estimate(int((backbone + 5.2) * 4e6), 90 * MIB + 380 * pixels)
+    return Estimate(int((backbone + 23) * 4e6), (260 + 60 * name.v2) * MIB + 750 * pixels)

@@ -71,10 +71,9 @@ class Evaluator:
                 if writer:
                     writer.add(store.image_id(image), found, store.classes)
                 governor.review(Phase.EVALUATION)
-                left = (time.perf_counter() - start) / done * (len(split) - done)
-                self._events.terminal.progress(
-                    f"evaluating {done:,}/{len(split):,}  {duration(left)} left"
-                )
+                if left := (time.perf_counter() - start) / done * (len(split) - done):
+                    progress = f"evaluating {done:,}/{len(split):,}  {duration(left)} left"
+                    self._events.terminal.progress(progress)
         return scorer.result()
 
     def _report_classes(self, say: Say) -> None:

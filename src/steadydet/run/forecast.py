@@ -112,7 +112,7 @@ def rough_parts(name: ModelName, workload: Workload, copies: int) -> dict[str, i
     return {
         "weights": model.weights,
         "optimizer": copies * model.weights,
-        "activations": model.activations if copies else model.activations // 2,
+        "activations": model.activations,
     }
 
 

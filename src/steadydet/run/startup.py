@@ -88,7 +88,7 @@ def get_ready(
     planner = Planner(place, spec, assignment.workload(), assignment.weight_copies)
     learner = planner.build(make_learner)
     start = None  # An old-style file is held in RAM, not mapped.
-    events.terminal.progress("probing the worst case")
+    events.terminal.progress("Probing the worst case...")
     largest = config.micro_batch or _earlier_micro_batch(assignment, place)
     forecast = planner.for_training(learner, config, largest, evaluator is not None, say)
     if forecast.pace.micro_batch < min(config.micro_batch or 0, config.batch):
