@@ -12,7 +12,14 @@ from outside import MIB, events, measure, run_chosen, steadydet, verdict
 from steadydet.core.sizes import parse_bytes
 
 # ResNet-18 with the demo's narrow heads: thousands of steps are then affordable on a CPU.
-NARROW = ["channels=64", "box_features=256", "rois=32", "train_proposals=200", "proposals=64"]
+NARROW = [
+    "channels=64",
+    "box_features=256",
+    "anchor_size=16",
+    "rois=32",
+    "train_proposals=200",
+    "proposals=64",
+]
 SMALL = ["--model", "mask-rcnn-r18", *(f"--set=rcnn.{setting}" for setting in NARROW)]
 
 
@@ -26,7 +33,7 @@ def budgets(folder):
     options = ["--model", "mask-rcnn-r18", "--size", 320, "--batch", 16]
     outcomes, logs = [], []
     # The first is tight enough to split the batch further than the others do.
-    for budget in ("1050M", "1.5G", "2.5G", "6G"):
+    for budget in ("1150M", "1.5G", "2.5G", "6G"):
         run = train_within(budget, data, folder / budget, *options, "--steps", 5)
         logs.append(events(folder / budget, "step"))
         pace = f"micro-batch {run.result['micro_batch']}, {logs[-1][-1]['seconds']:.1f} s a step"
@@ -57,11 +64,11 @@ def forecast(folder):
     counts = [3] * 7 + [2000]
     last = both_splits(folder / "crowded-last", [(1024, 768)] * 8, counts, reach=(0.005, 0.02))
     cases = [
-        ("mask-rcnn-r18", "320", 4, "1.1G", mixed),
+        ("mask-rcnn-r18", "320", 4, "1.2G", mixed),
         ("mask-rcnn-r18", "256,448", 8, "4G", mixed),
-        ("mask-rcnn-r18", "800,1333", 1, "1.3G", large),
+        ("mask-rcnn-r18", "800,1333", 1, "1.4G", large),
         ("mask-rcnn-r18", "512,864", 2, "2G", last),
-        ("faster-rcnn-r18", "160", 8, "1G", mixed),
+        ("faster-rcnn-r18", "160", 8, "1.1G", mixed),
         ("faster-rcnn-r50", "320,512", 2, "2.5G", mixed),
         ("mask-rcnn-r50", "300,400", 1, "1.8G", large),
         ("mask-rcnn-r50-v2", "256", 1, "3G", mixed),

@@ -79,22 +79,22 @@ class OptimizerConfig(Section):
 
 
 class ScheduleConfig(Section):
-    name: Literal["cosine", "linear", "step", "constant"] = "cosine"
+    name: Literal["cosine", "linear", "step", "constant"] = "step"
     warmup_steps: Count | None = None  # A tenth of the run, at most 500.
     final_factor: Share = 0.02  # Where cosine and linear end, as a share of the rate.
-    milestones: Shares = (0.7, 0.9)  # Where "step" drops, as shares of the run.
+    milestones: Shares = (0.8, 0.95)  # Where "step" drops, as shares of the run.
     gamma: Share = 0.1
 
 
 class AugmentConfig(Section):
     flip: Share = 0.5  # Chances.
     vertical_flip: Share = 0.0
-    scale: Range = (0.8, 1.25)  # Above 1 the image is cropped back to its size.
+    scale: Range = (0.9, 1.1)  # Above 1 the image is cropped back to its size.
     crop: Annotated[float, Field(gt=0, le=1)] = 1.0  # The least share of each side kept.
-    brightness: Share = 0.2  # The largest relative changes.
-    contrast: Share = 0.2
-    saturation: Share = 0.2
-    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.015  # In turns.
+    brightness: Share = 0.1  # The largest relative changes.
+    contrast: Share = 0.1
+    saturation: Share = 0.1
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.01  # In turns.
 
 
 class RcnnConfig(Section):
@@ -104,6 +104,7 @@ class RcnnConfig(Section):
     box_features: Width | None = None
     anchor_size: PositiveInt | None = None  # The smallest; it doubles at each level.
     rois: Annotated[int, Field(ge=16, le=4096)] | None = None  # Trained on, for each image.
+    mask_rois: PositiveInt | None = None  # Of those that show an object, how many train masks.
     train_proposals: PositiveInt | None = None
     proposals: PositiveInt | None = None
     score_threshold: Share | None = None

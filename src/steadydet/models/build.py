@@ -1,5 +1,6 @@
 """Make a detector: new, from a backbone, from torchvision's weights, or from our checkpoint."""
 
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,6 +31,12 @@ _BLOCKS_IN_THIRD_STAGE = {
 
 def is_detector(weights: Weights) -> bool:
     return _CLASS_SCORES in weights.tensors
+
+
+def weight_spread(weights: Weights) -> float:
+    """The median standard deviation of the layers' weights."""
+    layers = [t for t in weights.tensors.values() if t.ndim > 1 and t.is_floating_point()]
+    return statistics.median([float(layer.std()) for layer in layers] or [0.0])
 
 
 def spec_of(weights: Weights) -> ModelSpec:
@@ -81,6 +88,7 @@ def training_spec(
         "std": preprocessing.std,
         "backbone_norm": "frozen" if start else "group",
         "head_norm": "group",
+        "shared_rows": True,
         "whole_pixel_masks": False,
         "freeze_stem": start is not None,
     }

@@ -18,5 +18,5 @@ def estimate(name: ModelName, pixels: int) -> Estimate:
     """Fitted to probes, and rounded up. Other backbones are taken to cost what ResNet-101 does."""
     backbone = _MILLIONS_OF_PARAMETERS.get(name.backbone.partition(".")[0], 42.5)
     if name.light:
-        return Estimate(int((backbone + 5.2) * 4e6), 90 * MIB + 380 * pixels)
+        return Estimate(int((backbone + 9.2) * 4e6), 130 * MIB + 380 * pixels)
     return Estimate(int((backbone + 23) * 4e6), (260 + 60 * name.v2) * MIB + 750 * pixels)

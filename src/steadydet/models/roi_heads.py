@@ -40,6 +40,10 @@ class Regions(NamedTuple):
 
 
 class RegionHeads(nn.Module):
+    """torchvision never uses the background's box and mask rows. With `spec.shared_rows` they are
+    added to every class's, so that a rare class learns boxes and masks from the common ones.
+    """
+
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.spec, self.frugal = spec, False
@@ -89,7 +93,7 @@ class RegionHeads(nn.Module):
         }
 
     def mask_loss(self, pyramid: Pyramid, batch: list[Regions]) -> Tensor:
-        parts = [_mask_examples(regions, image) for image, regions in enumerate(batch)]
+        parts = [_mask_examples(r, image, self.spec.mask_rois) for image, r in enumerate(batch)]
         xyxy, images, slots, goals, weights = map(torch.cat, zip(*parts, strict=True))
         logits = self._draw(pyramid, xyxy, images, slots)
         errors = functional.binary_cross_entropy_with_logits(logits, goals, reduction="none")
@@ -128,7 +132,8 @@ class RegionHeads(nn.Module):
         # Half precision would round scores into ties, and move large boxes by whole pixels.
         with torch.autocast(xyxy.device.type, enabled=False):
             logits, deltas = self.box_predictor(features.float())
-        return logits, deltas.unflatten(1, (-1, 4))
+        deltas = deltas.unflatten(1, (-1, 4))
+        return logits, deltas + deltas[:, :1] if self.spec.shared_rows else deltas
 
     def _draw(self, pyramid: Pyramid, xyxy: Tensor, images: Tensor, slots: Tensor) -> Tensor:
         """Mask logits for each region's own class only."""
@@ -140,6 +145,8 @@ class RegionHeads(nn.Module):
             pixels = features.permute(0, 2, 3, 1).flatten(1, 2)
             # Unlike indexing, index_select adds its gradients in a fixed order on a CPU.
             weight, bias = last.weight.index_select(0, slots), last.bias.index_select(0, slots)
+            if self.spec.shared_rows:
+                weight, bias = weight + last.weight[0], bias + last.bias[0]
             logits = torch.bmm(pixels, weight[..., 0]).float() + bias[:, None, None]
             return logits.view(-1, MASK_SIZE, MASK_SIZE)
 
@@ -172,10 +179,10 @@ def mask_targets(grids: Tensor, objects: Tensor, regions: Tensor) -> Tensor:
     return functional.grid_sample(grids[:, None].float(), points, align_corners=False)[:, 0]
 
 
-def _mask_examples(regions: Regions, image: int) -> tuple[Tensor, ...]:
+def _mask_examples(regions: Regions, image: int, most: int) -> tuple[Tensor, ...]:
     target = regions.target
     rows = (regions.matches >= 0).nonzero()[:, 0]
-    rows = rows[target.has_mask[regions.matches[rows]]]
+    rows = rows[target.has_mask[regions.matches[rows]]][:most]  # They are in random order.
     xyxy, owners = regions.xyxy[rows], regions.matches[rows]
     goals = mask_targets(target.masks[owners], target.xyxy[owners], xyxy)
     weights = xyxy.new_full((len(rows),), 1 / max(len(rows), 1))

@@ -79,10 +79,12 @@ class ModelSpec(BaseModel):
     box_features: int = 1024
     anchor_size: int = 32
     rois: int = 512
+    mask_rois: int = 128
     train_proposals: int = 2000
     proposals: int = 1000
     score_threshold: float = 0.05
     nms_iou: float = 0.5
+    shared_rows: bool = False  # See `RegionHeads`.
     whole_pixel_masks: bool = True  # See `core.paste`.
 
     @property
@@ -97,14 +99,7 @@ class ModelSpec(BaseModel):
         return self.model_copy(update=settings)
 
 
-LIGHT_SETTINGS = {
-    "channels": 128,
-    "box_features": 512,
-    "anchor_size": 16,
-    "rois": 128,
-    "train_proposals": 1000,
-    "proposals": 500,
-}
+LIGHT_SETTINGS = {"channels": 128, "mask_rois": 32}
 
 
 def stored_spec(path: Path) -> ModelSpec | None:

@@ -130,15 +130,20 @@ def read_assignment(config: Config, folder: RunFolder | None, say: Say) -> Assig
     return assignment
 
 
-def with_optimizer_defaults(config: Config, *, pretrained: str) -> Config:
-    """`pretrained` is "detector", "backbone" or "nothing". New layers need a higher rate."""
+def with_optimizer_defaults(config: Config, *, pretrained: str, weight_spread: float) -> Config:
+    """`pretrained` is "detector", "backbone" or "nothing". New layers need a higher rate.
+
+    Adam's steps do not grow with the weights, and timm's ResNets have weights ten times the usual
+    size, so a backbone's rate follows `weight_spread`, their standard deviation.
+    """
     if config.optimizer.name == "sgd":
         defaults = {"lr": 0.02 * config.batch / 16, "backbone_lr_factor": 1.0, "weight_decay": 1e-4}
     else:
-        rate = {"detector": 1e-4, "backbone": 1e-3, "nothing": 1e-3}[pretrained]
+        rate = {"detector": 1e-4, "backbone": 6e-4, "nothing": 1e-3}[pretrained]
+        backbone_factor = round(min(max(8 * weight_spread, 0.2), 2), 1)
         defaults = {
             "lr": rate * math.sqrt(min(config.batch, 16) / 4),
-            "backbone_lr_factor": 0.2 if pretrained == "backbone" else 1.0,
+            "backbone_lr_factor": backbone_factor if pretrained == "backbone" else 1.0,
             "weight_decay": 0.05,
         }
     unset = {

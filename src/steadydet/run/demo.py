@@ -24,6 +24,7 @@ SETTINGS = {
     "max_dets": 20,
     "rcnn.channels": 64,
     "rcnn.box_features": 256,
+    "rcnn.anchor_size": 16,
     "rcnn.rois": 32,
     "rcnn.train_proposals": 200,
     "rcnn.proposals": 64,

@@ -7,7 +7,7 @@ from typing import Any
 from steadydet.core.errors import InputError, plural
 from steadydet.core.problems import Say
 from steadydet.models.backbone import timm_settings
-from steadydet.models.build import build, is_detector, spec_of, training_spec
+from steadydet.models.build import build, is_detector, spec_of, training_spec, weight_spread
 from steadydet.models.spec import WEIGHTS_FILE, ModelName
 from steadydet.models.weight_files import (
     DownloadError,
@@ -66,7 +66,8 @@ def get_ready(
     else:
         start = _starting_weights(assignment.name, config.weights or "none", say)
         pretrained = "nothing" if not start else "detector" if is_detector(start) else "backbone"
-        config = with_optimizer_defaults(config, pretrained=pretrained)
+        spread = weight_spread(start) if start and pretrained == "backbone" else 0.0
+        config = with_optimizer_defaults(config, pretrained=pretrained, weight_spread=spread)
         assignment = replace(assignment, config=config)
         settings = config.rcnn.model_dump(exclude_none=True)
         settings |= {"size": assignment.size, "max_dets": config.max_dets}
