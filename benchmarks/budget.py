@@ -32,8 +32,7 @@ def budgets(folder):
     data = both_splits(folder / "data", [(640, 640)] * 48, [30] * 48, scored=4)
     options = ["--model", "mask-rcnn-r18", "--size", 320, "--batch", 16]
     outcomes, logs = [], []
-    # The first is tight enough to split the batch further than the others do.
-    for budget in ("1150M", "1.5G", "2.5G", "6G"):
+    for budget in ("1.5G", "2.5G", "6G"):
         run = train_within(budget, data, folder / budget, *options, "--steps", 5)
         logs.append(events(folder / budget, "step"))
         pace = f"micro-batch {run.result['micro_batch']}, {logs[-1][-1]['seconds']:.1f} s a step"
@@ -56,6 +55,21 @@ def budgets(folder):
         ),
         verdict(f"the advised {advice} works: {advised.peak:.0f} MiB", advised.status == 0),
     ]
+
+
+def split(folder):
+    """Those budgets can all choose one micro-batch, so this compares two on purpose."""
+    data = both_splits(folder / "data", [(640, 640)] * 48, [30] * 48)
+    options = ["--model", "mask-rcnn-r18", "--size", 320, "--batch", 16, "--steps", 1]
+    options += ["--val-split", 0, "--precision", "fp32"]
+    losses = []
+    for size in (1, 4):
+        run = folder / str(size)
+        trained = train_within("6G", data / "train", run, *options, f"--set=micro_batch={size}")
+        assert trained.result["micro_batch"] == size
+        losses.append(events(run, "step")[0]["loss"])
+    gap = abs(losses[1] / losses[0] - 1)
+    return [verdict(f"micro-batches of 1 and 4 agree to 1e-4 in float32: {gap:.1e}", gap < 1e-4)]
 
 
 def forecast(folder):
@@ -155,4 +169,4 @@ def _saving(run):
 
 
 if __name__ == "__main__":
-    run_chosen({"budgets": budgets, "forecast": forecast, "flat": flat, "kills": kills}, __doc__)
+    run_chosen({b.__name__: b for b in (budgets, split, forecast, flat, kills)}, __doc__)

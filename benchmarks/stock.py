@@ -79,17 +79,14 @@ def build(args, slots):
 
 def train(model, dataset, args):
     parameters = [p for p in model.parameters() if p.requires_grad]
-    if args.optimizer == "sgd":
-        optimizer = torch.optim.SGD(parameters, 0.005, momentum=0.9, weight_decay=5e-4)
-    else:
-        optimizer = torch.optim.AdamW(parameters, 2e-4, weight_decay=0.05)
+    optimizer = torch.optim.SGD(parameters, 0.005, momentum=0.9, weight_decay=5e-4)
     warmup = max(args.steps // 10, 1)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer,
         lambda step: min((step + 1) / warmup, 1) * (0.1 if step >= 0.8 * args.steps else 1),
     )
     loader = torch.utils.data.DataLoader(
-        dataset, args.batch, shuffle=True, drop_last=True, num_workers=args.workers, collate_fn=list
+        dataset, args.batch, shuffle=True, drop_last=True, collate_fn=list
     )
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     model.train()
@@ -142,8 +139,6 @@ def main():
     )
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--optimizer", choices=["sgd", "adamw"], default="sgd")
-    parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--score-threshold", type=float, default=0.05)
     parser.add_argument("--no-eval", action="store_true")
     parser.add_argument("--seed", type=int, default=0)

@@ -28,7 +28,7 @@ from steadydet.run.workplace import Workplace
 
 Built = TypeVar("Built")
 _SINGLE = Pace(micro_batch=1, workers=0, prefetch=0)
-_CPU_PIXELS_WORTH_BATCHING = 450_000  # Past this a larger micro-batch is no faster on a CPU.
+_CPU_PIXELS_WORTH_BATCHING = 450_000  # A CPU is kept busy by far less than a GPU is.
 _SMALLER_SCALES = (0.85, 0.7, 0.55, 0.4, 0.25)
 _MOST_PREFETCH = 256 * MIB
 
