@@ -43,8 +43,8 @@ def steadydet(*arguments):
     return [sys.executable, "-m", "steadydet", *map(str, arguments), "--json"]
 
 
-def measure(command, kill_above=None):
-    """`kill_above` is in MiB, and acts as a container's limit would."""
+def measure(command, kill_above=None, longest=None):
+    """`kill_above` is in MiB, and acts as a container's limit would. `longest` is in seconds."""
     measured, start = Measured(), time.monotonic()
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = psutil.Popen(
@@ -56,7 +56,7 @@ def measure(command, kill_above=None):
                 tree = [process, *process.children(recursive=True)]
                 held = sum(map(_held, tree)) / MIB
                 measured.trace.append((time.time(), held, sum(p.num_fds() for p in tree)))
-                if kill_above and held > kill_above:
+                if (kill_above and held > kill_above) or (longest and before - start > longest):
                     measured.killed = True
                     for member in tree:
                         member.kill()

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import steadydet
 from steadydet.data.shapes import write_shapes
 
 SHARED_DATA = Path(
@@ -37,3 +38,15 @@ def shapes(tmp_path_factory):
     write_shapes(folder / "train", images=14, side=80, seed=0)
     write_shapes(folder / "valid", images=5, side=80, seed=1)
     return folder
+
+
+@pytest.fixture(scope="session")
+def trained(shapes, tmp_path_factory):
+    """A run that was trained and scored on the same 14 images: enough to see that it learns."""
+    import tiny
+
+    run = tmp_path_factory.mktemp("trained") / "run"
+    settings = {"val": shapes / "train", "steps": 120, "eval_every": 60, "max_dets": 100}
+    settings |= {"workers": 1, "optimizer": {"lr": 4e-3}}
+    steadydet.train(**tiny.options(shapes, run, **settings))
+    return run

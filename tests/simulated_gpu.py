@@ -83,8 +83,8 @@ class SimulatedCuda(TorchDispatchMode):
 
 
 class SimulatedDevice(CudaDevice):
-    def __init__(self, resources, say, cuda):
-        super().__init__(0, resources, say, cuda)
+    def __init__(self, resources, ranks, say, cuda):
+        super().__init__(0, resources, ranks, say, cuda)
         self.torch = torch.device("cpu")
 
     def _host_buffer(self, shape, dtype):

@@ -1,6 +1,6 @@
 """Train and evaluate detectors and instance segmenters inside a stated memory budget.
 
-The names in `__all__` are the public surface. Every module below this one is internal.
+The names in `__all__`, here and in `steadydet.metrics`, are the public surface.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError
 
 if TYPE_CHECKING:
-    from steadydet.run.api import demo, doctor, evaluate, plan, score, train
+    from steadydet.run.api import compare, demo, doctor, evaluate, plan, score, train
 
 __version__ = "0.1.0"
 __all__ = [
     "DoesNotFitError",
     "InputError",
     "SteadydetError",
+    "compare",
     "demo",
     "doctor",
     "evaluate",

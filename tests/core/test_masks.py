@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from coco_files import bitmap_of, encode, runs_of
 
-from steadydet.core.masks import Polygons, Rle, rectangle
+from steadydet.core.masks import Polygons, Rle, checked_areas, rectangle
 from steadydet.data.columns import pack_mask, unpack_mask
 
 
@@ -99,3 +99,21 @@ def test_polygon_sample_agrees_with_geometry_away_from_the_outline():
 
 def test_a_sliver_of_a_large_polygon_is_filled():
     assert rectangle((0, 0, 9e5, 9e5)).sample((5, 5, 5.001, 5.001), 8, 8).all()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_many_masks_at_once_agree_with_one_at_a_time(seed, monkeypatch):
+    monkeypatch.setattr("steadydet.core.masks._BYTES_AT_ONCE", (50, 1 << 16)[seed % 2])
+    rng, (height, width) = np.random.default_rng(seed), (5000, 4000)
+    masks, areas = [], []
+    for _ in range(rng.integers(1, 12)):
+        cuts = np.sort(rng.integers(0, 10 ** rng.integers(1, 8), rng.choice([0, 1, 2, 3, 40])))
+        runs = np.diff(cuts, prepend=0, append=height * width)
+        masks.append(Rle.from_runs(runs, height, width))
+        areas.append(runs[1::2].sum())
+        assert masks[-1].runs().tolist() == runs.tolist()
+    assert checked_areas(masks).tolist() == areas
+    row = rng.integers(len(masks))
+    for counts in (masks[row].counts + b"1" * 9, masks[row].counts + b"P", b"", b"~"):
+        with pytest.raises(ValueError, match="its counts"):
+            checked_areas([*masks[:row], masks[row]._replace(counts=counts), *masks[row + 1 :]])

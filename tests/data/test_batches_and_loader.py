@@ -118,7 +118,9 @@ def test_pixels_boxes_and_masks_stay_aligned(painted):
 def test_crowds_and_remnants_are_ignored_and_the_unseen_is_dropped():
     xywh = [[10, 10, 20, 20], [40, 0, 20, 10], [0, 0, 9, 9], [48, 0, 40, 10], [70, 0, 5, 5]]
     crowd = np.arange(6) == 2
-    objects = Objects(np.array([*xywh, [5, 5, 0, 5]], float), np.arange(6), None, crowd, [None] * 6)
+    objects = Objects(
+        np.array([*xywh, [5, 5, 0, 5]], float), np.arange(6), None, crowd, None, [None] * 6
+    )
     targets = warp_objects(objects, Warp((0, 0, 50, 50), 100, 100, flip_x=True), 4)
     assert targets.xyxy.tolist() == [[40, 20, 80, 60], [0, 0, 20, 20]]
     assert (targets.labels.tolist(), targets.has_mask.tolist()) == ([0, 1], [False, False])

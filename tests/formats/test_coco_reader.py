@@ -11,7 +11,7 @@ from steadydet import InputError
 from steadydet.core.classes import Category
 from steadydet.core.instances import Detections
 from steadydet.core.masks import Rle
-from steadydet.formats.coco_results import read_results, write_results
+from steadydet.formats.coco_results import read_results, result_lines, write_results
 
 SQUARE = [2, 3, 12, 3, 12, 23, 2, 23]
 RLE = {"size": [30, 40], "counts": [63, 20, 1117]}
@@ -252,9 +252,11 @@ def test_written_results_read_back_exactly(tmp_path):
     rle, box = Rle.from_runs(RLE["counts"], 30, 40), (0.1, 1 / 3, 2.0, 3.0)
     found = Detections(np.array([box]), np.array([1]), np.array([1 / 7]), [rle])
     with write_results(tmp_path / "new" / "d.json") as writer:
-        writer.add("none", Detections.empty(), [])
-        writer.add(2**40, found, [Category(5, "a"), Category("x", "b")])
-    assert list(read_results(tmp_path / "new" / "d.json")) == [(2**40, "x", 1 / 7, box, rle)]
+        writer.add(result_lines("none", found.select(np.arange(0)), []))
+        writer.add(result_lines(2**40, found, [Category(5, "a"), Category("x", "b")]))
+    (read,) = read_results(tmp_path / "new" / "d.json")
+    assert (read.image_ids, read.class_ids, read.masks) == ([2**40], ["x"], [rle])
+    assert (read.scores.tolist(), read.xywh.tolist()) == ([1 / 7], [list(box)])
 
 
 def test_results_that_cannot_be_written(tmp_path):

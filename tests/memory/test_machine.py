@@ -14,6 +14,7 @@ from steadydet.memory.torch_build import TorchBuild, mismatch
 from steadydet.memory.usage import held_bytes
 from steadydet.run import devices, doctor
 from steadydet.run.assignment import read_assignment
+from steadydet.run.ranks import Ranks
 
 CUDA_13 = TorchBuild(
     "2.14.1+cu130", "13.0", ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
@@ -63,8 +64,8 @@ def test_the_budget_never_promises_more_than_there_is(monkeypatch):
     )
     monkeypatch.setattr(budget, "held_bytes", lambda: GIB)
     lines = []
-    assert budget.ram_budget(None, lines.append) == (int(3.2 * GIB), "container limit")
-    assert budget.ram_budget(2 * GIB, lines.append) == (2 * GIB, "--ram")
+    assert budget.ram_budget(None, lines.append)[:2] == (int(3.2 * GIB), "container limit")
+    assert budget.ram_budget(2 * GIB, lines.append)[:2] == (2 * GIB, "--ram")
     assert not lines
     assert budget.ram_budget(9 * GIB, lines.append).bytes < 4 * GIB
     assert "more than the container limit allows" in lines[0]
@@ -141,10 +142,10 @@ def test_doctor_and_train_give_the_same_warning(old_gpu_with_a_cpu_wheel):
     (problem,), (card,) = found["problems"], found["gpus"]
     assert (card["usable"], card["users"][0]["bytes"]) == (False, 3 * GIB)
     lines = []
-    assert devices.open_device(devices.Resources(), lines.append).name == "cpu"
+    assert devices.open_device(devices.Resources(), Ranks(), lines.append).name == "cpu"
     assert lines == [f"Warning: running on the CPU. {problem}"]
     with pytest.raises(devices.InputError, match="CPU-only"):
-        devices.open_device(devices.Resources(device="cuda"), print)
+        devices.open_device(devices.Resources(device="cuda"), Ranks(), print)
 
 
 def test_a_hidden_gpu_is_explained_and_gets_the_light_model(
@@ -153,4 +154,6 @@ def test_a_hidden_gpu_is_explained_and_gets_the_light_model(
     monkeypatch.setattr(doctor, "installed_build", lambda: CUDA_12)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "CUDA_VISIBLE_DEVICES is ''" in doctor.examine()["problems"][0]
-    assert read_assignment(Config(data=shapes), None, print).config.model == "mask-rcnn-r18"
+    assert (
+        read_assignment(Config(data=shapes), None, Ranks(), print).config.model == "mask-rcnn-r18"
+    )

@@ -24,6 +24,7 @@ from steadydet.run.governor import Governor, Phase
 from steadydet.run.out_of_memory import Exhausted
 from steadydet.run.pace import Pace
 from steadydet.run.ram_guard import RamGuard
+from steadydet.run.ranks import Ranks
 from steadydet.run.training import Training
 
 RESERVED = CONTEXT + 256 * MIB  # What the allocator may not have.
@@ -106,7 +107,7 @@ def test_float16_gradients_that_overflow_are_redone_at_a_lower_scale(shapes, tmp
 )
 def test_precision_follows_the_gpu(capability, precision):
     cuda = SimulatedCuda(8 * GIB, capability=capability)
-    assert SimulatedDevice(Resources(), print, cuda).precision == precision
+    assert SimulatedDevice(Resources(), Ranks(), print, cuda).precision == precision
 
 
 def test_the_gpu_budget_leaves_out_what_other_programs_hold():
@@ -115,7 +116,7 @@ def test_the_gpu_budget_leaves_out_what_other_programs_hold():
         cuda = SimulatedCuda(8 * GIB, others=5 * GIB)
         assert (
             2.5 * GIB
-            < SimulatedDevice(Resources(vram=vram), lines.append, cuda).vram_budget
+            < SimulatedDevice(Resources(vram=vram), Ranks(), lines.append, cuda).vram_budget
             < 3.4 * GIB
         )
     assert len(lines) == 1
@@ -166,7 +167,9 @@ class Rig:
             governor_module, "tightest_limit", lambda: Limit("container limit", 9 * GIB, self.free)
         )
         watch = SimpleNamespace(take_recent_peak=lambda: self.held, peak=self.held)
-        place = SimpleNamespace(device=Device("cpu", "fp32"), ram=Budget(GIB, "--ram"), watch=watch)
+        place = SimpleNamespace(
+            device=Device("cpu", "fp32"), ram=Budget(GIB, "--ram", GIB), watch=watch, ranks=Ranks()
+        )
         self.planned = Pace(micro_batch=4, workers=2, prefetch=20 * MIB)
         parts = {"runtime": 400 * MIB, "activations": 200 * MIB, "loader": 100 * MIB}
         forecast = Forecast(self.planned, Workload((64, 64), 1, MIB, MIB, 4, 0), parts)

@@ -20,13 +20,9 @@ from steadydet.run.schedule import rate_factor
 NAMES = ["AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl"]
 
 
-@pytest.fixture(scope="module")
-def trained(shapes, tmp_path_factory):
-    """Trained and scored on the same 14 images, which is enough to see that it learns."""
-    run = tmp_path_factory.mktemp("trained") / "run"
-    settings = {"val": shapes / "train", "steps": 120, "eval_every": 60, "max_dets": 100}
-    settings |= {"workers": 1, "optimizer": {"lr": 4e-3}}
-    return run, steadydet.train(**tiny.options(shapes, run, **settings))
+@pytest.fixture(name="trained")
+def with_its_summary(trained):
+    return trained, json.loads((trained / "summary.json").read_text())
 
 
 def pycocotools_figures(labels, detections, iou_type):
@@ -50,7 +46,7 @@ def test_it_learns_boxes_and_masks(trained):
 
 def test_the_run_folder_and_summary_follow_the_contract(trained):
     run, summary = trained
-    assert json.loads((run / "summary.json").read_text()) == summary
+    assert steadydet.train(run / "config.yaml") == json.loads((run / "summary.json").read_text())
     counts = {key: summary[key] for key in ("status", "steps", "samples", "batch", "evaluations")}
     assert counts == {
         "status": "completed",

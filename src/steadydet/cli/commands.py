@@ -10,8 +10,9 @@ import typer
 import steadydet
 from steadydet.cli import options as shared
 from steadydet.cli import results
-from steadydet.cli.options import DATA, EVALUATION, MODEL, RUN, Text, option
+from steadydet.cli.options import DATA, EVALUATION, MODEL, RUN, Text, option, switch
 from steadydet.report.terminal import write
+from steadydet.run.ranks import Ranks
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.info.context_settings = {"help_option_names": ["-h", "--help"]}
@@ -81,6 +82,13 @@ def train(
     patience: Annotated[
         int | None, option("N", "Stop after N evaluations with no gain.", EVALUATION)
     ] = None,
+    metric: Annotated[
+        Text, option("NAME", "Picks the best checkpoint, like bbox.AP50. Default: AP.", EVALUATION)
+    ] = None,
+    protocol: shared.Protocol = None,
+    eval_subset: Annotated[
+        float | None, option("N|SHARE", "Estimate from a part of the images.", EVALUATION)
+    ] = None,
     max_dets: shared.MaxDets = None,
     ram: shared.Ram = None,
     vram: shared.Vram = None,
@@ -101,12 +109,20 @@ def evaluate(
         str, typer.Argument(metavar="MODEL", help="A run folder, a checkpoint or a hub name.")
     ],
     data: Annotated[
-        str, option("DATA", "A COCO JSON file, or a folder of splits.", DATA, "--data")
-    ],
+        Text, option("DATA", "Default for a run folder: its validation images.", DATA, "--data")
+    ] = None,
     images: shared.Images = None,
     remap: shared.Remap = None,
     cache_dir: shared.CacheDir = None,
     size: shared.Size = None,
+    watch: Annotated[
+        bool, switch("--watch", "Score a run's newest checkpoint until it ends.", EVALUATION)
+    ] = False,
+    subset: Annotated[
+        float | None, option("N|SHARE", "Estimate from a part of the images.", EVALUATION)
+    ] = None,
+    interval: shared.Interval = False,
+    protocol: shared.Protocol = None,
     save_detections: Annotated[
         Text, option("FILE", "Write the detections as COCO results.", EVALUATION)
     ] = None,
@@ -126,16 +142,40 @@ def evaluate(
 def score(
     data: Annotated[str, typer.Argument(metavar="DATA", help="The labels. No images are needed.")],
     detections: Annotated[str, typer.Argument(metavar="DETECTIONS", help="COCO results JSON.")],
-    iou_type: Annotated[
-        Text, option("bbox|segm", "Default: all that the detections hold.", EVALUATION)
-    ] = None,
+    iou_type: shared.IouType = None,
     max_dets: shared.MaxDets = None,
-    protocol: Annotated[Text, option("coco|voc07|voc", "Default: coco.", EVALUATION)] = None,
+    protocol: shared.Protocol = None,
+    interval: shared.Interval = False,
     cache_dir: shared.CacheDir = None,
     as_json: shared.Json = False,
 ) -> None:
     """Score a file of detections."""
     _run(steadydet.score, locals(), results.scores)
+
+
+@app.command()
+def compare(
+    a: Annotated[str, typer.Argument(metavar="A", help="A model, or a COCO results .json file.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
+    data: Annotated[str, option("DATA", "The images to score both on.", DATA, "--data")],
+    images: shared.Images = None,
+    remap: shared.Remap = None,
+    cache_dir: shared.CacheDir = None,
+    metric: Annotated[
+        Text, option("NAME", "The verdict's figure, like bbox.AP50. Default: AP.", EVALUATION)
+    ] = None,
+    iou_type: shared.IouType = None,
+    protocol: shared.Protocol = None,
+    max_dets: shared.MaxDets = None,
+    ram: shared.Ram = None,
+    vram: shared.Vram = None,
+    device: shared.Device = None,
+    precision: shared.Precision = None,
+    set: shared.Set = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Test whether one model is really better than another, on the same images."""
+    _run(steadydet.compare, locals(), results.comparison)
 
 
 @app.command()
@@ -150,4 +190,5 @@ def _run(
     describe: Callable[[dict[str, Any]], str],
 ) -> None:
     result = verb(**{k: v for k, v in arguments.items() if k not in ("as_json", "context")})
-    write(sys.stdout, (json.dumps(result) if arguments["as_json"] else describe(result)) + "\n")
+    if verb in (steadydet.score, steadydet.doctor) or Ranks.from_environment().leads:
+        write(sys.stdout, (json.dumps(result) if arguments["as_json"] else describe(result)) + "\n")

@@ -1,6 +1,7 @@
 """The entry point: run a command, and turn its failure into a message and an exit status."""
 
 import json
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +17,8 @@ from steadydet.run.stop import Interrupted
 
 
 def run(arguments: Sequence[str]) -> int:
-    as_json = "--json" in arguments
+    leads = os.environ.get("RANK", "0") == "0" or "MASTER_ADDR" not in os.environ
+    as_json = "--json" in arguments and leads  # Other ranks leave standard output to the first.
     command = typer.main.get_command(app)
     try:
         with command.make_context("steadydet", list(arguments)) as context:
@@ -35,7 +37,9 @@ def run(arguments: Sequence[str]) -> int:
         if not isinstance(interruption, Interrupted) or interruption.summary is None:
             return _fail("Interrupted.", 130, as_json, {"status": "interrupted"})
         summary = interruption.summary
-        write(sys.stdout, (json.dumps(summary) if as_json else results.training(summary)) + "\n")
+        if leads:
+            text = json.dumps(summary) if as_json else results.training(summary)
+            write(sys.stdout, text + "\n")
         return interruption.exit_status
     return 0
 

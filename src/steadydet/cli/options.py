@@ -11,6 +11,10 @@ def option(metavar: str, help_text: str, panel: str | None = None, *names: str) 
     )
 
 
+def switch(name: str, help_text: str, panel: str | None = None) -> Any:
+    return typer.Option(name, help=help_text, rich_help_panel=panel)
+
+
 DATA, MODEL, RUN, EVALUATION, RESOURCES = "Data", "Model", "Run", "Evaluation", "Resources"
 Text = str | None
 
@@ -25,6 +29,9 @@ Size = Annotated[Text, option("MIN[,MAX]", "Short side, and the limit of the lon
 MaxDets = Annotated[
     int | None, option("N", "Detections kept and scored in an image. Default: 100.", EVALUATION)
 ]
+Protocol = Annotated[Text, option("coco|voc07|voc", "Default: coco.", EVALUATION)]
+IouType = Annotated[Text, option("bbox|segm", "Default: all that the detections hold.", EVALUATION)]
+Interval = Annotated[bool, switch("--interval", "Add 95% bootstrap intervals.", EVALUATION)]
 Ram = Annotated[
     Text, option("SIZE", "RAM budget, like 4G. Default: 80% of what is free.", RESOURCES)
 ]

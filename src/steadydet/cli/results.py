@@ -10,7 +10,29 @@ plan = text.plan
 
 
 def scores(result: dict[str, Any]) -> str:
-    return f"{text.scores(result)}\n\nScored {plural(result['images'], 'image')}."
+    ending = "" if result.get("estimate") else f"Scored {plural(result['images'], 'image')}."
+    if "run_status" in result:
+        status = result["run_status"].replace("_", " ")
+        ending = f"This is step {result['step']:,}, the run's last; it ended as: {status}. {ending}"
+    return f"{text.scores(result)}\n\n{ending}".rstrip()
+
+
+def comparison(result: dict[str, Any]) -> str:
+    rows = [["", "A", "B", "B - A", "95% interval", "p"]]
+    for kind, tests in result["metrics"].items():
+        for name, test in tests.items():
+            low, high = test["interval"]
+            p_value = f"{test['p_value']:.3f}" if test["p_value"] >= 0.001 else "< 0.001"
+            sides = (text.figure(test[side]) for side in "ab")
+            gap = f"{test['difference']:+.3f}", f"{low:+.3f} to {high:+.3f}"
+            rows.append([f"{text.KINDS[kind]} {name}", *sides, *gap, p_value])
+    kind, _, name = result["metric"].partition(".")
+    basis = f"{text.KINDS[kind]} {name}, on {plural(result['images'], 'image')}"
+    verdict = f"Neither is clearly better in {basis}: other images could turn the order."
+    if result["better"]:
+        verdict = f"{result['better'].upper()} is better in {basis}."
+    legend = text.printable(f"A: {result['a']}\nB: {result['b']}")
+    return f"{legend}\n\n{text.table(rows)}\n\n{verdict}"
 
 
 def training(summary: dict[str, Any]) -> str:

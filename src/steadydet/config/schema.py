@@ -46,6 +46,24 @@ def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
+def _metric(value: str) -> str:
+    if not re.fullmatch(r"(bbox\.|segm\.)?(AP(50|75|s|m|l)?|AR(1|10|100|s|m|l))", value):
+        raise ValueError("name a figure such as AP, AP50 or AR100; bbox. or segm. may precede it")
+    return value
+
+
+def _tested_metric(value: str) -> str:
+    if not re.fullmatch(r"(bbox\.|segm\.)?AP(50|75)?", value):
+        raise ValueError("name AP, AP50 or AP75; bbox. or segm. may precede it")
+    return value
+
+
+def _amount(value: float) -> float:
+    if value > 1 and value % 1:
+        raise ValueError("give a number of images, or a share under 1")
+    return value
+
+
 def _text(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
@@ -61,6 +79,9 @@ Range = Annotated[
 ]
 Width = Annotated[int, Field(ge=16, le=4096, multiple_of=16)]
 MaxDets = Annotated[int, Field(ge=1, le=65_535)]
+Protocol = Literal["coco", "voc07", "voc"]
+MetricName = Annotated[str, AfterValidator(_metric)]
+Amount = Annotated[PositiveFloat, AfterValidator(_amount)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 
@@ -152,6 +173,9 @@ class Config(Resources):
     eval_share: Annotated[float, Field(gt=0, lt=1)] = 0.1
     eval_every: PositiveInt | Literal["epoch"] | None = None
     patience: PositiveInt | None = None
+    metric: MetricName | None = None  # Decides the best checkpoint, and patience.
+    protocol: Protocol = "coco"
+    eval_subset: Amount | None = None
     max_dets: MaxDets = 100
 
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -170,10 +194,21 @@ class Config(Resources):
 class EvalOptions(Resources):
     max_dets: MaxDets | None = None
     size: Size | None = None
-    crowds_are_objects: bool | None = None  # As the run had it.
+    subset: Amount | None = None
+    interval: bool = False
+    protocol: Protocol | None = None  # These two are the run's by default.
+    crowds_are_objects: bool | None = None
+
+
+class CompareOptions(Resources):
+    max_dets: MaxDets | None = None
+    iou_type: Literal["bbox", "segm"] | None = None
+    protocol: Protocol = "coco"
+    metric: Annotated[str, AfterValidator(_tested_metric)] | None = None
+    crowds_are_objects: bool | None = None
 
 
 class ScoreOptions(Section):
     iou_type: Literal["bbox", "segm"] | None = None
     max_dets: MaxDets = 100
-    protocol: Literal["coco", "voc07", "voc"] = "coco"
+    protocol: Protocol = "coco"

@@ -1,15 +1,21 @@
 """Object classes, with the user's own ids and names."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 Id = int | str
+MAX_CLASSES = 65_535  # The metric keeps a label in 16 bits.
 
 
 class Category(NamedTuple):
     id: Id
     name: str | None  # Unknown for a bare torchvision state dict.
+
+
+def id_order(ids: Collection[Id]) -> list[Id]:
+    """Numbers first, then strings."""
+    return sorted(ids, key=lambda key: (type(key) is str, key))
 
 
 def match_classes(ours: Sequence[Category], theirs: Sequence[Category]) -> list[int]:

@@ -20,6 +20,7 @@ class Objects:
     labels: Ints
     areas: Floats
     crowd: Flags
+    difficult: Flags  # Only Pascal VOC's AP heeds this.
     masks: list[Mask | None]
 
     def __len__(self) -> int:
@@ -35,10 +36,6 @@ class Detections:
 
     def __len__(self) -> int:
         return len(self.labels)
-
-    @classmethod
-    def empty(cls) -> Detections:
-        return cls(np.zeros((0, 4)), np.zeros(0, np.int64), np.zeros(0), [])
 
     def select(self, rows: Ints) -> Detections:
         masks = None if self.masks is None else [self.masks[row] for row in rows]

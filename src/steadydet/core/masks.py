@@ -11,6 +11,7 @@ from pycocotools import mask as mask_api
 
 Box = tuple[float, float, float, float]
 MAX_PIXELS = 2**31 - 1  # pycocotools counts pixels in 32 bits.
+_BYTES_AT_ONCE = 1 << 16
 
 
 class Rle(NamedTuple):
@@ -30,17 +31,7 @@ class Rle(NamedTuple):
 
     def runs(self) -> NDArray[np.int64]:
         """Decode the counts. Raises ValueError unless they cover the image exactly."""
-        groups = np.frombuffer(self.counts, np.uint8).astype(np.int64) - 48
-        if not len(groups) or (groups >> 6).any() or groups[-1] & 0x20:
-            raise ValueError("its counts are not a COCO run-length string")
-        last = np.flatnonzero(groups < 0x20)
-        first = np.concatenate([[0], last[:-1] + 1])
-        lengths = last - first + 1
-        if lengths.max() > 7:  # More groups would overflow, here and in pycocotools.
-            raise ValueError("its counts hold a run that is negative or too long")
-        shifts = 5 * (np.arange(len(groups)) - np.repeat(first, lengths))
-        runs = np.add.reduceat((groups & 0x1F) << shifts, first)
-        runs -= (groups[last] >> 4) << (5 * lengths)  # The last group carries the sign.
+        runs, _ = _stored_numbers([self.counts])
         runs[1::2] = runs[1::2].cumsum()  # From the fourth on, a run is stored as a difference.
         runs[2::2] = runs[2::2].cumsum()
         check_runs(runs, self.height, self.width)
@@ -100,6 +91,52 @@ class Polygons(NamedTuple):
 
 
 Mask = Polygons | Rle
+
+
+def checked_areas(masks: Sequence[Rle]) -> NDArray[np.float64]:
+    """Many masks' areas in one pass. Raises ValueError if one does not cover its image exactly."""
+    if len(masks) > 1 and sum([len(mask.counts) for mask in masks]) > _BYTES_AT_ONCE:
+        half = len(masks) // 2
+        return np.concatenate([checked_areas(masks[:half]), checked_areas(masks[half:])])
+    if not masks:
+        return np.zeros(0)
+    runs, ends = _stored_numbers([mask.counts for mask in masks])
+    firsts = np.concatenate([[0], ends[:-1]])
+    # A mask's first three runs are stored whole. Each starts a chain of every second number.
+    heads = firsts[:, None] + np.arange(3)
+    present = heads < ends[:, None]
+    sums = np.zeros(heads.shape, np.int64)
+    for parity in (0, 1):
+        chains, own = runs[parity::2], present & (heads & 1 == parity)
+        if len(starts := heads[own] >> 1):
+            chains[starts[1:]] -= np.add.reduceat(chains, starts)[:-1]
+            sums[own] = np.add.reduceat(chains.cumsum(out=chains), starts)
+    pixels = [mask.height * mask.width for mask in masks]
+    if runs.min() < 0 or runs.max() > MAX_PIXELS or sums.sum(axis=1).tolist() != pixels:
+        for mask in masks:
+            mask.runs()  # Raises, with the cause.
+    return sums[:, 1].astype(np.float64)
+
+
+def _stored_numbers(strings: Sequence[bytes]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The numbers in run-length strings, end to end, and where each string's numbers end."""
+    groups = np.frombuffer(b"".join(strings), np.uint8) - np.uint8(48)
+    ends = np.array(list(map(len, strings))).cumsum()
+    if not all(strings) or groups.max() >= 64 or groups[ends - 1].max() >= 32:
+        raise ValueError("its counts are not a COCO run-length string")
+    # A number is groups of five bits, lowest first. All but its last have the sixth bit set.
+    goes_on = groups >= 32
+    numbers = ((groups[~goes_on] ^ 16).view(np.int8) - 16).astype(np.int64)
+    lower = np.flatnonzero(goes_on)
+    owners = lower - np.arange(len(lower))
+    places = np.flatnonzero(~goes_on[lower + 1])
+    for _ in range(7):  # More groups would overflow, here and in pycocotools.
+        if not len(places):
+            return numbers, ends - lower.searchsorted(ends)
+        rows = owners[places]
+        numbers[rows] = numbers[rows] << 5 | groups[lower[places]] & 31
+        places = places[goes_on[lower[places] - 1]] - 1
+    raise ValueError("its counts hold a run that is negative or too long")
 
 
 def check_runs(runs: NDArray[np.int64], height: int, width: int) -> None:

@@ -1,13 +1,40 @@
 """A predicted soft mask, stretched over its box and thresholded straight into run lengths."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from steadydet.core.instances import Detections, Floats, Ints, to_xywh
 from steadydet.core.masks import Rle
 
 THRESHOLD = 0.5
+
+
+class SoftDetections(NamedTuple):
+    """A model's output in the original image's pixels. Each mask is a small grid over its box."""
+
+    size: tuple[int, int]
+    xyxy: NDArray[np.float32]
+    labels: Ints
+    scores: Floats
+    grids: NDArray[np.float32] | None
+    whole_pixels: bool = True
+
+    @classmethod
+    def nothing(cls, size: tuple[int, int]) -> "SoftDetections":
+        none = np.zeros((0, 4), np.float32)
+        return cls(size, none, np.zeros(0, np.int64), np.zeros(0), none)
+
+    def pasted(self, *, masks: bool = True) -> Detections:
+        (width, height), rles = self.size, None
+        if masks and self.grids is not None:
+            rles = [
+                paste(grid, box, height, width, whole_pixels=self.whole_pixels)
+                for grid, box in zip(self.grids, self.xyxy, strict=True)
+            ]
+        return Detections(to_xywh(self.xyxy.astype(np.float64)), self.labels, self.scores, rles)
 
 
 def paste(

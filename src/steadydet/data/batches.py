@@ -86,9 +86,10 @@ class TrainingBatches:
         canvas = canvas_for([(job.warp.width, job.warp.height) for job in plain], self.size)
         return BatchPlan([self._augment(job, rng) for job in plain], canvas)
 
-    def jobs(self, first_step: int, end_step: int) -> Iterator[Job]:
+    def jobs(self, first_step: int, end_step: int, part: slice = slice(None)) -> Iterator[Job]:
+        """`part` picks one rank's members of each batch."""
         for step in range(first_step, end_step):
-            yield from self.plan(step).jobs
+            yield from self.plan(step).jobs[part]
 
     def labelled_job(self, image: int) -> Job:
         return plain_job(self.split, image, self.size)._replace(

@@ -18,7 +18,7 @@ _RLE_HEAD = struct.Struct("<cII")
 
 
 class ColumnWriter:
-    """`code` is an `array` type code, which numpy reads too: "d", "q" or "B"."""
+    """`code` is an `array` type code, which numpy reads too: "d", "q", "i" or "B"."""
 
     def __init__(self, folder: Path, name: str, code: str) -> None:
         self._path = folder / f"{name}.{code}"
@@ -26,7 +26,9 @@ class ColumnWriter:
         self._buffer: array[Any] = array(code)
 
     def append(self, value: float) -> None:
-        self.extend((value,))
+        self._buffer.append(value)
+        if len(self._buffer) >= _BUFFER_ITEMS:
+            self.flush()
 
     def extend(self, values: Iterable[float]) -> None:
         if isinstance(values, bytes):
@@ -63,8 +65,9 @@ class BlobWriter:
         self._size = 0
 
     def append(self, blob: bytes) -> None:
-        self._size += len(blob)
-        self._bytes.extend(blob)
+        if blob:
+            self._size += len(blob)
+            self._bytes.extend(blob)
         self._offsets.append(self._size)
 
     def flush(self) -> None:

@@ -76,11 +76,8 @@ def open_split(source: Path, options: DataOptions, say: Say) -> Split:
 def open_for_training(
     data: Path, val: Path | None, val_share: float, options: DataOptions, say: Say
 ) -> tuple[Split, Split | None]:
-    layout = Layout(data)
-    source = layout.training_file()
-    training = open_split(source, options, say)
-    val_source = layout.find("val") if val is None else Layout(val).scoring_file()
-    if val_source is not None and (val is not None or val_source != source):
+    training = open_split(Layout(data).training_file(), options, say)
+    if val_source := validation_source(data, val):
         validation = open_split(val_source, options, say)
         _report_shared_images(training, validation, say)
         return training, validation
@@ -93,6 +90,21 @@ def open_for_training(
         "chosen by file name, so the split is the same on every run. --val DATA names your own."
     )
     return training, validation
+
+
+def validation_source(data: Path, val: Path | None) -> Path | None:
+    if val is not None:
+        return Layout(val).scoring_file()
+    layout = Layout(data)
+    found = layout.find("val")
+    return None if found == layout.training_file() else found
+
+
+def subset(split: Split, amount: float) -> Split:
+    """`amount` is a number of images, or under 1 a share. The choice is random, and stable."""
+    count = round(amount) if amount >= 1 else max(round(amount * len(split)), 1)
+    keys = [_name_key(f"{split.store.image_id(image)} of a subset") for image in split.images]
+    return replace(split, images=split.images[np.sort(np.argsort(keys)[:count])])
 
 
 def _report_shared_images(training: Split, validation: Split, say: Say) -> None:

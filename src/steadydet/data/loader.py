@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
 
 from steadydet.core.problems import Say
 from steadydet.data.sample import NO_ROOM, Job, Sample, failed_sample, load_if_room
-from steadydet.data.worker import Worker, WorkerDiedError
+from steadydet.data.worker import Result, Worker, WorkerDiedError
 
 _MAX_QUEUED = 1024  # Each queued job costs a few KiB that `Job.nbytes` leaves out.
 _TRIES = 3
@@ -50,6 +52,12 @@ class Loader:
             for _, future in queue:
                 future.cancel()
 
+    def offload(
+        self, function: Callable[[Any], Result], job: object, path: Path
+    ) -> Future[Result | None]:
+        """Have a worker do other work on an image. None means that the caller must do it."""
+        return self._threads.submit(self._offload, function, job, path)
+
     def resize(self, workers: int, prefetch_bytes: int) -> None:
         """Open streams go on without a gap. There are never more workers than at the start."""
         self.workers, self.prefetch_bytes = workers, prefetch_bytes
@@ -78,18 +86,29 @@ class Loader:
     def _load_in_worker(self, job: Job) -> Sample:
         if not self.workers:  # It was queued before they were shed.
             return load_if_room(job)
-        for attempt in range(_TRIES):
+        try:
+            sample = self._call(load_if_room, job, job.path, _TRIES)
+        except OSError:  # There is no room for another process.
+            return failed_sample(job, NO_ROOM)
+        return sample or failed_sample(job, "decoding it kills the worker")
+
+    def _offload(self, function: Callable[[Any], Result], job: object, path: Path) -> Result | None:
+        with contextlib.suppress(OSError):
+            return self._call(function, job, path, 1) if self.workers else None
+        return None
+
+    def _call(
+        self, function: Callable[[Any], Result], job: object, path: Path, tries: int
+    ) -> Result | None:
+        for attempt in range(tries):
+            # Idle workers may have been killed too, and the image must not take the blame.
+            worker = Worker() if attempt else self._free_worker()
             try:
-                # Idle workers may have been killed too, and the image must not take the blame.
-                worker = Worker() if attempt else self._free_worker()
-            except OSError:  # There is no room for another process.
-                return failed_sample(job, NO_ROOM)
-            try:
-                sample = worker.load(job)
+                result = worker.call(function, job)
             except WorkerDiedError as error:
-                self._deaths.append(f"A loader worker died ({error}) at {job.path}; replaced it.")
+                self._deaths.append(f"A loader worker died ({error}) at {path}; replaced it.")
             else:
                 self._idle.append(worker)
                 self._end_idle_workers(keep=self.workers)
-                return sample
-        return failed_sample(job, "decoding it kills the worker")
+                return result
+        return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from steadydet.core.masks import Mask
 from steadydet.data.box_check import MIN_VISIBLE_SHARE
 from steadydet.data.colour import Colour
 from steadydet.data.images import UnreadableImageError, decode
-from steadydet.data.store import Store
+from steadydet.data.store import shared_store
 from steadydet.data.warp import Warp
 
 MASK_GRID = 56  # Twice the mask head's 28, so that a loose proposal still gets a sharp target.
@@ -80,7 +79,7 @@ def load_sample(job: Job) -> Sample:
         return failed_sample(job, str(error))
     targets = None
     if job.store is not None:
-        objects = _store(job.store).objects(job.image, masks=job.masks)
+        objects = shared_store(job.store).objects(job.image, masks=job.masks)
         targets = warp_objects(objects, job.warp, MASK_GRID if job.masks else 0)
     return Sample(job, np.asarray(image), targets)
 
@@ -127,8 +126,3 @@ def _has_size(xyxy: Floats, warp: Warp) -> NDArray[np.bool_]:
 
 def _area(xyxy: Floats) -> Floats:
     return (xyxy[:, 2:] - xyxy[:, :2]).prod(axis=1)
-
-
-@lru_cache(maxsize=2)
-def _store(folder: Path) -> Store:
-    return Store(folder)

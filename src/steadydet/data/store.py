@@ -1,6 +1,7 @@
 """The column store: a data set's labels, memory-mapped, with no Python object per annotation."""
 
 import json
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from steadydet.core.problems import Problems
 from steadydet.data.columns import Blobs, read_column, unpack_mask
 
 STORE_VERSION = 1
+CROWD, DIFFICULT = 1, 2  # An object's flags.
 
 
 class Store:
@@ -38,7 +40,7 @@ class Store:
         self._xywh = read_column(folder, "xywh", "d").reshape(-1, 4)
         self._areas = read_column(folder, "areas", "d")
         self._labels = read_column(folder, "labels", "q")
-        self._crowd = read_column(folder, "crowd", "B")
+        self._flags = read_column(folder, "flags", "B")
         self._masks = Blobs(folder, "masks")
 
     def __len__(self) -> int:
@@ -64,10 +66,18 @@ class Store:
 
     def objects(self, image: int, *, masks: bool) -> Objects:
         rows = self._rows[self._offsets[image] : self._offsets[image + 1]]
+        flags = self._flags[rows]
         return Objects(
             xywh=self._xywh[rows],
             labels=self._labels[rows],
             areas=self._areas[rows],
-            crowd=self._crowd[rows].astype(bool),
+            crowd=flags & CROWD != 0,
+            difficult=flags & DIFFICULT != 0,
             masks=[unpack_mask(self._masks[row]) for row in rows] if masks else [None] * len(rows),
         )
+
+
+@lru_cache(maxsize=2)
+def shared_store(folder: Path) -> Store:
+    """For a worker, whose tasks name their store by its folder."""
+    return Store(folder)

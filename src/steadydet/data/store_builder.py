@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from steadydet.core.classes import Id
+from steadydet.core.classes import MAX_CLASSES, Id, id_order
 from steadydet.core.errors import InputError, brief
 from steadydet.core.files import sync, write_json
 from steadydet.core.instances import Flags, Ints
@@ -16,11 +16,10 @@ from steadydet.core.masks import Rle
 from steadydet.core.problems import Problems
 from steadydet.data.box_check import edge_problems
 from steadydet.data.columns import BlobWriter, ColumnWriter, pack_mask, read_column, write_column
-from steadydet.data.store import STORE_VERSION
+from steadydet.data.store import CROWD, DIFFICULT, STORE_VERSION
 from steadydet.formats.coco import object_place
 from steadydet.formats.records import ClassRecord, ImageRecord, ObjectRecord, Record, id_key
 
-MAX_CLASSES = 65_535  # The metric keeps a label in 16 bits.
 _CHUNK_OBJECTS = 1 << 18
 
 
@@ -66,7 +65,7 @@ class _Links:
 
     def id_ranks(self, *, as_text: bool = False) -> Ints:
         """Each row's place among the sorted ids: numbers first, then strings."""
-        keys = sorted(self._slots, key=str if as_text else lambda key: (type(key) is str, key))
+        keys = sorted(self._slots, key=str) if as_text else id_order(self._slots)
         return np.argsort(np.fromiter((self._rows[self._slots[key]] for key in keys), np.int64))
 
 
@@ -79,7 +78,7 @@ class StoreBuilder:
         self._sizes = ColumnWriter(folder, "image_sizes", "q")
         self._xywh = ColumnWriter(folder, "xywh", "d")
         self._areas = ColumnWriter(folder, "areas", "d")
-        self._crowd = ColumnWriter(folder, "crowd", "B")
+        self._flags = ColumnWriter(folder, "flags", "B")
         self._masks = BlobWriter(folder, "masks")
         # Per object: position, image slot, class slot, and an RLE's width and height.
         self._scratch = ColumnWriter(folder, "scratch", "q")
@@ -138,7 +137,7 @@ class StoreBuilder:
         self._scratch.extend((position, image, label, *rle_size))
         self._xywh.extend(record.xywh)
         self._areas.append(record.area)
-        self._crowd.append(record.crowd)
+        self._flags.append(CROWD * record.crowd + DIFFICULT * record.difficult)
         self._masks.append(pack_mask(mask))
         self._mask_count += mask is not None
         self._crowd_count += record.crowd

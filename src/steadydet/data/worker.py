@@ -1,4 +1,4 @@
-"""A loader worker: a plain subprocess that reads jobs and writes samples on its pipes.
+"""A loader worker: a plain subprocess that reads calls and writes their results on its pipes.
 
 It imports no torch and needs neither fork nor shared memory. multiprocessing is avoided because
 its spawn method would run an unguarded user script again.
@@ -12,8 +12,10 @@ import pickle
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from steadydet.data.sample import Job, Sample, load_if_room
+Result = TypeVar("Result")
 
 # The parent's import path replaces the child's, so that both run the same code.
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from steadydet.data.worker import serve; serve()"
@@ -37,13 +39,13 @@ class Worker:
             start_new_session=sys.platform != "win32",
         )
         assert self._process.stdin and self._process.stdout
-        self._jobs, self._samples = self._process.stdin, self._process.stdout
+        self._calls, self._results = self._process.stdin, self._process.stdout
 
-    def load(self, job: Job) -> Sample:
+    def call(self, function: Callable[[Any], Result], job: object) -> Result:
         try:
-            pickle.dump(job, self._jobs, pickle.HIGHEST_PROTOCOL)
-            self._jobs.flush()
-            return pickle.load(self._samples)
+            pickle.dump((function, job), self._calls, pickle.HIGHEST_PROTOCOL)
+            self._calls.flush()
+            return pickle.load(self._results)
         except (OSError, EOFError, pickle.UnpicklingError):
             self.close()
             raise WorkerDiedError(f"exit status {self._process.returncode}") from None
@@ -51,7 +53,7 @@ class Worker:
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
-        for pipe in (self._jobs, self._samples):
+        for pipe in (self._calls, self._results):
             with contextlib.suppress(OSError):
                 pipe.close()
 
@@ -59,10 +61,10 @@ class Worker:
 def serve() -> None:
     """Runs until the parent closes the pipe, which its death also does."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    samples = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    results = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A stray print must not enter the pipe.
-    with contextlib.suppress(EOFError, BrokenPipeError), samples:
+    with contextlib.suppress(EOFError, BrokenPipeError), results:
         while True:
-            job = pickle.load(sys.stdin.buffer)
-            pickle.dump(load_if_room(job), samples, pickle.HIGHEST_PROTOCOL)
-            samples.flush()
+            function, job = pickle.load(sys.stdin.buffer)
+            pickle.dump(function(job), results, pickle.HIGHEST_PROTOCOL)
+            results.flush()

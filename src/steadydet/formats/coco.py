@@ -5,13 +5,15 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+import msgspec
 
 from steadydet.core.errors import InputError, brief
-from steadydet.core.masks import MAX_PIXELS
-from steadydet.core.problems import Problems
+from steadydet.core.masks import MAX_PIXELS, Mask, Polygons, Rle, checked_areas
+from steadydet.core.problems import Problems, Say
 from steadydet.formats import coco_fields as fields
-from steadydet.formats.json_stream import open_json
+from steadydet.formats.json_stream import JsonStream, Single, open_json
 from steadydet.formats.records import ClassRecord, ImageRecord, ObjectRecord, Record
 
 _SNIFF_BYTES = 1 << 18
@@ -53,15 +55,7 @@ def read_coco(path: Path, problems: Problems) -> Iterator[Record]:
             if key in seen or stream.peek() != "[":
                 raise InputError(f'{path}: "{key}" must appear once, and be a list.')
             seen.add(key)
-            for position, entry in enumerate(stream.items()):
-                try:
-                    record = _record(key, entry, position, problems)
-                except ValueError as error:
-                    raise InputError(
-                        f"{path}, {key}[{position}]: {error}. Correct or remove that entry."
-                    ) from None
-                if record is not None:
-                    yield record
+            yield from _read_list(stream, path, key, problems)
         stream.finish()
     for key in ("images", "categories"):
         if key not in seen:
@@ -75,11 +69,34 @@ def object_place(position: int) -> str:
     return f"annotations[{position}]"
 
 
-def _record(key: str, entry: Any, position: int, problems: Problems) -> Record | None:
-    fields.require_object(entry)
+def _read_list(stream: JsonStream, path: Path, key: str, problems: Problems) -> Iterator[Record]:
+    position = 0
+
+    def note(kind: str) -> None:
+        problems.add(kind, object_place(position))
+
+    parts: Iterator[Single | list[ObjectRecord]] = map(Single, stream.items())
     if key == "annotations":
-        return _object(entry, position, problems)
-    return _image(entry) if key == "images" else _class(entry)
+        parts = stream.batches(lambda text: _plain_objects(text, position))
+    for part in parts:
+        if not isinstance(part, Single):
+            yield from part
+            position += len(part)
+            continue
+        try:
+            fields.require_object(entry := part.value)
+            record: Record | None
+            if key == "annotations":
+                record = read_object(entry, position, note)
+            else:
+                record = _image(entry) if key == "images" else _class(entry)
+        except ValueError as error:
+            raise InputError(
+                f"{path}, {key}[{position}]: {error}. Correct or remove that entry."
+            ) from None
+        if record is not None:
+            yield record
+        position += 1
 
 
 def _class(entry: dict[str, Any]) -> ClassRecord:
@@ -103,33 +120,68 @@ def _image(entry: dict[str, Any]) -> ImageRecord:
     return ImageRecord(image_id, name, round(width), round(height))
 
 
-def _object(entry: dict[str, Any], position: int, problems: Problems) -> ObjectRecord | None:
+def read_object(entry: dict[str, Any], position: int, note: Say) -> ObjectRecord | None:
     image_id = fields.identifier(entry, "image_id")
     class_id = fields.identifier(entry, "category_id")
     crowd = _FLAGS.get(str(entry.get("iscrowd")).lower())
     if crowd is None:
         raise ValueError(f'"iscrowd" must be 0 or 1, not {brief(entry["iscrowd"])}')
+    difficult = _difficult(entry.get("difficult"), entry.get("attributes"))
+    if difficult is None:
+        note('objects whose "difficult" is not 0 or 1 count as not difficult')
     mask, broken_polygons = fields.mask(entry)
     if broken_polygons:
-        problems.add(
-            "polygons with under 3 points or impossible coordinates are left out",
-            object_place(position),
-        )
+        note("polygons with under 3 points or impossible coordinates are left out")
     xywh = fields.box(entry)
     if xywh is None:
         if mask is None:
-            problems.add(
-                "objects with no usable box or mask are left out of training and scoring",
-                object_place(position),
-            )
+            note("objects with no usable box or mask are left out of training and scoring")
             return None
-        problems.add("objects with no usable box take their mask's", object_place(position))
+        note("objects with no usable box take their mask's")
         xywh = mask.xywh()
     area = fields.number(entry, "area")
     if not 0 <= area < math.inf:
-        problems.add(
-            "objects with no usable area take their mask's, or else their box's",
-            object_place(position),
-        )
+        note("objects with no usable area take their mask's, or else their box's")
         area = abs(xywh[2] * xywh[3]) if mask is None else mask.area()
-    return ObjectRecord(position, image_id, class_id, xywh, area, crowd, mask)
+    return ObjectRecord(position, image_id, class_id, xywh, area, crowd, mask, bool(difficult))
+
+
+def _difficult(flag: Any, attributes: Any) -> bool | None:
+    if flag is None and isinstance(attributes, dict):  # Where CVAT puts it.
+        flag = attributes.get("difficult")
+    return flag is not None and _FLAGS.get(str(flag).lower())
+
+
+class _PlainObject(msgspec.Struct, gc=False):
+    """An annotation that `read_object` would take without a word."""
+
+    image_id: int | str
+    category_id: int | str
+    bbox: fields.PlainBox
+    area: Annotated[float, msgspec.Meta(ge=0)]
+    iscrowd: Literal[0, 1] = 0
+    segmentation: list[list[float]] | dict[str, Any] | None = None
+    difficult: Any = None
+    attributes: Any = None
+
+
+_PLAIN_OBJECTS = msgspec.json.Decoder(list[_PlainObject])
+
+
+def _plain_objects(text: str, first_position: int) -> list[ObjectRecord]:
+    records = []
+    for position, entry in enumerate(_PLAIN_OBJECTS.decode(text), first_position):
+        outline, difficult = entry.segmentation, _difficult(entry.difficult, entry.attributes)
+        mask: Mask | None = None
+        if difficult is None:
+            raise ValueError("an odd flag")
+        if outline and isinstance(outline, dict):
+            mask = fields.parse_rle(outline)
+        elif outline and isinstance(outline, list):
+            if not all(map(fields.encloses_something, outline)):
+                raise ValueError("a broken polygon")
+            mask = Polygons(outline)
+        ids, crowd = (entry.image_id, entry.category_id), entry.iscrowd == 1
+        records.append(ObjectRecord(position, *ids, entry.bbox, entry.area, crowd, mask, difficult))
+    checked_areas([record.mask for record in records if isinstance(record.mask, Rle)])
+    return records

@@ -1,8 +1,11 @@
 """The fields that COCO data sets and COCO results share. A bad one raises ValueError."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from steadydet.core.classes import Id
@@ -10,6 +13,9 @@ from steadydet.core.errors import brief
 from steadydet.core.masks import MAX_PIXELS, Box, Mask, Polygons, Rle, check_runs
 
 MAX_COORDINATE = 1e6  # Filling a polygon takes memory in proportion to its outline.
+_Side = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]
+PlainBox = tuple[_Side, _Side, _Side, _Side]
+_BROKEN = "the RLE mask is broken: "
 
 
 def require_object(entry: Any) -> None:
@@ -64,7 +70,10 @@ def mask(entry: dict[str, Any]) -> tuple[Mask | None, int]:
     if value in (None, [], {}, ""):
         return None, 0
     if isinstance(value, dict):
-        return _rle(value), 0
+        rle = parse_rle(value)
+        with _naming_the_mask():
+            rle.runs()
+        return rle, 0
     try:
         if not isinstance(value, list):
             raise TypeError
@@ -74,7 +83,7 @@ def mask(entry: dict[str, Any]) -> tuple[Mask | None, int]:
         raise ValueError(
             f'"segmentation" must be polygons [[x, y, x, y, ...]] or an RLE, not {brief(value)}'
         ) from None
-    usable = [ring for ring in rings if _encloses_something(ring)]
+    usable = [ring for ring in rings if encloses_something(ring)]
     return Polygons(usable) if usable else None, len(rings) - len(usable)
 
 
@@ -92,29 +101,37 @@ def _whole_numbers(values: Any) -> list[int]:
     return list(map(int, numbers))
 
 
-def _encloses_something(ring: list[float]) -> bool:
+def encloses_something(ring: list[float]) -> bool:
     if len(ring) < 6 or len(ring) % 2 or not math.isfinite(sum(ring)):
         return False
     return min(ring) >= -MAX_COORDINATE and max(ring) <= MAX_COORDINATE
 
 
-def _rle(value: dict[str, Any]) -> Rle:
+def parse_rle(value: dict[str, Any]) -> Rle:
+    """Counts in a string are left for the caller to check, since many at once cost far less."""
     try:
-        height, width = _whole_numbers(value["size"])
+        height, width = size = value["size"]
+        if type(height) is not int or type(width) is not int:
+            height, width = _whole_numbers(list(size) if isinstance(size, tuple) else size)
         counts = value["counts"]
-        runs = None if isinstance(counts, str) else np.array(_whole_numbers(counts), np.int64)
+        counts = counts.encode(errors="surrogatepass") if isinstance(counts, str) else counts
+        runs = None if isinstance(counts, bytes) else np.array(_whole_numbers(counts), np.int64)
     except (KeyError, TypeError, ValueError, OverflowError):
         raise ValueError(
             'an RLE needs "size": [height, width] and "counts": a string or whole numbers'
         ) from None
-    try:
-        if min(height, width) < 1 or height * width > MAX_PIXELS:
-            raise ValueError(f"its size, {height} x {width}, is outside the limits")
-        if runs is None:
-            rle = Rle(height, width, counts.encode(errors="surrogatepass"))
-            rle.runs()
-            return rle
+    if min(height, width) < 1 or height * width > MAX_PIXELS:
+        raise ValueError(f"{_BROKEN}its size, {height} x {width}, is outside the limits")
+    if runs is None:
+        return Rle(height, width, counts)
+    with _naming_the_mask():
         check_runs(runs, height, width)
-        return Rle.from_runs(runs, height, width)
+    return Rle.from_runs(runs, height, width)
+
+
+@contextmanager
+def _naming_the_mask() -> Iterator[None]:
+    try:
+        yield
     except ValueError as error:
-        raise ValueError(f"the RLE mask is broken: {error}") from None
+        raise ValueError(f"{_BROKEN}{error}") from None

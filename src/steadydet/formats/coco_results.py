@@ -4,45 +4,86 @@ import json
 import math
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
+
+import msgspec
+import numpy as np
 
 from steadydet.core.classes import Category, Id
 from steadydet.core.errors import InputError, brief
 from steadydet.core.files import make_folder, whole_file
-from steadydet.core.instances import Detections
-from steadydet.core.masks import Box, Mask
+from steadydet.core.instances import Detections, Floats
+from steadydet.core.masks import Mask, Rle, checked_areas
 from steadydet.formats import coco_fields as fields
-from steadydet.formats.json_stream import open_json
+from steadydet.formats.json_stream import Single, open_json
+
+_NO_BOX = (math.nan,) * 4
+_SINGLES_AT_ONCE = 256
 
 
-class ResultRecord(NamedTuple):
-    image_id: Id
-    class_id: Id
+class Results(NamedTuple):
+    """A stretch of a results file."""
+
+    image_ids: list[Id]
+    class_ids: list[Id]
+    scores: Floats
+    xywh: Floats  # NaN where a detection has no box.
+    masks: list[Mask | None]
+    mask_areas: Floats  # NaN but for run lengths.
+
+
+class _Result(msgspec.Struct, gc=False):
+    image_id: int | str
+    category_id: int | str
     score: float
-    xywh: Box | None
-    mask: Mask | None
+    bbox: fields.PlainBox = _NO_BOX
+    segmentation: Any = None
 
 
-def read_results(path: Path) -> Generator[ResultRecord, None, None]:
+_PLAIN_RESULTS = msgspec.json.Decoder(list[_Result])
+
+
+def read_results(path: Path) -> Generator[Results, None, None]:
     with open_json(path) as stream:
         if stream.peek() == "{":
             raise InputError(
                 f"{path} holds an object, as a data set does. Detections are a list of "
                 '{"image_id", "category_id", "score", "bbox" or "segmentation"}.'
             )
-        for position, entry in enumerate(stream.items()):
-            try:
-                record = _result(entry)
-            except ValueError as error:
-                raise InputError(
-                    f"{path}, detection [{position}]: {error}. Correct or remove that entry."
-                ) from None
-            yield record
+        position = 0
+        singles: list[_Result] = []
+        for part in stream.batches(_plain_results):
+            if isinstance(part, Single):
+                try:
+                    singles.append(_result(part.value))
+                except ValueError as error:
+                    raise InputError(
+                        f"{path}, detection [{position}]: {error}. Correct or remove that entry."
+                    ) from None
+            if singles and (len(singles) == _SINGLES_AT_ONCE or not isinstance(part, Single)):
+                yield _columns(singles)
+                singles = []
+            if not isinstance(part, Single):
+                yield part
+            position += 1 if isinstance(part, Single) else len(part.scores)
         stream.finish()
+        if singles:
+            yield _columns(singles)
 
 
-def _result(entry: Any) -> ResultRecord:
+def _plain_results(text: str) -> Results:
+    entries = _PLAIN_RESULTS.decode(text)
+    for entry in entries:
+        if entry.segmentation is not None:
+            entry.segmentation = fields.parse_rle(entry.segmentation)
+        elif entry.bbox is _NO_BOX:
+            raise ValueError("no shape")
+    return _columns(entries)
+
+
+def _result(entry: Any) -> _Result:
     fields.require_object(entry)
     score = fields.number(entry, "score")
     if not math.isfinite(score):
@@ -55,25 +96,48 @@ def _result(entry: Any) -> ResultRecord:
     if xywh is None and mask is None:
         raise ValueError('it has neither a "bbox" nor a "segmentation"')
     image_id = fields.identifier(entry, "image_id")
-    return ResultRecord(image_id, fields.identifier(entry, "category_id"), score, xywh, mask)
+    return _Result(image_id, fields.identifier(entry, "category_id"), score, xywh or _NO_BOX, mask)
+
+
+def _columns(entries: list[_Result]) -> Results:
+    masks, areas = [entry.segmentation for entry in entries], np.full(len(entries), np.nan)
+    if any(masks):
+        coded = [row for row, mask in enumerate(masks) if isinstance(mask, Rle)]
+        areas[coded] = checked_areas([masks[row] for row in coded])
+    sides = chain.from_iterable([entry.bbox for entry in entries])
+    return Results(
+        [entry.image_id for entry in entries],
+        [entry.category_id for entry in entries],
+        np.fromiter([entry.score for entry in entries], np.float64, len(entries)),
+        np.fromiter(sides, np.float64, 4 * len(entries)).reshape(-1, 4),
+        masks,
+        areas,
+    )
+
+
+def result_lines(image_id: Id, found: Detections, classes: Sequence[Category]) -> str:
+    lines = []
+    for row in range(len(found)):
+        entry: dict[str, Any] = {
+            "image_id": image_id,
+            "category_id": classes[found.labels[row]].id,
+            "bbox": found.xywh[row].tolist(),
+            "score": float(found.scores[row]),
+        }
+        if found.masks is not None:
+            rle = found.masks[row]
+            entry["segmentation"] = rle.coco() | {"counts": rle.counts.decode()}
+        lines.append(json.dumps(entry))
+    return ",\n".join(lines)
 
 
 class ResultWriter:
     def __init__(self, file: TextIO) -> None:
         self._file, self._separator = file, "\n"
 
-    def add(self, image_id: Id, found: Detections, classes: Sequence[Category]) -> None:
-        for row in range(len(found)):
-            entry: dict[str, Any] = {
-                "image_id": image_id,
-                "category_id": classes[found.labels[row]].id,
-                "bbox": found.xywh[row].tolist(),
-                "score": float(found.scores[row]),
-            }
-            if found.masks is not None:
-                rle = found.masks[row]
-                entry["segmentation"] = rle.coco() | {"counts": rle.counts.decode()}
-            self._file.write(self._separator + json.dumps(entry))
+    def add(self, lines: str) -> None:
+        if lines:
+            self._file.write(self._separator + lines)
             self._separator = ",\n"
 
 
@@ -81,7 +145,7 @@ class ResultWriter:
 def write_results(path: Path) -> Iterator[ResultWriter]:
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give --save-detections a file name.")
-    if path.is_file() and not _holds_results(path):
+    if path.is_file() and not holds_results(path):
         raise InputError(
             f"--save-detections {path} would overwrite a file that holds something else. "
             "Choose another name."
@@ -99,7 +163,7 @@ def write_results(path: Path) -> Iterator[ResultWriter]:
         file.write("\n]\n")
 
 
-def _holds_results(path: Path) -> bool:
+def holds_results(path: Path) -> bool:
     try:
         with closing(read_results(path)) as results:
             next(results, None)

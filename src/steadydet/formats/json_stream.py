@@ -1,7 +1,7 @@
-"""Walk a large JSON file, holding one element at a time.
+"""Walk a large JSON file, holding a short stretch of it at a time.
 
-The standard library's C scanner parses each element. Unlike the streaming libraries it accepts
-NaN and integers of any size, which real files hold, and it tells where an error is.
+The standard library's C scanner can parse each element. Unlike the faster libraries it accepts
+NaN, which real files hold, and it tells where an error is.
 """
 
 from __future__ import annotations
@@ -9,20 +9,26 @@ from __future__ import annotations
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from steadydet.core.errors import InputError
 from steadydet.core.sizes import MIB
 
-CHUNK_BYTES = MIB
+CHUNK_BYTES = MIB // 4  # What is parsed from it then stays in the cache.
 MAX_ELEMENT_CHARACTERS = 16 * MIB
 _LOOKAHEAD = 32  # A number or a keyword this near the buffer's end may be cut short.
 _TOKEN = re.compile(r"[^ \t\r\n]")
 _CUT_TOKEN = re.compile(r"[-+.\w\\]{0,12}\s*")
+_BETWEEN_OBJECTS = re.compile(r"\}\s*,\s*\{")
 _DECODER = json.JSONDecoder()
+Batch = TypeVar("Batch")
+
+
+class Single(NamedTuple):
+    value: Any
 
 
 class JsonStream:
@@ -56,6 +62,28 @@ class JsonStream:
     def items(self) -> Iterator[Any]:
         for _ in self._members("[", "]"):
             yield self.value()
+
+    def batches(self, quick: Callable[[str], Batch]) -> Iterator[Batch | Single]:
+        """A list of objects, many at a time where `quick` takes them, and else one by one.
+
+        `quick` gets a stretch of the list as a JSON list, and raises ValueError at anything
+        unusual. That the stretch parses shows that it ends between two elements.
+        """
+        refused = None
+        for _ in self._members("[", "]"):
+            self.peek()
+            if self._text is not refused:
+                try:
+                    if not (end := self._last_boundary()):
+                        raise ValueError("no whole element is left in the buffer")
+                    batch = quick(f"[{self._text[self._at : end]}]")
+                except (ValueError, RecursionError):
+                    refused = self._text
+                else:
+                    self._at = end
+                    yield batch
+                    continue
+            yield Single(self.value())
 
     def skip(self) -> None:
         """Pass over a value, which may be a list or a table of any length."""
@@ -91,6 +119,13 @@ class JsonStream:
     def finish(self) -> None:
         if self.peek():
             raise self._broken("More text after the end of the JSON value", self._at)
+
+    def _last_boundary(self) -> int:
+        end = len(self._text)
+        while (end := self._text.rfind("}", self._at, end)) >= 0:
+            if _BETWEEN_OBJECTS.match(self._text, end):
+                return end + 1
+        return 0
 
     def _members(self, opening: str, closing: str) -> Iterator[None]:
         self._take(opening)

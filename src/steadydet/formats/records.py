@@ -27,6 +27,7 @@ class ObjectRecord(NamedTuple):
     area: float
     crowd: bool
     mask: Mask | None
+    difficult: bool = False
 
 
 Record = ClassRecord | ImageRecord | ObjectRecord

@@ -1,64 +1,55 @@
 """Score detections against a store, image by image, for boxes and masks together."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from steadydet.core.instances import Detections, Floats, Ints, Objects
-from steadydet.core.masks import rectangle
+from steadydet.core.masks import checked_areas, rectangle
 from steadydet.core.problems import Say
 from steadydet.data.store import Store
-from steadydet.metrics.coco import CocoMetric
-from steadydet.metrics.overlap import Found, Truth
-from steadydet.metrics.voc import VocMetric
+from steadydet.metrics import summary
+from steadydet.metrics.tally import Found, Tally, Truth
 
 
 class Scorer:
     def __init__(
-        self, store: Store, iou_types: Sequence[str], max_dets: int, protocol: str = "coco"
+        self, store: Store, iou_types: Sequence[str], max_dets: int, protocol: str
     ) -> None:
-        self._store, self._max_dets, self._images = store, max_dets, 0
-        classes = len(store.classes)
-        self._metrics = {
-            iou_type: CocoMetric(classes, max_dets)
-            if protocol == "coco"
-            else VocMetric(classes, eleven_points=protocol == "voc07")
-            for iou_type in iou_types
-        }
+        self._store = store
+        self.tallies = {kind: Tally(protocol, max_dets) for kind in iou_types}
 
     def update(
-        self, image: int, size: tuple[int, int], found: Detections, areas: Floats | None = None
+        self,
+        image: int,
+        size: tuple[int, int],
+        found: Detections,
+        box_areas: Floats | None = None,
+        mask_areas: Floats | None = None,
     ) -> None:
-        """`found` has the store's labels. Box AP sizes a detection by `areas`, or by its box."""
-        self._images += 1
-        rank = int(self._store.id_ranks[image])
-        objects = self._store.objects(image, masks="segm" in self._metrics)
-        if metric := self._metrics.get("bbox"):
-            truth = Truth(objects.xywh, objects.labels, objects.areas, objects.crowd)
-            areas = found.xywh[:, 2] * found.xywh[:, 3] if areas is None else areas
-            metric.update(rank, truth, Found(found.xywh, found.labels, areas, found.scores))
-        if metric := self._metrics.get("segm"):
-            assert found.masks is not None
-            areas = np.array([mask.area() for mask in found.masks], np.float64)
-            masked = Found(found.masks, found.labels, areas, found.scores)
-            metric.update(rank, _mask_truth(objects, size), masked)
+        """`found` has the store's labels. Areas size the detections, if they are known already."""
+        objects = self._store.objects(image, masks="segm" in self.tallies)
+        for kind, tally in self.tallies.items():
+            if kind == "bbox":
+                areas = found.xywh[:, 2] * found.xywh[:, 3] if box_areas is None else box_areas
+                ours = Found(found.xywh, found.labels, areas, found.scores)
+            else:
+                assert found.masks is not None
+                areas = checked_areas(found.masks) if mask_areas is None else mask_areas
+                ours = Found(found.masks, found.labels, areas, found.scores)
+            tally.add(int(self._store.id_ranks[image]), truth_of(objects, kind, size), ours)
 
-    def result(self) -> dict[str, Any]:
+    def merge(self, tallies: summary.Tallies) -> None:
+        for kind, tally in self.tallies.items():
+            tally.merge(tallies[kind])
+
+    def result(self, *, interval: bool = False, total_images: int | None = None) -> dict[str, Any]:
         """The JSON object of `score` and `eval`."""
-        summaries = {iou_type: metric.compute() for iou_type, metric in self._metrics.items()}
-        objects = next(iter(summaries.values())).objects
-        per_class = [
-            {"id": category.id, "name": category.name, "objects": objects[label]}
-            | {iou_type: summary.per_class[label] for iou_type, summary in summaries.items()}
-            for label, category in enumerate(self._store.classes)
-        ]
-        return {
-            "images": self._images,
-            "max_dets": self._max_dets,
-            "metrics": {iou_type: summary.overall for iou_type, summary in summaries.items()},
-            "per_class": per_class,
-        }
+        classes = {label: c._asdict() for label, c in enumerate(self._store.classes)}
+        return summary.result(self.tallies, classes, interval=interval, total_images=total_images)
 
 
 def report_cap(objects_per_image: Ints, max_dets: int, say: Say) -> None:
@@ -78,7 +69,10 @@ def report_maskless(store: Store, origin: object, say: Say) -> None:
         )
 
 
-def _mask_truth(objects: Objects, size: tuple[int, int]) -> Truth:
+def truth_of(objects: Objects, iou_type: str, size: tuple[int, int]) -> Truth:
+    truth = Truth(objects.xywh, objects.labels, objects.areas, objects.crowd, objects.difficult)
+    if iou_type == "bbox":
+        return truth
     width, height = size
     boxes = objects.xywh.clip(-max(size), 2 * max(size))
     masks = [
@@ -86,4 +80,4 @@ def _mask_truth(objects: Objects, size: tuple[int, int]) -> Truth:
         for mask, box in zip(objects.masks, boxes.tolist(), strict=True)
     ]
     maskless = np.array([mask is None for mask in objects.masks], bool)
-    return Truth(masks, objects.labels, objects.areas, objects.crowd | maskless)
+    return truth._replace(shapes=masks, crowd=objects.crowd | maskless)

@@ -6,6 +6,7 @@ import contextlib
 import io
 import json
 import time
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,11 @@ class Events:
             self._append(event)
         else:
             self._early.append(event)
+
+    def take_unlogged(self, kinds: Container[str]) -> list[dict[str, Any]]:
+        """For a process with no log. Events of other kinds are let go."""
+        events, self._early = self._early, []
+        return [event for event in events if event["kind"] in kinds]
 
     def log_to(self, path: Path) -> None:
         self._file = io.FileIO(path, "a+")

@@ -39,11 +39,10 @@ class Terminal:
         elif kind == "step":
             self.progress(_step_line(event), force=event["step"] == event["steps"])
         elif kind == "evaluation":
-            best = ", the best so far" if event["best"] else ""
-            self.line(
-                f"step {event['step']:,}: {text.headline(event['metrics'])} on "
-                f"{event['images']:,} images in {text.duration(event['seconds'])}{best}"
-            )
+            by = ", by the watcher" if event.get("by") == "watcher" else ""
+            best = ", the best so far" if event.get("best") else ""
+            took = text.duration(event["seconds"])
+            self.line(f"step {event['step']:,}: {text.headline(event)} in {took}{by}{best}")
 
     def line(self, content: str) -> None:
         self.clear()

@@ -8,8 +8,9 @@ from rich.cells import cell_len
 
 from steadydet.core.sizes import format_bytes
 
-_KINDS = {"bbox": "box", "segm": "mask"}
+KINDS = {"bbox": "box", "segm": "mask"}
 _CLASS_ROWS_SHOWN = 100
+_FEW_OBJECTS = 30
 _BIDI_CONTROLS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 
 
@@ -45,11 +46,17 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(lines)
 
 
-def headline(metrics: Mapping[str, Mapping[str, float]]) -> str:
-    return ", ".join(
-        f"{_KINDS[kind]} AP {_figure(figures['AP'])} (AP50 {_figure(figures['AP50'])})"
-        for kind, figures in metrics.items()
-    )
+def headline(result: Mapping[str, Any]) -> str:
+    parts = []
+    for kind, figures in result["metrics"].items():
+        spread = f"{_span(result['intervals'][kind]['AP'])}; " if "intervals" in result else ""
+        parts.append(
+            f"{KINDS[kind]} AP {figure(figures['AP'])} ({spread}AP50 {figure(figures['AP50'])})"
+        )
+    images = f"{result['images']:,}"
+    if result["estimate"]:
+        return f"an estimate, {', '.join(parts)} on {images} of {result['total_images']:,} images"
+    return f"{', '.join(parts)} on {images} images"
 
 
 def scores(result: Mapping[str, Any]) -> str:
@@ -59,17 +66,28 @@ def scores(result: Mapping[str, Any]) -> str:
         return ""
     names = list(next(iter(metrics.values())))
     overall = [["", *(f"AR{result['max_dets']}" if name == "AR100" else name for name in names)]]
-    overall += [[_KINDS[kind], *map(_figure, row.values())] for kind, row in metrics.items()]
+    overall += [[KINDS[kind], *map(figure, row.values())] for kind, row in metrics.items()]
     columns = [(kind, name) for kind in metrics for name in ("AP", "AP50")]
     present = [entry for entry in result["per_class"] if entry["objects"]]
-    classes = [["class", "objects", *(f"{_KINDS[kind]} {name}" for kind, name in columns)]]
+    classes = [["class", "objects", *(f"{KINDS[kind]} {name}" for kind, name in columns)]]
     classes += [
-        [entry["name"], f"{entry['objects']:,}", *(_figure(entry[k][n]) for k, n in columns)]
+        [entry["name"], f"{entry['objects']:,}", *(figure(entry[k][n]) for k, n in columns)]
         for entry in present[:_CLASS_ROWS_SHOWN]
     ]
     hidden = len(present) - _CLASS_ROWS_SHOWN
     more = f"\n... and {hidden:,} more classes, which --json lists." if hidden > 0 else ""
-    return f"{table(overall)}\n\n{table(classes)}{more}"
+    tables = [table(overall), table(classes) + more]
+    if intervals := result.get("intervals"):
+        spans = [[KINDS[kind], *map(_span, row.values())] for kind, row in intervals.items()]
+        tables.insert(1, table([["95% interval", *next(iter(intervals.values()))], *spans]))
+    if result.get("estimate"):
+        note = (
+            f"These are estimates, from {result['images']:,} of {result['total_images']:,} images."
+        )
+        if 2 * sum(entry["objects"] < _FEW_OBJECTS for entry in present) > len(present):
+            note += " Most classes have few objects there, so AP is likely too high."
+        tables.append(note)
+    return "\n\n".join(tables)
 
 
 def holders(parts: Mapping[str, int]) -> str:
@@ -78,10 +96,12 @@ def holders(parts: Mapping[str, int]) -> str:
 
 def plan(event: Mapping[str, Any]) -> str:
     recomputing = ", activation checkpointing" if event["activation_checkpointing"] else ""
+    ranks = f"{event['ranks']} ranks of " if event["ranks"] > 1 else ""
     lines = [
         f"Plan: {event['steps']:,} steps of batch {event['batch']} in micro-batches of "
-        f"{event['micro_batch']}, on {event['device']} in {event['precision']}{recomputing}; "
-        f"workers {event['workers']}, prefetch {format_bytes(event['prefetch_bytes'])}."
+        f"{event['micro_batch']}, on {ranks}{event['device']} in {event['precision']}"
+        f"{recomputing}; workers {event['workers']}, "
+        f"prefetch {format_bytes(event['prefetch_bytes'])}."
     ]
     for label, kind in (("RAM", "ram"), ("GPU", "vram")):
         if event[f"{kind}_bytes"]:
@@ -97,5 +117,9 @@ def plan(event: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
     return "-" if value < 0 else f"{value:.3f}"
+
+
+def _span(interval: Sequence[float]) -> str:
+    return "-" if interval[1] < 0 else f"{interval[0]:.3f} to {interval[1]:.3f}"

@@ -6,23 +6,27 @@ torch is imported only after the options, the data and the budget have been chec
 import os
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from steadydet.config.load import flatten, load_config, parse_assignments, validate
-from steadydet.config.schema import Config, EvalOptions, ScoreOptions
+from steadydet.config.schema import CompareOptions, Config, EvalOptions, Resources, ScoreOptions
 from steadydet.core.errors import InputError
-from steadydet.data.dataset import DataOptions, Split, open_split
+from steadydet.data.dataset import DataOptions
 from steadydet.formats.layout import Layout
 from steadydet.memory.allocator import make_allocation_predictable
 from steadydet.memory.budget import Budget, ram_budget
-from steadydet.models.spec import parse_name, stored_spec
 from steadydet.report.events import Events
 from steadydet.run import demo as demo_parts
-from steadydet.run.assignment import Assignment, read_assignment, run_folder
-from steadydet.run.folder import RunFolder, local_weights
-from steadydet.run.forecast import measure_workload, refuse_unless_torch_fits
+from steadydet.run.assignment import Assignment, read_assignment, refuse_unlike_ranks, run_folder
+from steadydet.run.comparison import compare_models
+from steadydet.run.eval_request import read_request, refuse_tiny_budget
+from steadydet.run.folder import RunFolder
+from steadydet.run.forecast import refuse_unless_torch_fits, torch_fits
+from steadydet.run.ranks import Ranks
 from steadydet.run.score import score_file
+from steadydet.run.watching import Watch
 
 PathLike = str | os.PathLike[str]
 Settings = Mapping[str, Any] | Sequence[str] | None
@@ -41,9 +45,9 @@ def train(
     """
     started = time.perf_counter()
     settings = _config(config, options, set)
-    folder = run_folder(settings)
-    with Events(quiet=quiet) as events, folder.locked():
-        assignment, ram = _checked(settings, folder, events)
+    folder, ranks = run_folder(settings), Ranks.from_environment()
+    with _events(quiet, ranks) as events, folder.locked() if ranks.leads else nullcontext():
+        assignment, ram = _checked(settings, folder, ranks, events)
         from steadydet.run import jobs
 
         return jobs.train(assignment, folder, ram, events, started)
@@ -56,9 +60,9 @@ def plan(
 
     Raises DoesNotFitError if nothing fits.
     """
-    settings = _config(config, options, set)
-    with Events(quiet=quiet) as events:
-        assignment, ram = _checked(settings, None, events)
+    settings, ranks = _config(config, options, set), Ranks.from_environment()
+    with _events(quiet, ranks) as events:
+        assignment, ram = _checked(settings, None, ranks, events)
         from steadydet.run import jobs
 
         return jobs.plan(assignment, ram, events)
@@ -66,8 +70,12 @@ def plan(
 
 def evaluate(
     model: PathLike,
-    data: PathLike,
+    data: PathLike | None = None,
     *,
+    watch: bool = False,
+    subset: float | None = None,
+    interval: bool = False,
+    protocol: str | None = None,
     save_detections: PathLike | None = None,
     max_dets: int | None = None,
     size: int | str | tuple[int, int] | None = None,
@@ -81,35 +89,58 @@ def evaluate(
     set: Settings = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Score a run folder, a checkpoint or a hub model on `data`, at the original resolution."""
-    given = {"max_dets": max_dets, "size": size, "ram": ram, "vram": vram, "device": device}
-    options = validate(EvalOptions, _overrides(given | {"precision": precision}, set))
-    source = Path(model).expanduser()
-    record = RunFolder(source).read() if source.is_dir() else None
-    if options.crowds_are_objects is None:
-        crowds_are_objects = bool(record and record.resolved["crowds_are_objects"])
-    else:
-        crowds_are_objects = options.crowds_are_objects
-    data_options = DataOptions(
-        images=_path(images),
-        remap=[remap] if isinstance(remap, str) else remap or (),
-        cache_dir=_path(cache_dir),
-        crowds_are_objects=crowds_are_objects,
-    )
-    with Events(quiet=quiet) as events:
-        split = open_split(Layout(Path(data).expanduser()).scoring_file(), data_options, events.say)
-        if record and record.data_digests["data"] == split.store.digest:
-            events.say(
-                f"{source} was trained on {split.source}, so these scores flatter it. "
-                "Its summary.json has those on the validation images."
-            )
-        save = _path(save_detections)
-        budget = ram_budget(options.ram, events.say)
-        _refuse_tiny_budget(budget, local_weights(source), split, options)
-        make_allocation_predictable()
+    """Score a run folder, a checkpoint or a hub model on `data`, at the original resolution.
+
+    A run folder's own validation images are the default. With `watch`, each newest checkpoint of
+    a run is scored until the run ends.
+    """
+    given: dict[str, Any] = {"ram": ram, "vram": vram, "device": device, "precision": precision}
+    given |= {"max_dets": max_dets, "size": size, "protocol": protocol, "subset": subset}
+    given |= {"interval": interval or None}
+    options, ranks = validate(EvalOptions, _overrides(given, set)), Ranks.from_environment()
+    where, source = _where(images, remap, cache_dir), os.fspath(model)
+    with _events(quiet, ranks) as events:
+        run = record = None
+        if watch:
+            ranks.refuse_several("eval --watch")
+            if save_detections:
+                raise InputError("--watch scores many checkpoints. Leave out --save-detections.")
+            run = Watch(Path(model).expanduser(), events.say)
+            record = run.wait_for_start()
+        budget = _budget(options, ranks, events)
+        request = read_request(source, _path(data), where, options, events.say, watch=watch)
+        refuse_tiny_budget(request, budget, record.model if record else None)
         from steadydet.run import jobs
 
-        return jobs.evaluate(os.fspath(model), split, options, save, budget, events)
+        if run and record:
+            return jobs.watch(request, run, record, budget, events)
+        return jobs.evaluate(request, _path(save_detections), budget, ranks, events)[0]
+
+
+def compare(
+    a: PathLike,
+    b: PathLike,
+    data: PathLike,
+    *,
+    images: PathLike | None = None,
+    remap: Sequence[str] | None = None,
+    cache_dir: PathLike | None = None,
+    set: Settings = None,
+    quiet: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Test whether `b` scores better than `a` on `data` by more than the choice of images explains.
+
+    Each is a model, or a `.json` file of COCO results. `options` are the command's: `metric`,
+    `max_dets`, `protocol`, `iou_type`, `ram`, `vram`, `device` and `precision`.
+    """
+    Ranks.from_environment().refuse_several("compare")
+    chosen = validate(CompareOptions, _overrides(options, set))
+    sides = {"a": os.fspath(a), "b": os.fspath(b)}
+    where = _where(images, remap, cache_dir)
+    with Events(quiet=quiet) as events:
+        source = Path(data).expanduser()
+        return sides | compare_models(list(sides.values()), source, where, chosen, events)
 
 
 def score(
@@ -119,6 +150,7 @@ def score(
     iou_type: str | None = None,
     max_dets: int | None = None,
     protocol: str | None = None,
+    interval: bool = False,
     cache_dir: PathLike | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
@@ -126,8 +158,14 @@ def score(
     given = {"iou_type": iou_type, "max_dets": max_dets, "protocol": protocol}
     options = validate(ScoreOptions, _overrides(given, None))
     with Events(quiet=quiet) as events:
-        paths = Path(data).expanduser(), Path(detections).expanduser()
-        return score_file(*paths, options, _path(cache_dir), events.say)
+        source, where = (
+            Layout(Path(data).expanduser()).scoring_file(),
+            _where(None, None, cache_dir),
+        )
+        if source != Path(data).expanduser():
+            events.say(f"Scoring against {source}.")
+        scorer = score_file(source, Path(detections).expanduser(), options, where, events.say)
+        return scorer.result(interval=interval)
 
 
 def demo(
@@ -141,13 +179,14 @@ def demo(
 ) -> dict[str, Any]:
     """Generate a small segmentation set, train on it, and save pictures of the predictions."""
     started = time.perf_counter()
+    Ranks.from_environment().refuse_several("demo")
     folder = RunFolder(_path(out) or Path("runs/demo"))
     options = {"ram": ram, "vram": vram, "device": device, "cache_dir": cache_dir}
     options |= {"data": folder.path / "data", "out": folder.path}
     settings = _config(None, options, demo_parts.SETTINGS)
     with Events(quiet=quiet) as events, folder.locked():
         demo_parts.write_data(settings.data, events.say)
-        assignment, budget = _checked(settings, folder, events)
+        assignment, budget = _checked(settings, folder, Ranks(), events)
         from steadydet.run import jobs
 
         if not assignment.saved:
@@ -165,24 +204,35 @@ def doctor() -> dict[str, Any]:
     return examine()
 
 
-def _checked(config: Config, folder: RunFolder | None, events: Events) -> tuple[Assignment, Budget]:
-    assignment = read_assignment(config, folder, events.say)
-    ram = ram_budget(config.ram, events.say)
+def _events(quiet: bool, ranks: Ranks) -> Events:
+    return Events(quiet=quiet or not ranks.leads)
+
+
+def _budget(resources: Resources, ranks: Ranks, events: Events) -> Budget:
+    ram = ram_budget(resources.ram, events.say, ranks.local_size)
+    if torch_fits(ram):
+        make_allocation_predictable()
+        ranks.join()
+    return ram
+
+
+def _checked(
+    config: Config, folder: RunFolder | None, ranks: Ranks, events: Events
+) -> tuple[Assignment, Budget]:
+    ram = _budget(config, ranks, events)
+    record = folder.read() if folder and ranks.leads else None
+    record = ranks.from_leader(record) if torch_fits(ram) else record
+    assignment = read_assignment(config, record, ranks, events.say)
     refuse_unless_torch_fits(ram, assignment.name, assignment.workload(), assignment.weight_copies)
-    make_allocation_predictable()
+    refuse_unlike_ranks(assignment)
     return assignment, ram
 
 
-def _refuse_tiny_budget(
-    ram: Budget, weights: Path | None, split: Split, options: EvalOptions
-) -> None:
-    # Only our own checkpoints say what they are without torch; for others, assume a large model.
-    spec = stored_spec(weights) if weights else None
-    name = spec.parsed_name if spec else parse_name("mask-rcnn-r101")
-    size = options.size or (spec.size if spec else name.default_size)
-    max_dets = options.max_dets or (spec.max_dets if spec else 100)
-    workload = measure_workload(None, split, size=size, batch=1, masks=False, max_dets=max_dets)
-    refuse_unless_torch_fits(ram, name, workload, copies=0)
+def _where(
+    images: PathLike | None, remap: Sequence[str] | None, cache_dir: PathLike | None
+) -> DataOptions:
+    rules = [remap] if isinstance(remap, str) else remap or ()
+    return DataOptions(images=_path(images), remap=rules, cache_dir=_path(cache_dir))
 
 
 def _config(file: PathLike | None, options: Mapping[str, Any], settings: Settings) -> Config:

@@ -14,11 +14,13 @@ from steadydet.config.load import flatten, validate
 from steadydet.config.schema import NAMED_WEIGHTS, Config, Resources
 from steadydet.core.errors import InputError, plural
 from steadydet.core.problems import Say
+from steadydet.data.batches import Augmentation, TrainingBatches
 from steadydet.data.dataset import DataOptions, Split, open_for_training
 from steadydet.memory.gpus import find_gpus
 from steadydet.models.spec import ModelName, parse_name, stored_spec
 from steadydet.run.folder import Record, RunFolder, differences, local_weights
 from steadydet.run.forecast import Workload, measure_workload
+from steadydet.run.ranks import Ranks
 
 # Where things are, and how fast and how long the run goes. The data is compared by content.
 _MAY_CHANGE = {
@@ -36,6 +38,7 @@ class Assignment:
     training: Split
     validation: Split | None
     saved: Record | None  # Set when there is a checkpoint to resume from.
+    ranks: Ranks
 
     @property
     def name(self) -> ModelName:
@@ -75,12 +78,22 @@ class Assignment:
         validation = self.validation.store.digest if self.validation else None
         return {"data": self.training.store.digest, "val": validation}
 
+    def batches(self) -> TrainingBatches:
+        return TrainingBatches(
+            self.training,
+            batch=self.config.batch,
+            size=self.size,
+            augmentation=Augmentation(**self.config.augment.model_dump()),
+            seed=self.config.seed,
+            masks=self.name.masks,
+        )
+
     def workload(self) -> Workload:
         return measure_workload(
             self.training,
             self.validation,
             size=self.size,
-            batch=self.config.batch,
+            batch=math.ceil(self.config.batch / self.ranks.size),
             masks=self.name.masks,
             max_dets=self.config.max_dets,
             zoom=self.config.augment.scale[1],
@@ -100,10 +113,9 @@ def fixed_settings(config: Config) -> dict[str, Any]:
     return {key: value for key, value in settings if key not in _MAY_CHANGE}
 
 
-def read_assignment(config: Config, folder: RunFolder | None, say: Say) -> Assignment:
+def read_assignment(config: Config, record: Record | None, ranks: Ranks, say: Say) -> Assignment:
     if config.model:
         parse_name(config.model)
-    record = folder.read() if folder else None
     saved = record if record and record.kept else None
     options = DataOptions(
         images=config.images,
@@ -117,17 +129,34 @@ def read_assignment(config: Config, folder: RunFolder | None, say: Say) -> Assig
     say(f"Training on {training.describe()}.")
     if validation:
         say(f"Validating on {validation.describe()}.")
-    config = _with_absolute_weights(config, saved)
+    asked = config = _with_absolute_weights(config, saved)
     requested = fixed_settings(config)
     if saved:
         config = validate(Config, dict(flatten(config.model_dump())) | saved.resolved)
     else:
         config = _with_model_defaults(config, training, say)
-    assignment = Assignment(config, requested, training, validation, saved)
-    if folder and saved:
-        _refuse_changes(assignment, saved, folder)
+    assignment = Assignment(config, requested, training, validation, saved, ranks)
+    if saved:
+        _refuse_changes(assignment, saved, run_folder(asked))
+    if config.patience and not validation:
+        say("With no validation set, --patience acts only on the scores of `eval --watch`.")
+    if config.batch < ranks.size:
+        say(f"A batch of {config.batch} leaves some of the {ranks.size} ranks idle. Raise --batch.")
     _check_labels(training, assignment.name, say)
     return assignment
+
+
+def refuse_unlike_ranks(assignment: Assignment) -> None:
+    """Each machine has its own command line, and its own copy of the data."""
+    ours = assignment.requested | assignment.data_digests() | {"length": assignment.steps}
+    del ours["weights"]  # Only the leader reads them.
+    first, *others = assignment.ranks.gather(ours)
+    for rank, theirs in enumerate(others, 1):
+        if keys := [key for key in first if theirs.get(key) != first[key]]:
+            raise InputError(
+                f"Rank {rank} differs from rank 0 in: {', '.join(keys)}. Give every machine the "
+                "same command, and the same label files."
+            )
 
 
 def with_optimizer_defaults(config: Config, *, pretrained: str, weight_spread: float) -> Config:

@@ -32,10 +32,13 @@ class Checkpoints:
     def last(self, record: Record) -> str:
         return str(self._folder.checkpoint(record.kept[-1])) if record.kept else "none yet"
 
-    def save(self, record: Record, *, required: bool) -> bool:
-        """Make the folder hold `record`'s step. False if it could not; it then stays as it was."""
+    def save(self, record: Record, claimed: int | None, *, required: bool) -> bool:
+        """Make the folder hold `record`'s step. False if it could not; it then stays as it was.
+
+        The `claimed` step is being scored, and may yet turn out the best.
+        """
         try:
-            self._commit(record)
+            self._commit(record, claimed)
         except (OSError, MemoryError) as error:
             message = (
                 f"Could not save step {record.step:,} in {self._folder.path} "
@@ -50,11 +53,12 @@ class Checkpoints:
             self._tried_at = time.monotonic()
         return True
 
-    def _commit(self, record: Record) -> None:
+    def _commit(self, record: Record, claimed: int | None) -> None:
         is_new = record.step not in record.kept
         digest = self._write(record.step) if is_new else record.weights_sha256
         newest = sorted({*record.kept, record.step})[-self._settings.keep :]
-        kept = sorted({*newest, record.best.step} if record.best else newest)
+        wanted = (claimed, record.best and record.best.step)
+        kept = sorted({*newest, *(step for step in record.kept if step in wanted)})
         self._folder.commit(record.model_copy(update={"kept": kept, "weights_sha256": digest}))
         record.kept, record.weights_sha256 = kept, digest
         if is_new:

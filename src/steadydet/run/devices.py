@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from steadydet.config.schema import Resources
-from steadydet.core.errors import InputError
+from steadydet.core.errors import InputError, plural
 from steadydet.core.problems import Say
 from steadydet.core.sizes import MIB, format_bytes
 from steadydet.data.sample import Sample
@@ -22,9 +22,11 @@ from steadydet.memory.machine import tightest_limit, usable_cores
 from steadydet.models.detector import Images, Target
 from steadydet.run.doctor import cuda_obstacle
 from steadydet.run.out_of_memory import PINNED, Exhausted, exhausted_memory
+from steadydet.run.ranks import Ranks
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LAZY_CONTEXT_BYTES = 256 * MIB  # cuDNN and cuBLAS load their kernels at first use.
+_NCCL_BYTES = 384 * MIB  # Its buffers lie outside torch's allocator.
 _TYPICAL_CONTEXT_BYTES = 500 * MIB
 _DEFAULT_VRAM_SHARE = 0.95
 _DEFAULT_VRAM_SHARE_ON_MPS = 0.7
@@ -109,7 +111,9 @@ class CudaDevice(Device):
     pins_memory = True
     uses_ram = False
 
-    def __init__(self, index: int, resources: Resources, say: Say, cuda: Any = torch.cuda) -> None:
+    def __init__(
+        self, index: int, resources: Resources, ranks: Ranks, say: Say, cuda: Any = torch.cuda
+    ) -> None:
         self._cuda, self._index = cuda, index
         super().__init__(f"cuda:{index}", resources.precision)
         cuda.set_device(index)
@@ -127,7 +131,7 @@ class CudaDevice(Device):
                 f"--vram is more than GPU {index} has free, so the budget is "
                 f"{format_bytes(self.vram_budget)}.{self.other_users()}"
             )
-        self.context_bytes = context + _LAZY_CONTEXT_BYTES
+        self.context_bytes = context + _LAZY_CONTEXT_BYTES + _NCCL_BYTES * (ranks.size > 1)
         cap = max(self.vram_budget - self.context_bytes, 0)
         cuda.set_per_process_memory_fraction(cap / total, index)
 
@@ -191,22 +195,24 @@ class MpsDevice(Device):
         torch.mps.set_per_process_memory_fraction(_TORCH_MPS_FRACTION)
 
 
-def open_device(resources: Resources, say: Say) -> Device:
-    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+def open_device(resources: Resources, ranks: Ranks, say: Say) -> Device:
+    torch.set_num_threads(min(torch.get_num_threads(), cores_for_each(ranks)))
     name = resources.device.strip().lower()
     if not (match := re.fullmatch(r"auto|cpu|mps|cuda|(?:cuda:)?(\d{1,3})", name)):
         raise InputError(f"--device {resources.device}: choose auto, cpu, cuda, cuda:N or mps.")
     if name not in ("cpu", "mps"):
-        index = int(match[1] or 0)
+        index = _gpu_index(match[1], ranks)
         obstacle = cuda_obstacle(index)
         if obstacle is None:
-            return CudaDevice(index, resources, say)
+            return CudaDevice(index, resources, ranks, say)
         if name != "auto":
             cause = obstacle or f"torch finds no CUDA GPU number {index}. Use --device cpu."
             raise InputError(f"--device {name}: {cause} `steadydet doctor` says more.")
         if obstacle:
             say(f"Warning: running on the CPU. {obstacle}")
-    if name != "cpu" and torch.backends.mps.is_available():
+    if name == "mps":
+        ranks.refuse_several("--device mps")
+    if name != "cpu" and ranks.size == 1 and torch.backends.mps.is_available():
         if _mps_works():
             return MpsDevice(resources, say)
         say("Warning: MPS is present but cannot allocate memory, as in a virtual machine.")
@@ -215,6 +221,26 @@ def open_device(resources: Resources, say: Say) -> Device:
     if resources.vram:
         say("--vram has no effect on the CPU.")
     return Device("cpu", resources.precision)
+
+
+def cores_for_each(ranks: Ranks) -> int:
+    return max(usable_cores() // ranks.local_size, 1)
+
+
+def _gpu_index(named: str | None, ranks: Ranks) -> int:
+    if ranks.local_size == 1:
+        return int(named or 0)
+    if named:
+        raise InputError(
+            f"--device {named} names one GPU for {ranks.local_size} ranks. Use --device cuda, and "
+            "choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    if 0 < (gpus := torch.cuda.device_count()) < ranks.local_size:
+        raise InputError(
+            f"This machine has {plural(gpus, 'GPU')} for {ranks.local_size} ranks. Give torchrun "
+            f"--nproc-per-node {gpus}, or use --device cpu."
+        )
+    return ranks.local_rank
 
 
 def _mps_works() -> bool:

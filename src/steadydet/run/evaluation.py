@@ -1,24 +1,30 @@
 """Streaming evaluation: each image is predicted, scored at its own resolution, and let go."""
 
+import hashlib
+import math
 import time
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from steadydet.core.classes import Category, match_classes
 from steadydet.core.errors import InputError
-from steadydet.core.instances import Detections, to_xywh
-from steadydet.core.paste import paste
+from steadydet.core.instances import Ints
+from steadydet.core.paste import SoftDetections
 from steadydet.core.problems import Say
 from steadydet.data.batches import canvas_for, plain_job
-from steadydet.data.dataset import Split
+from steadydet.data.dataset import Split, subset
 from steadydet.data.sample import Sample
 from steadydet.formats.coco_results import ResultWriter
 from steadydet.metrics.scorer import Scorer, report_cap, report_maskless
+from steadydet.metrics.scoring_job import Scored, Scoring, ScoringJob, score_image
 from steadydet.models.detector import Detector
 from steadydet.models.spec import ModelSpec
 from steadydet.report.events import Events
@@ -28,12 +34,27 @@ from steadydet.run.governor import Governor, Phase
 from steadydet.run.stop import StopRequest
 from steadydet.run.unreadable import UnreadableImages
 
+_IMAGES_BETWEEN_MEETINGS = 8  # For each rank.
+_REHEARSED_SHARE, _FEWEST_REHEARSED, _MOST_REHEARSED = 0.03, 4, 64
+
+
+class Means(NamedTuple):
+    """What an evaluation runs with."""
+
+    model: Detector
+    governor: Governor
+    unreadable: UnreadableImages
+    stop: StopRequest
+
 
 class Evaluator:
     """Making one checks that the model and the split go together, and says what will be scored."""
 
-    def __init__(self, spec: ModelSpec, split: Split, events: Events) -> None:
-        self.split, self._spec, self._events = split, spec, events
+    def __init__(
+        self, spec: ModelSpec, split: Split, protocol: str, amount: float | None, events: Events
+    ) -> None:
+        self.split, self._total = subset(split, amount) if amount else split, len(split)
+        self._spec, self._events = spec, events
         store, say = split.store, events.say
         self._labels = np.array(match_classes(spec.classes, store.classes), np.int64)
         self._report_classes(say)
@@ -42,39 +63,89 @@ class Evaluator:
             report_maskless(store, split.source, say)
         elif spec.masks:
             say(f"{split.source} has no masks, so only boxes are scored.")
-        report_cap(split.object_counts(), spec.max_dets, say)
+        report_cap(self.split.object_counts(), spec.max_dets, say)
+        if len(self.split) < self._total:
+            say(f"Scores are estimates, from {len(self.split):,} of the {self._total:,} images.")
+        self._scoring = Scoring(
+            store.folder, self._labels, self.iou_types, spec.max_dets, protocol, as_text=False
+        )
 
-    def run(
-        self,
-        model: Detector,
-        governor: Governor,
-        unreadable: UnreadableImages,
-        stop: StopRequest,
-        writer: ResultWriter | None = None,
-    ) -> dict[str, Any]:
-        split, store = self.split, self.split.store
-        scorer = Scorer(store, self.iou_types, self._spec.max_dets)
+    @property
+    def yardstick(self) -> str:
+        """Equal for two evaluators, on any machines, whose scores can be compared."""
+        store, spec = self.split.store, self._spec
+        settings = store.digest, store.crowd_count, spec.size, spec.max_dets, self._scoring.protocol
+        facts = repr((settings, self.split.images.tolist()))
+        return hashlib.sha256(facts.encode()).hexdigest()[:24]
+
+    @property
+    def can_rehearse(self) -> bool:
+        return len(self.split) > 3 * _FEWEST_REHEARSED
+
+    def rehearse(self, means: Means) -> float:
+        """The seconds that `run` will take. Unlike the probe, this decodes and scores too."""
+        ranks = means.governor.ranks.size
+        count = min(max(_REHEARSED_SHARE * len(self.split), _FEWEST_REHEARSED), _MOST_REHEARSED)
+        images = subset(self.split, ranks * math.ceil(count / ranks)).images
         start = time.perf_counter()
-        jobs = (plain_job(split, int(image), self._spec.size) for image in split.images)
+        self._score(images, means, None)
+        return (time.perf_counter() - start) * len(self.split) / len(images)
+
+    def run(self, means: Means, writer: ResultWriter | None = None) -> Scorer:
+        """Only the leader has a writer, and only its scorer is filled."""
+        return self._score(self.split.images, means, writer)
+
+    def result(self, scorer: Scorer, *, interval: bool = False) -> dict[str, Any]:
+        total = self._total if len(self.split) < self._total else None
+        return scorer.result(interval=interval, total_images=total)
+
+    def _score(self, images: Ints, means: Means, writer: ResultWriter | None) -> Scorer:
+        ranks, start = means.governor.ranks, time.perf_counter()
+        scoring = self._scoring._replace(as_text=ranks.from_leader(writer is not None))
+        scorer = Scorer(self.split.store, self.iou_types, scoring.max_dets, scoring.protocol)
+        stride = 1 if ranks.size == 1 else _IMAGES_BETWEEN_MEETINGS * ranks.size
+        with closing(self._scored(images[ranks.part], means, scoring)) as stream:
+            for first in range(0, len(images), stride):
+                turn = images[first : first + stride]
+                parts = ranks.collect(list(islice(stream, len(turn[ranks.part]))))
+                for scored in sorted((s for part in parts for s in part), key=lambda s: s.image):
+                    scorer.merge(scored.tallies)
+                    if writer:
+                        writer.add(scored.text)
+                done = first + len(turn)
+                if left := (time.perf_counter() - start) / done * (len(images) - done):
+                    progress = f"evaluating {done:,}/{len(images):,}  {duration(left)} left"
+                    self._events.terminal.progress(progress)
+        return scorer
+
+    def _scored(
+        self, images: Ints, means: Means, scoring: Scoring
+    ) -> Generator[Scored, None, None]:
+        """Workers paste and match one image while the device predicts the next."""
+        governor, split = means.governor, self.split
+        pending: deque[tuple[ScoringJob, Future[Scored | None]]] = deque()
+
+        def oldest() -> Scored:
+            job, future = pending.popleft()
+            return future.result() or governor.survive(partial(score_image, job), Phase.SCORING)
+
+        jobs = (plain_job(split, int(image), self._spec.size) for image in images)
         with closing(governor.samples(jobs)) as samples:
-            for done, sample in enumerate(samples, 1):
-                stop.check()
-                image, found = sample.job.image, Detections.empty()
+            for sample in samples:
+                means.stop.check()
+                found = SoftDetections.nothing(split.size(sample.job.image))
                 if sample.fault is None:
-                    work = partial(predict, model, governor.device, sample)
+                    work = partial(predict, means.model, governor.device, sample)
                     found = governor.survive(work, Phase.EVALUATION)
                 else:
-                    unreadable.note(sample, split, "its objects count as missed")
-                found = replace(found, labels=self._labels[found.labels])
-                found = found.select(np.flatnonzero(found.labels >= 0))
-                scorer.update(image, split.size(image), found)
-                if writer:
-                    writer.add(store.image_id(image), found, store.classes)
+                    means.unreadable.note(sample, split, "its objects count as missed")
+                job = ScoringJob(scoring, sample.job.image, found)
+                pending.append((job, governor.loader.offload(score_image, job, sample.job.path)))
                 governor.review(Phase.EVALUATION)
-                if left := (time.perf_counter() - start) / done * (len(split) - done):
-                    progress = f"evaluating {done:,}/{len(split):,}  {duration(left)} left"
-                    self._events.terminal.progress(progress)
-        return scorer.result()
+                while len(pending) > 2 * governor.pace.workers:
+                    yield oldest()
+        while pending:
+            yield oldest()
 
     def _report_classes(self, say: Say) -> None:
         store, source, known = self.split.store, self.split.source, set(self._labels.tolist())
@@ -97,7 +168,7 @@ class Evaluator:
             say(f"{source}: the scored images have no objects, so AP is undefined (-1).")
 
 
-def predict(model: Detector, device: Device, sample: Sample) -> Detections:
+def predict(model: Detector, device: Device, sample: Sample) -> SoftDetections:
     """One image's detections in its original pixels. Alone, they depend on no other image."""
     warp = sample.job.warp
     canvas = canvas_for([(warp.width, warp.height)], model.spec.size)
@@ -107,16 +178,14 @@ def predict(model: Detector, device: Device, sample: Sample) -> Detections:
     ratio = np.array([width, height] * 2, np.float32) / np.array(
         [warp.width, warp.height] * 2, np.float32
     )
-    xyxy = found.xyxy.cpu().numpy() * ratio
-    masks = None
-    if found.masks is not None:
-        soft = found.masks.cpu().numpy()
-        masks = [
-            paste(grid, box, height, width, whole_pixels=model.spec.whole_pixel_masks)
-            for grid, box in zip(soft, xyxy, strict=True)
-        ]
-    scores = found.scores.cpu().numpy().astype(np.float64)
-    return Detections(to_xywh(xyxy.astype(np.float64)), found.labels.cpu().numpy(), scores, masks)
+    return SoftDetections(
+        size=(width, height),
+        xyxy=found.xyxy.cpu().numpy() * ratio,
+        labels=found.labels.cpu().numpy(),
+        scores=found.scores.cpu().numpy().astype(np.float64),
+        grids=None if found.masks is None else found.masks.cpu().numpy(),
+        whole_pixels=model.spec.whole_pixel_masks,
+    )
 
 
 def _names(classes: list[Category]) -> str:

@@ -17,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 
 from steadydet.core.errors import InputError
 from steadydet.core.files import make_folder, read_versioned_json, rename, sync, write_json
-from steadydet.models.spec import WEIGHTS_FILE
+from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
 
 STATE_FILE = "training.safetensors"
 _OUR_FILES = ("config.yaml", "summary.json", "events.jsonl", "checkpoints")
@@ -36,6 +36,9 @@ class Record(BaseModel):
     requested: dict[str, Any]  # The settings as given, and with every default chosen.
     resolved: dict[str, Any]
     data_digests: dict[str, str | None]
+    model: ModelSpec | None = None  # So that a watcher is ready before the first checkpoint.
+    held_out: bool = False  # The validation images are a part of the training file.
+    status: str = "running"  # As in the summary, once it has ended.
     resources: str = ""  # What the micro-batch was chosen for.
     planned_micro_batch: int | None = None
     micro_batch: int | None = None  # Less than planned while memory is short.
@@ -47,7 +50,10 @@ class Record(BaseModel):
     evaluations: int = 0
     evaluations_since_best: int = 0
     evaluated_step: int = 0
+    scored: list[int] = []  # Those of the kept steps that have a score.
+    yardstick: str | None = None  # Only scores with this one compare; see `Evaluator`.
     eval_interval: int | None = None
+    eval_seconds: float | None = None
     skipped_steps: int = 0
     non_finite_streak: int = 0
     unreadable_images: list[str] = []
@@ -84,7 +90,7 @@ class RunFolder:
         self._refuse_foreign_files()
         is_new = not self.path.exists()
         make_folder(self.path, "--out")
-        lock = FileLock(self.path / ".lock", blocking=False)
+        lock = FileLock(self.path / ".lock", timeout=1)  # A watcher may be trying it.
         try:
             lock.acquire()
         except Timeout:
@@ -104,6 +110,13 @@ class RunFolder:
                     (self.path / ".lock").unlink(missing_ok=True)
                     self.path.rmdir()
 
+    def is_locked(self) -> bool:
+        try:
+            with FileLock(self.path / ".lock", blocking=False):
+                return False
+        except OSError as error:  # In a read-only folder there is no telling.
+            return isinstance(error, Timeout)
+
     def commit(self, record: Record) -> None:
         """Point at `record`'s checkpoints, then remove all others."""
         self.checkpoints.mkdir(exist_ok=True)
@@ -118,6 +131,11 @@ class RunFolder:
         for file in stale:
             with suppress(OSError):
                 file.unlink(missing_ok=True)
+
+    def mark(self, status: str) -> None:
+        """The rest stays as it was last saved, since the run may have gone on from there."""
+        if record := self.read():
+            write_json(self._index, record.model_dump(mode="json") | {"status": status})
 
     @contextmanager
     def new_checkpoint(self, step: int) -> Iterator[Path]:

@@ -18,8 +18,8 @@ from steadydet.report.text import holders
 from steadydet.run.pace import Pace
 
 PLANNED_SHARE = 0.92  # A long run's highest step lies a little above any probe.
-_IMPORT_BYTES = 440 * MIB  # torch, torchvision and timm.
-_WORKER_BYTES = 32 * MIB
+_IMPORTS = {"torch": 300 * MIB, "torchvision": 140 * MIB}  # The second brings timm too.
+_WORKER_BYTES = 40 * MIB
 _METRIC_BYTES_PER_DETECTION = 64  # For boxes and masks, with room to sort one class.
 
 
@@ -118,13 +118,17 @@ def rough_parts(name: ModelName, workload: Workload, copies: int) -> dict[str, i
 
 def runtime_bytes() -> int:
     """What this process holds, or will once it has imported its libraries."""
-    return held_bytes() + (0 if "torchvision" in sys.modules else _IMPORT_BYTES)
+    return held_bytes() + sum(size for name, size in _IMPORTS.items() if name not in sys.modules)
+
+
+def torch_fits(ram: Budget) -> bool:
+    """Importing it can itself pass the budget."""
+    return runtime_bytes() <= PLANNED_SHARE * ram.bytes
 
 
 def refuse_unless_torch_fits(ram: Budget, name: ModelName, workload: Workload, copies: int) -> None:
-    """Importing torch can itself pass the budget."""
-    if (runtime := runtime_bytes()) > PLANNED_SHARE * ram.bytes:
-        parts = {"runtime": runtime} | rough_parts(name, workload, copies)
+    if not torch_fits(ram):
+        parts = {"runtime": runtime_bytes()} | rough_parts(name, workload, copies)
         raise too_little_ram(ram, parts | {"loader": workload.loader_bytes(Pace(1, 0, 0))}, None)
 
 
@@ -132,11 +136,13 @@ def too_little_ram(
     ram: Budget, parts: dict[str, int], size: tuple[int, int] | None
 ) -> DoesNotFitError:
     if ram.origin == "--ram":
-        limit, fix = f"--ram {format_bytes(ram.bytes)}", "Use"
+        limit, fix = f"--ram {format_bytes(ram.total)}", "Use"
     else:
-        limit = f"the budget of {format_bytes(ram.bytes)}, which the {ram.origin} sets"
+        limit = f"the budget of {format_bytes(ram.total)}, which the {ram.origin} sets"
         fix = "Close other programs or raise that limit, to make room for"
-    return _does_not_fit("ram", f"RAM: this does not fit in {limit}", ram.bytes, parts, fix, size)
+    subject = "this does" if ram.ranks == 1 else f"the {ram.ranks} ranks on this machine do"
+    cause = f"RAM: {subject} not fit in {limit}"
+    return _does_not_fit("ram", cause, ram.total, ram.for_machine(parts), fix, size)
 
 
 def too_little_vram(

@@ -32,6 +32,7 @@ class Phase(Enum):
     STEP = "a training step"
     UPDATE = "the optimizer step"
     EVALUATION = "evaluation"
+    SCORING = "scoring"
     SAVING = "saving"
 
 
@@ -39,14 +40,16 @@ class Governor:
     def __init__(
         self, model: Detector, place: Workplace, forecast: Forecast, events: Events
     ) -> None:
-        self.device, self.pace = place.device, forecast.pace
+        self.device, self.ranks, self.pace = place.device, place.ranks, forecast.pace
         self._model, self._place, self._forecast, self._events = model, place, forecast, events
         self._given_up: list[Pace] = []
         self._calm_steps = self._calm_peak = 0
         self._calm_needed, self._took_back = _FIRST_CALM_STEPS, False
         self._machine, self._next_machine_check = tightest_limit(), 0.0
         model.set_frugal(self.pace.frugal)
-        self.loader = Loader(self.pace.workers, self.pace.prefetch, events.say)
+        self.loader = Loader(
+            self.pace.workers, self.pace.prefetch, lambda line: events.emit("worker", message=line)
+        )
 
     def close(self) -> None:
         self.loader.close()
@@ -164,13 +167,14 @@ class Governor:
         self._events.emit("memory", message=f"{reason}: {action}.", **asdict(self.pace))
 
     def _nothing_left(self, cause: str, on_gpu: bool) -> DoesNotFitError:
-        if on_gpu:
+        if on_gpu and self._forecast.vram_parts:
             parts, others = self._forecast.vram_parts, self.device.other_users()
             fix = f"Free {format_bytes(sum(parts.values()) / PLANNED_SHARE)} on the GPU"
         else:
             parts = self._forecast.ram_parts
             others = f" Of the {self._machine.name}, {format_bytes(self._machine.free)} is left."
             need = max(self._place.watch.peak, self._forecast.ram_bytes)
+            need = sum(self._place.ram.for_machine({"peak": need}).values())
             fix = f"Make room for --ram {sufficient_budget(need, 0) // MIB}M"
         return DoesNotFitError(
             f"{cause}. It was planned as: {holders(parts)}.{others} {fix}, or use a smaller --size."

@@ -1,72 +1,145 @@
 """The verbs that run a model, from the point where they need torch."""
 
-from contextlib import closing, nullcontext
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from steadydet.config.schema import EvalOptions
-from steadydet.data.dataset import Split
+from steadydet.core.errors import InputError
 from steadydet.formats.coco_results import write_results
 from steadydet.memory.budget import Budget
+from steadydet.metrics.scorer import Scorer
 from steadydet.models.build import build, spec_of
+from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
+from steadydet.models.weight_files import Weights, read_weights
 from steadydet.report.events import Events
 from steadydet.run.assignment import Assignment
-from steadydet.run.evaluation import Evaluator
-from steadydet.run.folder import RunFolder
+from steadydet.run.eval_request import EvalRequest
+from steadydet.run.evaluation import Evaluator, Means
+from steadydet.run.folder import Record, RunFolder
 from steadydet.run.forecast import measure_workload
 from steadydet.run.governor import Governor
 from steadydet.run.planner import Planner
+from steadydet.run.ranks import Ranks
+from steadydet.run.standings import full_metric
 from steadydet.run.startup import find_weights, get_ready
 from steadydet.run.stop import StopRequest
 from steadydet.run.training import Training
 from steadydet.run.unreadable import UnreadableImages
-from steadydet.run.workplace import open_workplace
+from steadydet.run.watching import Watch
+from steadydet.run.workplace import Workplace, open_workplace
 
 
 @torch.enable_grad()  # The caller may have turned it off.
 def plan(assignment: Assignment, ram: Budget, events: Events) -> dict[str, Any]:
-    with open_workplace(assignment.config, ram, events.say) as place:
-        return get_ready(assignment, None, place, events).plan
+    with open_workplace(assignment.config, ram, assignment.ranks, events.say) as place:
+        return place.ranks.gather(get_ready(assignment, None, place, events).plan)[0]
 
 
 @torch.enable_grad()
 def train(
     assignment: Assignment, folder: RunFolder, ram: Budget, events: Events, started: float
 ) -> dict[str, Any]:
-    with open_workplace(assignment.config, ram, events.say) as place:
+    with open_workplace(assignment.config, ram, assignment.ranks, events.say) as place:
         ready = get_ready(assignment, folder, place, events)
         events.emit("plan", **ready.plan)
         return Training(ready, folder, place, events, started).run()
 
 
 def evaluate(
-    source: str, split: Split, options: EvalOptions, save: Path | None, ram: Budget, events: Events
-) -> dict[str, Any]:
+    request: EvalRequest, save: Path | None, ram: Budget, ranks: Ranks, events: Events
+) -> tuple[dict[str, Any], Scorer]:
     say = events.say
-    with open_workplace(options, ram, say) as place:
-        weights = find_weights(source, say)
-        spec = spec_of(weights)
-        spec = spec.changed(**options.model_dump(include={"size", "max_dets"}, exclude_none=True))
-        say(f"Evaluating {spec.name} ({weights.path}) on {split.describe()}.")
-        if spec.classes[0].name is None:
-            say("These weights name no classes, so label n is taken to be category id n.")
-        evaluator = Evaluator(spec, split, events)
-        workload = measure_workload(
-            None, split, size=spec.size, batch=1, masks=False, max_dets=spec.max_dets
-        )
-        planner = Planner(place, spec, workload, copies=0)
-        model = planner.build(lambda: build(spec, weights, 0, say).to(place.device.torch))
-        weights.tensors.clear()  # An old-style file is held in RAM, not mapped.
-        forecast = planner.for_evaluation(model, options, say)
-        unreadable = UnreadableImages(events)
+    with open_workplace(request.options, ram, ranks, say) as place:
+        weights = find_weights(request.model, say) if ranks.leads else None
+        stored = ranks.from_leader(weights and spec_of(weights))
+        assert stored
+        say(f"Evaluating {stored.name} ({weights and weights.path}) on {request.split.describe()}.")
+        spec, evaluator = _evaluator(stored, request, events)
         with (
-            closing(Governor(model, place, forecast, events)) as governor,
-            write_results(save) if save else nullcontext() as writer,
+            _means(spec, weights, request, evaluator, place, events) as means,
+            write_results(save) if save and ranks.leads else nullcontext() as writer,
         ):
-            result = evaluator.run(model, governor, unreadable, StopRequest(), writer)
+            scorer = evaluator.run(means, writer)
         if save:
             say(f"Saved the detections to {save}.")
-        counts = {"unreadable_images": len(unreadable.paths), "peak_ram_bytes": place.watch.peak}
-        return result | counts
+        result = evaluator.result(scorer, interval=request.options.interval and ranks.leads)
+        return ranks.from_leader(result | _counts(means, place, events)), scorer
+
+
+def watch(
+    request: EvalRequest, run: Watch, record: Record, ram: Budget, events: Events
+) -> dict[str, Any]:
+    assert record.model
+    events.say(f"Watching {run.folder.path}, to score it on {request.split.describe()}.")
+    spec, evaluator = _evaluator(record.model, request, events)
+    if record.yardstick is None:
+        full_metric(
+            record.resolved["metric"], evaluator.iou_types, request.options.protocol or "coco"
+        )
+    history: list[dict[str, Any]] = []
+    with (
+        open_workplace(request.options, ram, Ranks(), events.say) as place,
+        _means(spec, None, request, evaluator, place, events) as means,
+        run.feeding(evaluator.yardstick),
+    ):
+        for step in run.steps():
+            start = time.perf_counter()
+            try:
+                path = run.folder.checkpoint(step) / WEIGHTS_FILE
+                means.model.load_state_dict(read_weights(path).tensors)
+            except InputError:
+                if run.is_kept(step):
+                    raise
+                continue  # A newer one took its place just now.
+            result = evaluator.result(evaluator.run(means), interval=request.options.interval)
+            seconds = time.perf_counter() - start
+            run.post(step, result, seconds)
+            events.terminal.show({"kind": "evaluation", "step": step, "seconds": seconds} | result)
+            history.append({"step": step, "metrics": result["metrics"]})
+        if not history:
+            raise InputError(f"The run in {run.folder.path} ended with no checkpoint to score.")
+        ending = {"step": history[-1]["step"], "scored": history, "run_status": run.status()}
+        return result | ending | _counts(means, place, events)
+
+
+def _evaluator(
+    stored: ModelSpec, request: EvalRequest, events: Events
+) -> tuple[ModelSpec, Evaluator]:
+    options = request.options
+    spec = stored.changed(**options.model_dump(include={"size", "max_dets"}, exclude_none=True))
+    if spec.classes[0].name is None:
+        events.say("These weights name no classes, so label n is taken to be category id n.")
+    return spec, Evaluator(spec, request.split, options.protocol or "coco", options.subset, events)
+
+
+@contextmanager
+def _means(
+    spec: ModelSpec,
+    weights: Weights | None,
+    request: EvalRequest,
+    evaluator: Evaluator,
+    place: Workplace,
+    events: Events,
+) -> Iterator[Means]:
+    if len(set(place.ranks.gather(evaluator.yardstick))) > 1:
+        raise InputError("The ranks have other labels or options. Give every machine the same.")
+    workload = measure_workload(
+        None, evaluator.split, size=spec.size, batch=1, masks=False, max_dets=spec.max_dets
+    )
+    planner = Planner(place, spec, workload, copies=0)
+    model = planner.build(lambda: build(spec, weights, 0, events.say).to(place.device.torch))
+    if weights:
+        weights.tensors.clear()  # An old-style file is held in RAM, not mapped.
+    place.ranks.copy_from_leader(model.state_dict().values())
+    forecast = planner.for_evaluation(model, request.options, events.say)
+    with closing(Governor(model, place, forecast, events)) as governor:
+        yield Means(model, governor, UnreadableImages(events), StopRequest())
+
+
+def _counts(means: Means, place: Workplace, events: Events) -> dict[str, int]:
+    peak = place.report_to_leader(events, means.unreadable)
+    return {"unreadable_images": len(means.unreadable.paths), "peak_ram_bytes": peak}

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from steadydet.config.schema import OptimizerConfig
+from steadydet.core.sizes import round_up
 from steadydet.models.detector import Detector
 from steadydet.run.devices import Device
 
 _FIRST_LOSS_SCALE = 2.0**14
 _UPDATES_PER_DOUBLING = 2000
+_ALIGNMENT = 16  # Numbers. Vectorised kernels want aligned starts.
 
 
 class Learner:
@@ -23,8 +25,7 @@ class Learner:
         self.model, self._settings = model, settings
         self._named = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._parameters: list[Tensor] = list(self._named.values())
-        for parameter in self._parameters:
-            parameter.grad = torch.zeros_like(parameter)
+        self.gradients = _gradients_in_one_buffer(self._parameters)
         self._averages = [p.detach().clone() for p in self._parameters if settings.ema_decay]
         # One optimizer for each group, so that an interrupted update knows where it stopped.
         self._optimizers = [self._optimizer(*group) for group in self._groups()]
@@ -39,7 +40,7 @@ class Learner:
         return self._parts_done > 0
 
     def zero_gradients(self) -> None:
-        torch._foreach_zero_([p.grad for p in self._parameters if p.grad is not None])
+        self.gradients.zero_()
 
     def backward(self, loss: Tensor) -> None:
         (loss * self.loss_scale).backward()
@@ -51,7 +52,7 @@ class Learner:
         limit = self._settings.clip_norm
         factor = (limit / norm if 0 < limit < norm else 1.0) / self.loss_scale
         if factor != 1:
-            torch._foreach_mul_(gradients, factor)
+            self.gradients.mul_(factor)
         return norm
 
     def update(self, rate_factor: float) -> None:
@@ -145,3 +146,12 @@ class Learner:
         for index, average in enumerate(self._averages):
             parameter = self._parameters[index]
             self._averages[index], parameter.data = parameter.data, average
+
+
+def _gradients_in_one_buffer(parameters: list[Tensor]) -> Tensor:
+    """Ranks then add up all their gradients in one call, with no copy."""
+    sizes = [round_up(parameter.numel(), _ALIGNMENT) for parameter in parameters]
+    buffer = parameters[0].new_zeros(sum(sizes))
+    for parameter, part in zip(parameters, buffer.split(sizes), strict=True):
+        parameter.grad = part.as_strided(parameter.shape, parameter.stride())
+    return buffer

@@ -9,9 +9,9 @@ from steadydet.core.errors import DoesNotFitError
 from steadydet.core.problems import Say
 from steadydet.core.sizes import MIB, round_up
 from steadydet.data.batches import STRIDE
-from steadydet.memory.machine import usable_cores
 from steadydet.models.detector import Detector
 from steadydet.models.spec import ModelSpec
+from steadydet.run.devices import cores_for_each
 from steadydet.run.forecast import (
     PLANNED_SHARE,
     Forecast,
@@ -119,7 +119,7 @@ class Planner:
         return RAM if reading.ram + beside > PLANNED_SHARE * self._place.ram.bytes else None
 
     def _with_loader(self, pace: Pace, reading: Reading, resources: Resources, say: Say) -> Pace:
-        workload, cores = self._workload, usable_cores()
+        workload, cores = self._workload, cores_for_each(self._place.ranks)
         wanted = resources.workers
         if wanted is None:  # On a CPU the model needs the cores more than the loader does.
             wanted = min(max(cores - 1, 1), 8) if self._on_gpu else max(cores // 8, 1)

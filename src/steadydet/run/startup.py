@@ -1,14 +1,16 @@
 """From an assignment to a learner that is known to fit, and the plan that says how."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from steadydet.config.schema import OptimizerConfig
 from steadydet.core.errors import InputError, plural
 from steadydet.core.problems import Say
 from steadydet.models.backbone import timm_settings
 from steadydet.models.build import build, is_detector, spec_of, training_spec, weight_spread
-from steadydet.models.spec import WEIGHTS_FILE, ModelName
+from steadydet.models.spec import WEIGHTS_FILE, ModelName, ModelSpec
 from steadydet.models.weight_files import (
     DownloadError,
     Weights,
@@ -26,6 +28,7 @@ from steadydet.run.folder import RunFolder, local_weights
 from steadydet.run.forecast import Forecast
 from steadydet.run.learner import Learner
 from steadydet.run.planner import Planner
+from steadydet.run.standings import full_metric
 from steadydet.run.workplace import Workplace
 
 
@@ -57,50 +60,68 @@ def find_weights(source: str, say: Say) -> Weights:
 def get_ready(
     assignment: Assignment, folder: RunFolder | None, place: Workplace, events: Events
 ) -> Ready:
-    config, saved, say = assignment.config, assignment.saved, events.say
+    saved, ranks, say = assignment.saved, place.ranks, events.say
     timm_settings(assignment.name)  # An unknown backbone is reported before any download.
-    checkpoint = folder.checkpoint(saved.kept[-1]) if folder and saved else None
+    # Only the leader reads weights. The others get them from it.
+    checkpoint = folder.checkpoint(saved.kept[-1]) if folder and saved and ranks.leads else None
+    start, choice = None, None
     if checkpoint:
-        start: Weights | None = None
-        spec = spec_of(read_weights(checkpoint / WEIGHTS_FILE))
-    else:
-        start = _starting_weights(assignment.name, config.weights or "none", say)
-        pretrained = "nothing" if not start else "detector" if is_detector(start) else "backbone"
-        spread = weight_spread(start) if start and pretrained == "backbone" else 0.0
-        config = with_optimizer_defaults(config, pretrained=pretrained, weight_spread=spread)
-        assignment = replace(assignment, config=config)
-        settings = config.rcnn.model_dump(exclude_none=True)
-        settings |= {"size": assignment.size, "max_dets": config.max_dets}
-        spec = training_spec(assignment.name, assignment.training.store.classes, start, settings)
-        say(
-            f"Model {spec.name} for {plural(len(spec.classes), 'class')} at size "
-            f"{spec.size[0]},{spec.size[1]}, from {config.weights if start else 'random'} weights."
-        )
-    evaluator = Evaluator(spec, assignment.validation, events) if assignment.validation else None
+        choice = spec_of(read_weights(checkpoint / WEIGHTS_FILE)), assignment.config.optimizer
+    elif ranks.leads:
+        start = _starting_weights(assignment.name, assignment.config.weights or "none", say)
+        choice = _first_choices(assignment, start, say)
+    choice = ranks.from_leader(choice)
+    assert choice
+    spec, config = choice[0], assignment.config.model_copy(update={"optimizer": choice[1]})
+    assignment, evaluator = replace(assignment, config=config), None
+    if split := assignment.validation:
+        evaluator = Evaluator(spec, split, config.protocol, config.eval_subset, events)
+        full_metric(config.metric, evaluator.iou_types, config.protocol)
 
     def make_learner() -> Learner:
         model = build(spec, start, config.seed, say).to(place.device.torch)
         learner = Learner(model, config.optimizer, place.device)
-        if checkpoint and saved:
+        if checkpoint:
             restore_checkpoint(checkpoint, learner)
+        if saved:
             learner.restore_numbers(saved.learner)
         return learner
 
     planner = Planner(place, spec, assignment.workload(), assignment.weight_copies)
     learner = planner.build(make_learner)
     start = None  # An old-style file is held in RAM, not mapped.
+    with learner.averaged() as model:
+        ranks.copy_from_leader(model.state_dict().values())
+    ranks.copy_from_leader(learner.state_tensors().values())
     events.terminal.progress("Probing the worst case...")
     largest = config.micro_batch or _earlier_micro_batch(assignment, place)
     forecast = planner.for_training(learner, config, largest, evaluator is not None, say)
-    if forecast.pace.micro_batch < min(config.micro_batch or 0, config.batch):
+    if forecast.pace.micro_batch < min(config.micro_batch or 0, forecast.workload.batch):
         say(f"micro_batch {config.micro_batch} does not fit; using {forecast.pace.micro_batch}.")
-    plan = _describe(assignment, forecast, place)
+    plan = _describe(assignment, evaluator, forecast, place)
     return Ready(assignment, learner, evaluator, forecast, plan)
 
 
 def resources_key(assignment: Assignment, place: Workplace) -> str:
     config = assignment.config
-    return f"{place.device.name} {config.ram} {config.vram} {config.micro_batch}"
+    return f"{place.device.name} {config.ram} {config.vram} {config.micro_batch} {place.ranks.size}"
+
+
+def _first_choices(
+    assignment: Assignment, start: Weights | None, say: Say
+) -> tuple[ModelSpec, OptimizerConfig]:
+    config = assignment.config
+    pretrained = "nothing" if not start else "detector" if is_detector(start) else "backbone"
+    spread = weight_spread(start) if start and pretrained == "backbone" else 0.0
+    config = with_optimizer_defaults(config, pretrained=pretrained, weight_spread=spread)
+    settings = config.rcnn.model_dump(exclude_none=True)
+    settings |= {"size": assignment.size, "max_dets": config.max_dets}
+    spec = training_spec(assignment.name, assignment.training.store.classes, start, settings)
+    say(
+        f"Model {spec.name} for {plural(len(spec.classes), 'class')} at size "
+        f"{spec.size[0]},{spec.size[1]}, from {config.weights if start else 'random'} weights."
+    )
+    return spec, config.optimizer
 
 
 def _earlier_micro_batch(assignment: Assignment, place: Workplace) -> int | None:
@@ -121,22 +142,29 @@ def _starting_weights(name: ModelName, source: str, say: Say) -> Weights | None:
     return find_weights(source, say)
 
 
-def _describe(assignment: Assignment, forecast: Forecast, place: Workplace) -> dict[str, Any]:
+def _describe(
+    assignment: Assignment, evaluator: Evaluator | None, forecast: Forecast, place: Workplace
+) -> dict[str, Any]:
     config, pace = assignment.config, forecast.pace
     steps_left = max(assignment.steps - (assignment.saved.step if assignment.saved else 0), 0)
     training = steps_left * forecast.step_seconds
-    evaluation = len(assignment.validation or ()) * forecast.image_seconds
+    images = math.ceil(len(evaluator.split) / place.ranks.size) if evaluator else 0
+    evaluation, ram_parts = (
+        images * forecast.image_seconds,
+        place.ram.for_machine(forecast.ram_parts),
+    )
     interval = assignment.eval_interval(forecast.step_seconds, evaluation)
     return {
         "fits": True,
-        "ram_bytes": forecast.ram_bytes,
+        "ram_bytes": sum(ram_parts.values()),
         "vram_bytes": sum(forecast.vram_parts.values()),
-        "ram_budget_bytes": place.ram.bytes,
+        "ram_budget_bytes": place.ram.total,
         "vram_budget_bytes": place.device.vram_budget,
-        "ram_parts": forecast.ram_parts,
+        "ram_parts": ram_parts,
         "vram_parts": forecast.vram_parts,
         "model": config.model,
         "device": place.device.name,
+        "ranks": place.ranks.size,
         "precision": place.device.precision,
         "steps": assignment.steps,
         "batch": config.batch,

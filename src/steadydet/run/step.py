@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from steadydet.data.batches import BatchPlan
 from steadydet.data.sample import Sample
 from steadydet.run.devices import Device
 from steadydet.run.governor import Governor, Phase
@@ -16,7 +17,7 @@ from steadydet.run.stop import StopRequest
 class StepResult(NamedTuple):
     losses: dict[str, float]  # Means over the batch.
     gradient_norm: float
-    suspects: list[Sample]  # If there are any, the step was not finite and changed nothing.
+    suspects: list[str]  # If any images are named, the step was not finite and changed nothing.
 
 
 def backward_pass(
@@ -37,40 +38,56 @@ def train_step(
     learner: Learner,
     governor: Governor,
     samples: list[Sample],
-    canvas: tuple[int, int],
+    batch: BatchPlan,
     rate_factor: float,
     stop: StopRequest,
 ) -> StepResult:
-    """An image that could not be decoded adds nothing, and the others keep their weight."""
-    readable = [sample for sample in samples if sample.fault is None]
-    if not readable:
-        return StepResult({}, 0.0, [])
+    """`samples` is this rank's part of the batch.
 
-    def gradients() -> StepResult:
+    An image that could not be decoded adds nothing, and the others keep their weight. Each rank
+    finishes its own gradients first, so it can redo them alone.
+    """
+    readable, ranks = [sample for sample in samples if sample.fault is None], governor.ranks
+
+    def own_gradients() -> StepResult:
         learner.zero_gradients()
         size = governor.pace.micro_batch
         pieces = [readable[start : start + size] for start in range(0, len(readable), size)]
         queued = []
         for piece in pieces:
             stop.check()
-            queued.append(backward_pass(learner, governor.device, piece, canvas, len(samples)))
+            queued.append(
+                backward_pass(learner, governor.device, piece, batch.canvas, len(batch.jobs))
+            )
+        if not queued:
+            return StepResult({}, 0.0, [])
         rows = torch.stack([torch.stack(list(losses.values())) for losses in queued]).tolist()
         suspects = [
-            sample
+            str(sample.job.path)
             for piece, row in zip(pieces, rows, strict=True)
             if not math.isfinite(sum(row))
             for sample in piece
         ]
         totals = {name: sum(row[n] for row in rows) for n, name in enumerate(queued[0])}
-        return StepResult(totals, learner.finish_gradients(), suspects)
+        return StepResult(totals, 0.0, suspects)
 
     first_scale = learner.loss_scale
-    while not (result := governor.survive(gradients, Phase.STEP)).suspects:
-        if math.isfinite(result.gradient_norm):
+    while True:
+        result = _joined(ranks.gather(governor.survive(own_gradients, Phase.STEP)))
+        if result.suspects or not result.losses:
+            return result
+        ranks.add_up(learner.gradients)
+        norm = governor.survive(learner.finish_gradients, Phase.UPDATE)
+        if math.isfinite(norm):
             governor.survive(lambda: learner.update(rate_factor), Phase.UPDATE)
-            break
+            return result._replace(gradient_norm=norm)
         if learner.loss_scale <= 1:  # So the scale was not the cause.
             learner.loss_scale = first_scale
-            return result._replace(suspects=readable)
+            return StepResult(result.losses, norm, [str(job.path) for job in batch.jobs])
         learner.loss_scale /= 2  # float16 gradients overflowed.
-    return result
+
+
+def _joined(parts: list[StepResult]) -> StepResult:
+    names = next((part.losses for part in parts if part.losses), {})
+    totals = {name: sum(part.losses.get(name, 0.0) for part in parts) for name in names}
+    return StepResult(totals, 0.0, [path for part in parts for path in part.suspects])

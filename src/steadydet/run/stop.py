@@ -32,9 +32,12 @@ class StopRequest:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    def interruption(self) -> Interrupted | None:
+        return None if self._signal is None else Interrupted(self._signal)
+
     def check(self) -> None:
-        if self._signal is not None:
-            raise Interrupted(self._signal)
+        if interruption := self.interruption():
+            raise interruption
 
     def _note(self, number: int, _frame: object) -> None:
         if self._signal == number == signal.SIGINT:  # A second Ctrl-C does not wait.

@@ -19,6 +19,12 @@ class UnreadableImages:
         self.paths = set(known)
         self._failed: dict[int, set[int]] = {}  # For each split, since this process began.
 
+    def is_new(self, path: str) -> bool:
+        """It is counted from now on."""
+        count = len(self.paths)
+        self.paths.add(path)
+        return len(self.paths) > count
+
     def note(self, sample: Sample, split: Split, consequence: str) -> None:
         """Name each file once. Raises InputError if the fault is the whole set's."""
         path, failed = str(sample.job.path), self._failed.setdefault(id(split), set())
@@ -31,8 +37,7 @@ class UnreadableImages:
                 "Check that their drive is still there and the files are whole, "
                 "then repeat the command."
             )
-        if path not in self.paths:
-            self.paths.add(path)
+        if self.is_new(path):
             self._events.emit(
                 "unreadable_image",
                 path=path,

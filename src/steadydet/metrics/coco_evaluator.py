@@ -1,0 +1,179 @@
+"""A stand-in for the `CocoEvaluator` of torchvision's references, DETR and RT-DETR."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from steadydet.core.classes import Id
+from steadydet.core.errors import InputError, brief
+from steadydet.core.instances import Objects
+from steadydet.core.problems import Problems
+from steadydet.formats.coco import read_object
+from steadydet.metrics.arrays import Fields, as_found, check_mask_sizes
+from steadydet.metrics.curves import RECALL_POINTS, coco_curves
+from steadydet.metrics.matching import AREA_RANGES, IOU_THRESHOLDS
+from steadydet.metrics.metric import check_cap, checked_id, checked_types
+from steadydet.metrics.scorer import truth_of
+from steadydet.metrics.summary import coco_figures, empty_curves
+from steadydet.metrics.tally import Tally
+
+_AREAS = ["all", "small", "medium", "large"]
+
+
+class CocoEvaluator:
+    """`coco_gt` is a pycocotools `COCO`, which is neither copied nor changed."""
+
+    def __init__(self, coco_gt: Any, iou_types: Sequence[str]) -> None:
+        self.coco_gt, self.iou_types = coco_gt, checked_types(iou_types)
+        self.cleanup()
+
+    @property
+    def img_ids(self) -> list[Id]:
+        return list(self.coco_eval[self.iou_types[0]].tally.images)
+
+    def cleanup(self) -> None:
+        """Forget every image, for the next evaluation."""
+        self.coco_eval = {kind: _Evaluation(self.coco_gt, kind) for kind in self.iou_types}
+        self._problems = Problems()
+
+    def update(self, predictions: Mapping[Any, Fields]) -> None:
+        """By image id: "boxes" (xyxy), "scores", "labels" (category ids) and any "masks"."""
+        for key, fields in predictions.items():
+            image_id = checked_id(key)
+            if image_id not in self.coco_gt.imgs:
+                raise InputError(f"The ground truth has no image with id {brief(image_id)}.")
+            try:
+                self._update(image_id, fields)
+            except (ValueError, TypeError) as error:
+                raise InputError(f"Image {brief(image_id)}: {error}.") from None
+
+    def synchronize_between_processes(self) -> None:
+        """Under torch.distributed, give every rank all the images, each of them once."""
+        distributed = sys.modules.get("torch.distributed")  # The caller's; we never import it.
+        if not (distributed and distributed.is_available() and distributed.is_initialized()):
+            return
+        for evaluation in self.coco_eval.values():
+            tallies: list[Any] = [None] * distributed.get_world_size()
+            distributed.all_gather_object(tallies, evaluation.tally)
+            evaluation.tally = tallies.pop(0)
+            while tallies:
+                evaluation.tally.merge(tallies.pop(0))
+
+    def accumulate(self) -> None:
+        self._problems.report("The ground truth", warnings.warn)
+        self._problems = Problems()
+        for evaluation in self.coco_eval.values():
+            evaluation.accumulate()
+
+    def summarize(self) -> None:
+        for kind, evaluation in self.coco_eval.items():
+            print(f"IoU metric: {kind}")
+            evaluation.summarize()
+
+    def _update(self, image_id: Id, fields: Fields) -> None:
+        if image_id in self.coco_eval[self.iou_types[0]].tally.images:
+            return  # Distributed samplers repeat images to fill the last batch.
+        objects, image = self._objects(image_id), self.coco_gt.imgs[image_id]
+        for kind, evaluation in self.coco_eval.items():
+            found = as_found(fields, kind, "xyxy")
+            truth = truth_of(objects, kind, (image.get("width", 1), image.get("height", 1)))
+            check_mask_sizes(truth, found)
+            evaluation.take_params()
+            evaluation.tally.add(image_id, truth, found)
+
+    def _objects(self, image_id: Id) -> Objects:
+        place = f"image {brief(image_id)}"
+        entries = self.coco_gt.imgToAnns.get(image_id, ())
+        if "segm" not in self.iou_types:  # Then a mask is read only where it must stand in.
+            entries = [
+                e | {"segmentation": None} if "bbox" in e and "area" in e else e for e in entries
+            ]
+        read = (read_object(e, 0, lambda kind: self._problems.add(kind, place)) for e in entries)
+        records = [record for record in read if record]
+        return Objects(
+            xywh=np.array([record.xywh for record in records], np.float64).reshape(-1, 4),
+            labels=np.array([record.class_id for record in records], np.int64),
+            areas=np.array([record.area for record in records], np.float64),
+            crowd=np.array([record.crowd for record in records], bool),
+            difficult=np.zeros(len(records), bool),
+            masks=[record.mask for record in records],
+        )
+
+
+class _Evaluation:
+    """The parts of pycocotools' `COCOeval` that training loops use: params, eval and stats."""
+
+    def __init__(self, coco_gt: Any, iou_type: str) -> None:
+        self.params = SimpleNamespace(
+            **_fixed_params(),
+            iouType=iou_type,
+            imgIds=[],
+            catIds=sorted(coco_gt.cats),
+            maxDets=[1, 10, 100],
+            areaRngLbl=list(_AREAS),
+        )
+        self.eval: dict[str, Any] = {}
+        self.stats = np.zeros(0)
+        self.tally = Tally("coco", 100)
+
+    def take_params(self) -> None:
+        """`maxDets` may change before the first image, and `catIds` at any time."""
+        for name, value in _fixed_params().items():
+            if not np.array_equal(getattr(self.params, name), value):
+                raise InputError(f"params.{name} cannot be changed; maxDets and catIds can.")
+        if len(self.params.maxDets) != 3:
+            raise InputError("params.maxDets needs three caps, such as [1, 10, 300].")
+        check_cap(cap := max(self.params.maxDets))
+        if self.tally.images and cap != self.tally.max_dets:
+            raise InputError("Set params.maxDets before the first update.")
+        self.tally.max_dets = cap
+
+    def accumulate(self) -> None:
+        self.take_params()
+        params = self.params
+        params.maxDets, params.imgIds = sorted(params.maxDets), sorted(self.tally.images)
+        params.catIds = sorted(set(params.catIds))
+        precision, recall = empty_curves(len(params.catIds))
+        precision = np.stack([precision] * len(params.maxDets), axis=-1)
+        for row, ranked in enumerate(self.tally.by_class(params.catIds)):
+            for column, cap in enumerate(params.maxDets):
+                own, reached = coco_curves(ranked.capped(cap), (cap,))
+                precision[:, :, row, :, column], recall[:, row, :, column] = own, reached[..., 0]
+        self.eval = {
+            "params": params,
+            "counts": list(precision.shape),
+            "precision": precision,
+            "recall": recall,
+        }
+
+    def summarize(self) -> None:
+        """Prints pycocotools' twelve lines, which people's scripts parse."""
+        if not self.eval:
+            raise InputError("Call accumulate() before summarize().")
+        figures = coco_figures(self.eval["precision"][..., -1], self.eval["recall"])
+        self.stats = np.array(list(figures.values()))
+        caps = dict(zip(("AR1", "AR10"), self.params.maxDets, strict=False))
+        for name, value in figures.items():
+            title = "Average Precision" if name.startswith("AP") else "Average Recall"
+            iou = {"AP50": "0.50", "AP75": "0.75"}.get(name, "0.50:0.95")
+            area = next((area for area in _AREAS if area[0] == name[-1]), "all")
+            cap = caps.get(name, self.params.maxDets[-1])
+            print(
+                f" {title:<18} ({name[:2]}) @[ IoU={iou:<9} | area={area:>6} | "
+                f"maxDets={cap:>3} ] = {value:0.3f}"
+            )
+
+
+def _fixed_params() -> dict[str, Any]:
+    return {
+        "iouThrs": IOU_THRESHOLDS.copy(),
+        "recThrs": RECALL_POINTS.copy(),
+        "areaRng": AREA_RANGES.tolist(),
+        "useCats": 1,
+    }

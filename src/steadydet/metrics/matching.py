@@ -1,0 +1,75 @@
+"""Give detections their objects, by COCO's rules or by Pascal VOC's.
+
+pycocotools matches each image 40 times: 10 IoU thresholds by 4 area ranges. Here those 40 lanes
+are the bits of one integer (bit 4 * threshold + area), and only close pairs are visited. VOC has
+lane 0 alone.
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steadydet.core.instances import Flags, Floats, Ints
+from steadydet.metrics.overlap import Pairs
+
+IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
+AREA_RANGES = np.array([[0, 1e10], [0, 32**2], [32**2, 96**2], [96**2, 1e10]])  # Ends included.
+AreaBits = NDArray[np.uint8]  # One for each area range.
+ALL_AREAS = 0b1111
+_ALL_THRESHOLDS = 0x1111111111
+
+
+class Matches(NamedTuple):
+    """For each detection, the lanes in which it found an object that counts, and any object."""
+
+    hit: Ints
+    matched: Ints
+
+
+def ranges_excluding(areas: Floats) -> AreaBits:
+    bits = np.zeros(len(areas), np.uint8)
+    for bit, (low, high) in enumerate(AREA_RANGES):
+        bits |= ((areas < low) | (areas > high)).view(np.uint8) << bit
+    return bits
+
+
+def match_coco(pairs: Pairs, detections: int, ignored: AreaBits, crowd: Flags) -> Matches:
+    """Within a group, the detections are numbered from the best score down."""
+    # Best detection first; then its best IoU; on equal IoU pycocotools takes the later object.
+    order = np.lexsort((-pairs.truth, -pairs.iou, pairs.detection))
+    passed = np.searchsorted(IOU_THRESHOLDS, pairs.iou[order], side="right")
+    choices = list(zip(pairs.truth[order].tolist(), ((1 << 4 * passed) - 1).tolist(), strict=True))
+    owners, starts = np.unique(pairs.detection[order], return_index=True)
+    bounds = [*starts.tolist(), len(choices)]
+    ignored_lanes = (ignored.astype(np.int64) * _ALL_THRESHOLDS).tolist()
+    is_crowd, taken, hits, matches = crowd.tolist(), [0] * len(crowd), [], []
+    for start, end in pairwise(bounds):
+        done, own = 0, choices[start:end]
+        for truth, lanes in own:
+            won = lanes & ~(ignored_lanes[truth] | taken[truth] | done)
+            taken[truth] |= won
+            done |= won
+        hits.append(done)
+        for truth, lanes in own:  # Crowds and out-of-range objects come second.
+            won = lanes & ignored_lanes[truth] & ~(taken[truth] | done)
+            if not is_crowd[truth]:
+                taken[truth] |= won
+            done |= won
+        matches.append(done)
+    result = Matches(*np.zeros((2, detections), np.int64))
+    result.hit[owners], result.matched[owners] = hits, matches
+    return result
+
+
+def match_voc(pairs: Pairs, detections: int, difficult: Flags) -> Matches:
+    # Each detection has one choice, taken or not: its best IoU, the first object on a tie.
+    order = np.lexsort((pairs.truth, -pairs.iou, pairs.detection))
+    choosers, first = np.unique(pairs.detection[order], return_index=True)
+    chosen = pairs.truth[order][first]
+    result = Matches(*np.zeros((2, detections), np.int64))
+    result.matched[choosers[np.unique(chosen, return_index=True)[1]]] = 1
+    result.hit[choosers] = result.matched[choosers] & ~difficult[chosen]
+    result.matched[choosers[difficult[chosen]]] = 1
+    return result

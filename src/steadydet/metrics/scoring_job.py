@@ -1,0 +1,46 @@
+"""All that follows an image's inference. A loader worker does it, while the device goes on."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from steadydet.core.instances import Ints
+from steadydet.core.paste import SoftDetections
+from steadydet.data.store import shared_store
+from steadydet.formats.coco_results import result_lines
+from steadydet.metrics.scorer import Scorer
+from steadydet.metrics.summary import Tallies
+
+
+class Scoring(NamedTuple):
+    store: Path
+    labels: Ints  # The store's label for each of the model's, or -1.
+    iou_types: list[str]
+    max_dets: int
+    protocol: str
+    as_text: bool  # Also return the detections, as COCO results.
+
+
+class ScoringJob(NamedTuple):
+    scoring: Scoring
+    image: int
+    found: SoftDetections
+
+
+class Scored(NamedTuple):
+    image: int
+    tallies: Tallies
+    text: str
+
+
+def score_image(job: ScoringJob) -> Scored:
+    scoring, store = job.scoring, shared_store(job.scoring.store)
+    found = job.found.pasted(masks=scoring.as_text or "segm" in scoring.iou_types)
+    found = replace(found, labels=scoring.labels[found.labels])
+    found = found.select(np.flatnonzero(found.labels >= 0))
+    scorer = Scorer(store, scoring.iou_types, scoring.max_dets, scoring.protocol)
+    scorer.update(job.image, job.found.size, found)
+    text = result_lines(store.image_id(job.image), found, store.classes) if scoring.as_text else ""
+    return Scored(job.image, scorer.tallies, text)

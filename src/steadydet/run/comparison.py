@@ -1,0 +1,95 @@
+"""Whether one model is really better than another, on the same images."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from steadydet.config.load import validate
+from steadydet.config.schema import CompareOptions, EvalOptions, ScoreOptions
+from steadydet.core.errors import InputError
+from steadydet.core.problems import Say
+from steadydet.data.dataset import DataOptions
+from steadydet.formats.layout import Layout
+from steadydet.memory.allocator import make_allocation_predictable
+from steadydet.memory.budget import ram_budget
+from steadydet.metrics.bootstrap import paired_test
+from steadydet.metrics.scorer import Scorer
+from steadydet.report.events import Events
+from steadydet.run.eval_request import own_spec, read_request, refuse_tiny_budget
+from steadydet.run.folder import RunFolder
+from steadydet.run.ranks import Ranks
+from steadydet.run.score import score_file
+from steadydet.run.standings import full_metric
+
+_LEVEL = 0.05
+_FEW_IMAGES = 30
+
+
+def compare_models(
+    sides: Sequence[str], data: Path, where: DataOptions, options: CompareOptions, events: Events
+) -> dict[str, Any]:
+    """Both are scored by the same rules. Where two runs differ in those, the wider one holds."""
+    models = [side for side in sides if not side.lower().endswith(".json")]
+    caps = [spec.max_dets for spec in map(own_spec, models) if spec]
+    records = [RunFolder(Path(model).expanduser()).read() for model in models]
+    uncrowd = options.crowds_are_objects
+    if uncrowd is None:
+        uncrowd = any(record.resolved["crowds_are_objects"] for record in records if record)
+    rules: dict[str, Any] = {"protocol": options.protocol}
+    if cap := options.max_dets or max(caps, default=None):
+        rules["max_dets"] = cap
+    elif models:
+        rules["max_dets"] = ScoreOptions().max_dets
+    full_metric(options.metric, ("bbox", "segm"), options.protocol)  # Before any long work.
+    scorers = {}
+    for side in sorted(set(sides), key=lambda side: (side in models, side)):  # Quick ones first.
+        if side in models:
+            resources = options.model_dump(exclude={"iou_type", "metric"})
+            settings = validate(EvalOptions, resources | rules | {"crowds_are_objects": uncrowd})
+            scorers[side] = _score_model(side, data, where, settings, events)
+        else:
+            scorers[side] = score_file(
+                Layout(data).scoring_file(),
+                Path(side).expanduser(),
+                ScoreOptions(iou_type=options.iou_type, **rules),
+                replace(where, crowds_are_objects=uncrowd),
+                events.say,
+            )
+    return _test(scorers[sides[0]], scorers[sides[1]], options, events.say)
+
+
+def _score_model(
+    model: str, data: Path, where: DataOptions, options: EvalOptions, events: Events
+) -> Scorer:
+    gc.collect()  # The first model makes room for the second.
+    request = read_request(model, data, where, options, events.say)
+    budget = ram_budget(options.ram, events.say)
+    refuse_tiny_budget(request, budget)
+    make_allocation_predictable()
+    from steadydet.run import jobs
+
+    return jobs.evaluate(request, None, budget, Ranks(), events)[1]
+
+
+def _test(a: Scorer, b: Scorer, options: CompareOptions, say: Say) -> dict[str, Any]:
+    ours, theirs = a.result(), b.result()
+    kinds = [kind for kind in a.tallies if kind in b.tallies and options.iou_type in (None, kind)]
+    if not kinds:
+        raise InputError("One of the two lacks boxes, or masks. Use --iou-type bbox.")
+    if not options.iou_type and len(kinds) < max(len(a.tallies), len(b.tallies)):
+        say(f"Only {kinds[0]} is compared, which both have.")
+    kind, figure = full_metric(options.metric, kinds, ours["protocol"])
+    tests = {
+        k: paired_test(a.tallies[k], b.tallies[k], ours["metrics"][k], theirs["metrics"][k])
+        for k in kinds
+    }
+    if ours["images"] < _FEW_IMAGES:
+        say(f"With under {_FEW_IMAGES} images, the intervals and p-values are rough.")
+    test = tests[kind][figure]
+    return {key: ours[key] for key in ("images", "protocol", "max_dets")} | {
+        "metric": f"{kind}.{figure}",
+        "better": None if test["p_value"] >= _LEVEL else "b" if test["difference"] > 0 else "a",
+        "metrics": tests,
+    }

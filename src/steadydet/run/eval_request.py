@@ -1,0 +1,91 @@
+"""What `eval` is asked to score. A run folder supplies what the options leave open. No torch."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from steadydet.config.load import load_config
+from steadydet.config.schema import EvalOptions
+from steadydet.core.errors import InputError
+from steadydet.core.problems import Say
+from steadydet.data.dataset import DataOptions, Split, hold_out, open_split, validation_source
+from steadydet.formats.layout import Layout
+from steadydet.memory.budget import Budget
+from steadydet.models.spec import ModelSpec, parse_name, stored_spec
+from steadydet.run.folder import Record, RunFolder, local_weights
+from steadydet.run.forecast import measure_workload, refuse_unless_torch_fits
+
+
+@dataclass(frozen=True)
+class EvalRequest:
+    model: str
+    split: Split
+    options: EvalOptions
+
+
+def read_request(
+    model: str,
+    data: Path | None,
+    where: DataOptions,
+    options: EvalOptions,
+    say: Say,
+    *,
+    watch: bool = False,
+) -> EvalRequest:
+    run = Path(model).expanduser()
+    record = RunFolder(run).read() if run.is_dir() else None
+    if record:
+        inherited = {key: record.resolved.get(key) for key in ("crowds_are_objects", "protocol")}
+        inherited["subset"] = record.resolved.get("eval_subset") if watch else None
+        unset = {key: value for key, value in inherited.items() if getattr(options, key) is None}
+        options = options.model_copy(update=unset)
+    where = replace(where, crowds_are_objects=bool(options.crowds_are_objects))
+    if data is not None:
+        source = Layout(data).scoring_file()
+    elif record:
+        source, where = _own_data(run, record, where)
+    else:
+        raise InputError(f"{model} is not a run folder, so name the images to score with --data.")
+    split = open_split(source, where, say)
+    if record and record.data_digests["data"] == split.store.digest:
+        if record.held_out and (watch or data is None):
+            split = hold_out(split, record.resolved["val_split"])[1]
+        elif data is not None:
+            say(
+                f"{run} was trained on {split.source}, so these scores flatter it. "
+                "Without --data, its validation images are scored."
+            )
+    return EvalRequest(model, split, options)
+
+
+def refuse_tiny_budget(request: EvalRequest, ram: Budget, spec: ModelSpec | None = None) -> None:
+    # Only our own checkpoints say what they are without torch; for others, assume a large model.
+    options, spec = request.options, spec or own_spec(request.model)
+    name = spec.parsed_name if spec else parse_name("mask-rcnn-r101")
+    size = options.size or (spec.size if spec else name.default_size)
+    max_dets = options.max_dets or (spec.max_dets if spec else 100)
+    workload = measure_workload(
+        None, request.split, size=size, batch=1, masks=False, max_dets=max_dets
+    )
+    refuse_unless_torch_fits(ram, name, workload, copies=0)
+
+
+def own_spec(model: str) -> ModelSpec | None:
+    weights = local_weights(Path(model).expanduser())
+    return stored_spec(weights) if weights else None
+
+
+def _own_data(run: Path, record: Record, where: DataOptions) -> tuple[Path, DataOptions]:
+    if not record.data_digests["val"]:
+        raise InputError(f"{run} has no validation set. Name the images to score with --data.")
+    config = load_config(run / "config.yaml", {})
+    where = replace(
+        where,
+        images=where.images or config.images,
+        remap=[*where.remap, *config.remap],
+        cache_dir=where.cache_dir or config.cache_dir,
+    )
+    try:
+        source = validation_source(config.data, config.val)
+        return source or Layout(config.data).training_file(), where
+    except InputError as error:
+        raise InputError(f"{error} It is {run}'s data; --data says where that is now.") from None

@@ -1,0 +1,106 @@
+"""How a run and its watcher talk: small files in the run's `watch` folder. Imports no torch.
+
+They may be on two machines, so neither reads the other's clock. Each rewrites its own file every
+few seconds, and counts as gone when that file stops changing.
+"""
+
+from __future__ import annotations
+
+import json
+import threading
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from steadydet.core.files import write_json
+
+_BEAT_SECONDS = 2.0
+SILENT_SECONDS = 20.0
+
+
+class Verdict(BaseModel):
+    """A watcher's score of one checkpoint."""
+
+    version: int = 1
+    step: int
+    yardstick: str
+    seconds: float
+    result: dict[str, Any]
+
+
+class WatchFolder:
+    def __init__(self, run: Path) -> None:
+        self.path = run / "watch"
+        self.trainer, self.watcher = self.path / "trainer.json", self.path / "watcher.json"
+
+    def post(self, verdict: Verdict) -> None:
+        write_json(self.path / f"step-{verdict.step:08}.json", verdict.model_dump())
+
+    def verdicts(self) -> list[Verdict]:
+        found = []
+        for file in sorted(self.path.glob("step-*.json")):
+            with suppress(OSError, ValidationError):
+                found.append(Verdict.model_validate_json(file.read_bytes()))
+        return found
+
+    def discard(self, step: int) -> None:
+        with suppress(OSError):
+            (self.path / f"step-{step:08}.json").unlink()
+
+
+class Beat:
+    """Keeps a file changing from a thread, however long a step takes. It waits for its folder."""
+
+    def __init__(self, path: Path, **fields: Any) -> None:
+        self._path, self._fields = path, fields
+        self._stop, self._lock = threading.Event(), threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="steadydet-beat", daemon=True)
+
+    def __enter__(self) -> Beat:
+        self.tell()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._thread.join()
+        with suppress(OSError):
+            self._path.unlink()
+
+    def tell(self, **fields: Any) -> None:
+        partial = self._path.with_suffix(".partial")
+        with self._lock, suppress(OSError):  # The next beat makes up for one that fails.
+            self._fields |= fields
+            partial.write_text(json.dumps({"version": 1, "beat": uuid.uuid4().hex} | self._fields))
+            partial.replace(self._path)
+
+    def _run(self) -> None:
+        while not self._stop.wait(_BEAT_SECONDS):
+            self.tell()
+
+
+class Listener:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._heard: dict[str, Any] | None = None
+        self._changed = time.monotonic()
+
+    @property
+    def is_silent(self) -> bool:
+        return time.monotonic() - self._changed > SILENT_SECONDS
+
+    def listen(self) -> dict[str, Any] | None:
+        """What the other side last told, or None if it is gone."""
+        try:
+            heard = dict(json.loads(self._path.read_bytes()))
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, TypeError):  # It is being replaced.
+            heard = self._heard or {}
+        if heard != self._heard:
+            self._heard, self._changed = heard, time.monotonic()
+        return None if self.is_silent else heard
