@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import struct
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,12 @@ class BlobWriter:
             self._bytes.extend(blob)
         self._offsets.append(self._size)
 
+    def extend(self, blobs: Sequence[bytes]) -> None:
+        ends = list(accumulate(map(len, blobs), initial=self._size))
+        self._size = ends[-1]
+        self._bytes.extend(b"".join(blobs))
+        self._offsets.extend(ends[1:])
+
     def flush(self) -> None:
         self._bytes.flush()
         self._offsets.flush()
@@ -90,10 +97,10 @@ def pack_mask(mask: Mask | None) -> bytes:
     if isinstance(mask, Rle):
         return _RLE_HEAD.pack(b"R", mask.height, mask.width) + mask.counts
     # Coordinates stay float64: rounding them would move pixels, and so the score.
-    numbers = array("d", [len(mask.rings), *map(len, mask.rings)])
+    numbers: list[Any] = [len(mask.rings), *map(len, mask.rings)]
     for ring in mask.rings:
         numbers.extend(ring)
-    return b"P" + numbers.tobytes()
+    return struct.pack(f"=c{len(numbers)}d", b"P", *numbers)
 
 
 def unpack_mask(blob: bytes) -> Mask | None:

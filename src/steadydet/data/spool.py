@@ -94,10 +94,11 @@ class Spool:
 
     def _write_masks(self, part: Results, kept: Ints, masks: BlobWriter) -> Ints:
         rows = np.full(len(part.masks), -1)
-        for row in kept.tolist() if any(part.masks) else ():
-            if part.masks[row] is not None:
-                masks.append(pack_mask(part.masks[row]))
-                rows[row], self.with_mask = self.with_mask, self.with_mask + 1
+        if any(part.masks):
+            own = [row for row in kept.tolist() if part.masks[row] is not None]
+            masks.extend([pack_mask(part.masks[row]) for row in own])
+            rows[own] = self.with_mask + np.arange(len(own))
+            self.with_mask += len(own)
         return rows
 
 

@@ -2,8 +2,9 @@
 
 import json
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from steadydet.data.store import CROWD, DIFFICULT, STORE_VERSION
 from steadydet.formats.coco import object_place
 from steadydet.formats.records import ClassRecord, ImageRecord, ObjectRecord, Record, id_key
 
+_OBJECTS_AT_ONCE = 256
 _CHUNK_OBJECTS = 1 << 18
 
 
@@ -40,6 +42,14 @@ class _Links:
             self._rows.append(-1)
             self._first_use.append(position)
         return slot
+
+    def use_all(self, links: Sequence[Id], positions: Sequence[int]) -> list[int]:
+        # In one tight loop, a large table's cache misses overlap.
+        known = list(map(self._slots.get, links))
+        return [
+            self.use(link, position) if slot is None else slot
+            for slot, link, position in zip(known, links, positions, strict=True)
+        ]
 
     def declare(self, link: Id) -> None:
         slot = self.use(link, -1)
@@ -85,13 +95,17 @@ class StoreBuilder:
         self._mask_count = self._crowd_count = 0
 
     def build(self, records: Iterable[Record], digest: str) -> None:
+        waiting: list[ObjectRecord] = []
         for record in records:
             if isinstance(record, ObjectRecord):
-                self._add_object(record)
+                waiting.append(record)
+                if len(waiting) == _OBJECTS_AT_ONCE:
+                    self._add_objects(waiting)
             elif isinstance(record, ImageRecord):
                 self._add_image(record)
             else:
                 self._add_class(record)
+        self._add_objects(waiting)
         for column in vars(self).values():
             if isinstance(column, ColumnWriter | BlobWriter):
                 column.flush()
@@ -129,18 +143,27 @@ class StoreBuilder:
         self._names.append(record.name.encode(errors="surrogatepass"))
         self._sizes.extend((record.width, record.height))
 
-    def _add_object(self, record: ObjectRecord) -> None:
-        mask, position = record.mask, record.position
-        image = self._image_links.use(record.image_id, position)
-        label = self._class_links.use(record.class_id, position)
-        rle_size = (mask.width, mask.height) if isinstance(mask, Rle) else (0, 0)
-        self._scratch.extend((position, image, label, *rle_size))
-        self._xywh.extend(record.xywh)
-        self._areas.append(record.area)
-        self._flags.append(CROWD * record.crowd + DIFFICULT * record.difficult)
-        self._masks.append(pack_mask(mask))
-        self._mask_count += mask is not None
-        self._crowd_count += record.crowd
+    def _add_objects(self, records: list[ObjectRecord]) -> None:
+        if not records:
+            return
+        positions, images, labels, xywh, areas, crowd, masks, difficult = zip(*records, strict=True)
+        links = [
+            positions,
+            self._image_links.use_all(images, positions),
+            self._class_links.use_all(labels, positions),
+            [mask.width if type(mask) is Rle else 0 for mask in masks],
+            [mask.height if type(mask) is Rle else 0 for mask in masks],
+        ]
+        self._scratch.extend(np.array(links, "q").T.tobytes())
+        self._xywh.extend(np.fromiter(chain.from_iterable(xywh), "d").tobytes())
+        self._areas.extend(areas)
+        self._flags.extend(
+            bytes(CROWD * c + DIFFICULT * d for c, d in zip(crowd, difficult, strict=True))
+        )
+        self._masks.extend(list(map(pack_mask, masks)))
+        self._mask_count += len(masks) - masks.count(None)
+        self._crowd_count += sum(crowd)
+        records.clear()
 
     def _link_objects(self) -> tuple[list[ClassRecord], list[int]]:
         folder = self._folder

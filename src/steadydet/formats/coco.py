@@ -160,7 +160,7 @@ class _PlainObject(msgspec.Struct, gc=False):
     bbox: fields.PlainBox
     area: Annotated[float, msgspec.Meta(ge=0)]
     iscrowd: Literal[0, 1] = 0
-    segmentation: list[list[float]] | dict[str, Any] | None = None
+    segmentation: list[fields.PlainRing] | dict[str, Any] | None = None
     difficult: Any = None
     attributes: Any = None
 
@@ -178,8 +178,9 @@ def _plain_objects(text: str, first_position: int) -> list[ObjectRecord]:
         if outline and isinstance(outline, dict):
             mask = fields.parse_rle(outline)
         elif outline and isinstance(outline, list):
-            if not all(map(fields.encloses_something, outline)):
-                raise ValueError("a broken polygon")
+            for ring in outline:
+                if len(ring) % 2:
+                    raise ValueError("a broken polygon")
             mask = Polygons(outline)
         ids, crowd = (entry.image_id, entry.category_id), entry.iscrowd == 1
         records.append(ObjectRecord(position, *ids, entry.bbox, entry.area, crowd, mask, difficult))

@@ -14,6 +14,8 @@ from steadydet.core.masks import MAX_PIXELS, Box, Mask, Polygons, Rle, check_run
 
 MAX_COORDINATE = 1e6  # Filling a polygon takes memory in proportion to its outline.
 _Side = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]
+_Coordinate = Annotated[float, msgspec.Meta(ge=-MAX_COORDINATE, le=MAX_COORDINATE)]
+PlainRing = Annotated[list[_Coordinate], msgspec.Meta(min_length=6)]
 PlainBox = tuple[_Side, _Side, _Side, _Side]
 _BROKEN = "the RLE mask is broken: "
 
@@ -83,7 +85,7 @@ def mask(entry: dict[str, Any]) -> tuple[Mask | None, int]:
         raise ValueError(
             f'"segmentation" must be polygons [[x, y, x, y, ...]] or an RLE, not {brief(value)}'
         ) from None
-    usable = [ring for ring in rings if encloses_something(ring)]
+    usable = [ring for ring in rings if _encloses_something(ring)]
     return Polygons(usable) if usable else None, len(rings) - len(usable)
 
 
@@ -101,7 +103,7 @@ def _whole_numbers(values: Any) -> list[int]:
     return list(map(int, numbers))
 
 
-def encloses_something(ring: list[float]) -> bool:
+def _encloses_something(ring: list[float]) -> bool:
     if len(ring) < 6 or len(ring) % 2 or not math.isfinite(sum(ring)):
         return False
     return min(ring) >= -MAX_COORDINATE and max(ring) <= MAX_COORDINATE

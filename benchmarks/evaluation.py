@@ -1,0 +1,85 @@
+"""Evaluation's share of the clock, and its memory on a very large image."""
+
+import json
+import statistics
+import sys
+
+from budget import SMALL
+from generate import blobs, both_splits
+from outside import events, measure, run_chosen, steadydet, verdict
+
+STEPS, COST_IN_STEPS = 1150, 50
+ORACLE = """
+import contextlib, json, sys
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+found = [{k: v for k, v in d.items() if k != "bbox"} for d in json.load(open(sys.argv[2]))]
+with contextlib.redirect_stdout(sys.stderr):
+    truth = COCO(sys.argv[1])
+    scorer = COCOeval(truth, truth.loadRes(found), "segm")
+    scorer.params.maxDets = [1, 10, 300]
+    scorer.evaluate(), scorer.accumulate(), scorer.summarize()
+print(json.dumps([len(found), scorer.eval["precision"][..., 0, -1].mean(), *scorer.stats[1:]]))
+"""
+
+
+def share(folder):
+    """The validation set is sized, from a short run, so that an evaluation costs about 50 steps."""
+    options = [*SMALL, "--size", 64, "--batch", 1, "--max-dets", 20]
+    data, first = both_splits(folder / "data", [(128, 128)] * 40, [3] * 40, scored=40), folder / "a"
+    assert measure(
+        steadydet("train", "--data", data, "--out", first, "--steps", 40, *options)
+    ).result
+    step = statistics.median(event["seconds"] for event in events(first, "step"))
+    scored = measure(steadydet("train", "--data", data, "--out", first, "--steps", 41, *options))
+    image = (scored.result["seconds"]["eval"] / scored.result["evaluations"]) / 40
+    images = round(COST_IN_STEPS * step / image)
+    blobs(folder / "many", [(128, 128)] * images, [3] * images, seed=2)
+    run, options = folder / "run", [*options, "--val", folder / "many", "--steps", STEPS]
+    seconds = measure(steadydet("train", "--data", data, "--out", run, *options)).result["seconds"]
+    *early, last = evaluations = events(run, "evaluation")
+    cost = statistics.mean(event["seconds"] for event in evaluations) / (seconds["train"] / STEPS)
+    spent = seconds["eval"] + seconds["checkpoint"] - last["seconds"]
+    part = spent / (seconds["total"] - last["seconds"])
+    start = events(run, "start")[0]["time"]
+    worst = max(
+        sum(e["seconds"] for e in early[:n]) / (early[n - 1]["time"] - start)
+        for n in range(1, len(early) + 1)
+    )
+    print(f"an evaluation costs {cost:.0f} steps; they came at {[e['step'] for e in evaluations]}")
+    return [
+        verdict(f"at most 12% of the clock: {part:.1%}; at its highest {worst:.1%}", worst <= 0.12),
+        verdict(f"each covers all {images} images", {e["images"] for e in evaluations} == {images}),
+    ]
+
+
+def large_image(folder):
+    """300 masks each side. The model's own need is its peak on a 384 x 256 copy of the image."""
+    options = [*SMALL, "--size", "256,384", "--batch", 1, "--max-dets", 300, "--val-split", 0]
+    options += ["--set", "rcnn.score_threshold=0", "--set", "rcnn.nms_iou=0.9", "--steps", 60]
+    for name, size in (("small", (384, 256)), ("large", (6000, 4000))):
+        blobs(folder / name, [size], [300], reach=(0.03, 0.12))
+    run, found = folder / "run", folder / "found.json"
+    assert measure(steadydet("train", "--data", folder / "small", "--out", run, *options)).result
+    small, large = (
+        measure(steadydet("eval", run, "--data", folder / name, "--save-detections", found, *extra))
+        for name, extra in (("small", ["--set", "workers=0"]), ("large", []))
+    )
+    labels = folder / "large" / "_annotations.coco.json"
+    count, *figures = json.loads(measure([sys.executable, "-c", ORACLE, labels, found]).output)
+    ours = large.result["metrics"]["segm"]
+    gap = max(abs(a - b) for a, b in zip(ours.values(), figures, strict=True))
+    alone = measure(steadydet("score", labels, found, "--max-dets", 300))
+    print(f"`score` on the saved masks holds {alone.peak:.0f} MiB in all")
+    added = large.peak - small.peak
+    return [
+        verdict(f"300 masks are predicted: {count}", count == 300),
+        verdict(f"exact: off by {gap:.0e}, at AP50 {ours['AP50']:.3f}", gap < 1e-12 < ours["AP50"]),
+        verdict(
+            f"under 250 MiB above the model: {added:+.0f} to {small.peak:.0f} MiB", added < 250
+        ),
+    ]
+
+
+if __name__ == "__main__":
+    run_chosen({"share": share, "large-image": large_image}, __doc__)
