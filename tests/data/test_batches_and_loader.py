@@ -2,6 +2,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,15 +10,21 @@ from coco_files import annotation, coco, encode, image, picture, split, write
 from PIL import Image
 
 from steadydet.core.instances import Objects
+from steadydet.core.resize import Resize
 from steadydet.data import loader as loader_module
 from steadydet.data import worker as worker_module
-from steadydet.data.batches import Augmentation, TrainingBatches, canvas_side
+from steadydet.data.augment import Augmentation
+from steadydet.data.batches import TrainingBatches
 from steadydet.data.loader import Loader
 from steadydet.data.sample import MASK_GRID, load_sample, warp_objects
 from steadydet.data.shapes import write_shapes
 from steadydet.data.warp import Warp
 
 WILD = Augmentation(flip=0.5, vertical_flip=0.5, scale=(0.6, 2.0), crop=0.6)
+WILDER = replace(WILD, rotate90=0.5, cut=0.5, cut_area=(0.5, 1))
+every_way = pytest.mark.parametrize(
+    ("augmentation", "mode"), [(WILD, "fit"), (WILDER, "fit"), (WILDER, "stretch-tall")]
+)
 SIZES = [(200, 150), (150, 200), (90, 90), (310, 120), (1203, 905)]
 
 
@@ -43,9 +50,14 @@ def painted(tmp_path_factory):
     return split(write(folder / "a.json", coco(objects, images, [{"id": 0}, {"id": 1}])))[0]
 
 
-def batches(data, batch=2, seed=0, augmentation=WILD, size=(96, 160)):
+def batches(data, batch=2, seed=0, augmentation=WILD, mode="fit"):
     return TrainingBatches(
-        data, batch=batch, size=size, augmentation=augmentation, seed=seed, masks=True
+        data,
+        batch=batch,
+        resize=Resize((96, 160), mode),
+        augmentation=augmentation,
+        seed=seed,
+        masks=True,
     )
 
 
@@ -68,8 +80,9 @@ def test_each_epoch_shows_every_image(painted, batch):
         assert set(shown) == set(range(5)) and len(shown) == steps * batch < 5 + batch
 
 
-def test_samples_fit_a_few_canvases(painted):
-    planner, canvases = batches(painted), set()
+@every_way
+def test_samples_fit_a_few_canvases(painted, augmentation, mode):
+    planner, canvases = batches(painted, augmentation=augmentation, mode=mode), set()
     for step in range(200):
         plan = planner.plan(step)
         canvases.add(plan.canvas)
@@ -77,12 +90,12 @@ def test_samples_fit_a_few_canvases(painted):
             assert job.warp.width <= plan.canvas[0] and job.warp.height <= plan.canvas[1]
             assert min(job.warp.window) >= 0
             assert (np.subtract(job.warp.window[2:], SIZES[job.image]) < 1e-9).all()
-    assert len(canvases) <= 6
+    assert len(canvases) <= 8
 
 
 @pytest.mark.parametrize("size", [(800, 1333), (300, 400), (32, 32)])
 def test_canvas_sides_are_few_and_tight(size):
-    sides = {length: canvas_side(length, size) for length in range(1, size[1] + 1)}
+    sides = {length: Resize(size).canvas([(length, 1)])[0] for length in range(1, size[1] + 1)}
     assert all(side % 32 == 0 and 0 <= side - length < 64 for length, side in sides.items())
     assert len(set(sides.values())) <= size[1] // 64 + 3
 
@@ -93,9 +106,30 @@ def test_no_augmentation_changes_nothing(painted):
         assert job._replace(seed=0) == planner.labelled_job(job.image)
 
 
-def test_pixels_boxes_and_masks_stay_aligned(painted):
+def test_a_turn_is_a_quarter_anticlockwise(painted):
+    plain, turned = (
+        load_sample(batches(painted, augmentation=Augmentation(rotate90=n)).plan(0).jobs[0]).pixels
+        for n in (0, 1)
+    )
+    assert (np.rot90(plain) == turned).all()
+
+
+def test_a_cut_has_the_asked_shape_and_covers_an_object():
+    settings = Augmentation(cut=1, cut_area=(0.1, 0.4), cut_aspect=(1, 2), cut_cover=(1.0,))
+    rng, box, windows = np.random.default_rng(0), np.array([[50.0, 40, 80, 60]]), set()
+    for _ in range(50):
+        warp = settings.warp((200, 100), box, Resize((64, 64), "stretch"), False, rng)
+        width, height = np.subtract(warp.window[2:], warp.window[:2])
+        assert 1 <= width / height <= 2 and 2000 <= width * height <= 8000
+        assert (warp.clip(box) == box).all() and (warp.width, warp.height) == (64, 64)
+        windows.add(warp.window)
+    assert len(windows) == 50
+
+
+@every_way
+def test_pixels_boxes_and_masks_stay_aligned(painted, augmentation, mode):
     checked = set()
-    for job in batches(painted).jobs(0, 60):
+    for job in batches(painted, augmentation=augmentation, mode=mode).jobs(0, 60):
         sample = load_sample(job)
         targets = sample.targets
         assert sample.pixels.shape == (job.warp.height, job.warp.width, 3)
@@ -203,13 +237,14 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, sys.argv[2])
+from steadydet.core.resize import Resize
 from steadydet.data.batches import plain_job
 from steadydet.data.dataset import DataOptions, open_split
 from steadydet.data.loader import Loader
 
 print("started")
 data = open_split(Path(sys.argv[1]), DataOptions(), print)
-job = plain_job(data, 0, (96, 160))._replace(store=data.store.folder, masks=True)
+job = plain_job(data, 0, Resize((96, 160)))._replace(store=data.store.folder, masks=True)
 print([sample.pixels.shape for sample in Loader(1, 1, print).stream([job])])
 """
 

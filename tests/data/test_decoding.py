@@ -4,6 +4,7 @@ from coco_files import annotation, coco, image, picture, split, write
 from PIL import ExifTags, Image, ImageOps
 
 from steadydet import InputError
+from steadydet.core.resize import Resize
 from steadydet.data.batches import plain_job
 from steadydet.data.colour import Colour
 from steadydet.data.images import decode
@@ -17,7 +18,7 @@ def one_image(path, size, **fields):
 
 
 def pixels(found):
-    return load_sample(plain_job(found, 0, (min(found.size(0)), max(found.size(0))))).pixels
+    return load_sample(plain_job(found, 0, Resize((min(found.size(0)), max(found.size(0)))))).pixels
 
 
 def save_turned(picture, path, orientation):
@@ -110,7 +111,7 @@ def test_a_file_that_is_no_image_is_refused_at_the_start(tmp_path, content):
 def test_a_file_cut_short_gives_a_fault_and_no_pixels(tmp_path, name):
     noise().save(path := tmp_path / name)
     path.write_bytes(path.read_bytes()[:-200])
-    sample = load_sample(plain_job(one_image(path, (40, 30))[0], 0, (32, 64)))
+    sample = load_sample(plain_job(one_image(path, (40, 30))[0], 0, Resize((32, 64))))
     assert "truncated" in sample.fault and sample.pixels.size == 0
 
 

@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from steadydet.core.resize import Mode
 from steadydet.core.sizes import parse_bytes
 
 CONFIG_VERSION = 1
@@ -50,6 +51,12 @@ def _metric(value: str) -> str:
     if not re.fullmatch(r"(bbox\.|segm\.)?(AP(50|75|s|m|l)?|AR(1|10|100|s|m|l))", value):
         raise ValueError("name a figure such as AP, AP50 or AR100; bbox. or segm. may precede it")
     return value
+
+
+def _at_most_one(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[1] > 1:
+        raise ValueError("these are shares, so at most 1")
+    return pair
 
 
 def _tested_metric(value: str) -> str:
@@ -110,12 +117,18 @@ class ScheduleConfig(Section):
 class AugmentConfig(Section):
     flip: Share = 0.5  # Chances.
     vertical_flip: Share = 0.0
+    rotate90: Share = 0.0  # Anticlockwise.
     scale: Range = (0.9, 1.1)  # Above 1 the image is cropped back to its size.
     crop: Annotated[float, Field(gt=0, le=1)] = 1.0  # The least share of each side kept.
+    cut: Share = 0.0  # The chance to use only a window, enlarged to the image's size.
+    cut_area: Annotated[Range, AfterValidator(_at_most_one)] = (0.1, 1.0)
+    cut_aspect: Range = (0.5, 2.0)  # Width over height.
+    cut_cover: Annotated[Shares, Field(min_length=1)] = (0.0,)  # Of some object; one is drawn.
     brightness: Share = 0.1  # The largest relative changes.
     contrast: Share = 0.1
     saturation: Share = 0.1
     hue: Annotated[float, Field(ge=0, le=0.5)] = 0.01  # In turns.
+    grey: Share = 0.0
 
 
 class RcnnConfig(Section):
@@ -164,6 +177,7 @@ class Config(Resources):
     model: str | None = None
     weights: Annotated[str, BeforeValidator(_text)] | None = None
     size: Size | None = None
+    resize: Mode | None = None
     batch: Annotated[int, Field(ge=1, le=65_536)] = 4
     micro_batch: PositiveInt | None = None
     steps: PositiveInt | None = None

@@ -8,30 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steadydet.core.instances import Ints
-from steadydet.core.sizes import round_up
-from steadydet.data.colour import Colour
+from steadydet.core.instances import Ints, to_xyxy
+from steadydet.core.resize import Resize
+from steadydet.data.augment import Augmentation
 from steadydet.data.dataset import Split
 from steadydet.data.sample import Job
-from steadydet.data.warp import Warp, fit_size
+from steadydet.data.warp import Warp
 
-STRIDE = 32
-BUCKET = 64
-_ORDER, _AUGMENT = 0, 1  # Separate random streams of one seed.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Augmentation:
-    """See `AugmentConfig`. The defaults here change nothing."""
-
-    flip: float = 0.0
-    vertical_flip: float = 0.0
-    scale: tuple[float, float] = (1.0, 1.0)
-    crop: float = 1.0
-    brightness: float = 0.0
-    contrast: float = 0.0
-    saturation: float = 0.0
-    hue: float = 0.0
+_ORDER, _AUGMENT, _TURN = range(3)  # Separate random streams of one seed.
 
 
 @dataclass(frozen=True)
@@ -40,21 +24,10 @@ class BatchPlan:
     canvas: tuple[int, int]  # The width and height that every member is padded to.
 
 
-def canvas_side(length: int, size: tuple[int, int]) -> int:
-    """The next of a few lengths: each shape costs allocator and kernel-cache memory."""
-    exact = [round_up(side, STRIDE) for side in size if side >= length - STRIDE]
-    return min([round_up(length, BUCKET), *(side for side in exact if side >= length)])
-
-
-def canvas_for(sizes: list[tuple[int, int]], size: tuple[int, int]) -> tuple[int, int]:
-    widths, heights = zip(*sizes, strict=True)
-    return canvas_side(max(widths), size), canvas_side(max(heights), size)
-
-
-def plain_job(split: Split, image: int, size: tuple[int, int]) -> Job:
+def plain_job(split: Split, image: int, resize: Resize) -> Job:
     """The whole image, resized, without its labels."""
     width, height = split.size(image)
-    warp = Warp((0, 0, width, height), *fit_size(width, height, size))
+    warp = Warp((0, 0, width, height), *resize.fitted(width, height))
     return Job(image, split.path(image), int(split.frames[image, 2]), warp)
 
 
@@ -66,12 +39,12 @@ class TrainingBatches:
         split: Split,
         *,
         batch: int,
-        size: tuple[int, int],
+        resize: Resize,
         augmentation: Augmentation,
         seed: int,
         masks: bool,
     ) -> None:
-        self.split, self.batch, self.size = split, batch, size
+        self.split, self.batch, self.resize = split, batch, resize
         self.steps_per_epoch = math.ceil(len(split) / batch)
         self._augmentation, self._seed, self._masks = augmentation, seed, masks
         self._object_counts = split.store.objects_per_image()
@@ -82,9 +55,16 @@ class TrainingBatches:
         if epoch != self._epoch:
             self._epoch, self._members = epoch, self._shuffle(epoch)
         rng = np.random.default_rng([self._seed, _AUGMENT, step])
-        plain = [self.labelled_job(image) for image in self._members[position].tolist()]
-        canvas = canvas_for([(job.warp.width, job.warp.height) for job in plain], self.size)
-        return BatchPlan([self._augment(job, rng) for job in plain], canvas)
+        members = self._members[position].tolist()
+        turns = [False] * self.batch
+        if chance := self._augmentation.rotate90:
+            draws = np.random.default_rng([self._seed, _TURN, step]).random(self.batch)
+            turns = (draws < chance).tolist()
+        sizes, jobs = [], []
+        for image, turn in zip(members, turns, strict=True):
+            sizes.append(self.resize.fitted(*self.split.size(image)[:: -1 if turn else 1]))
+            jobs.append(self._augment(self.labelled_job(image), turn, rng))
+        return BatchPlan(jobs, self.resize.canvas(sizes))
 
     def jobs(self, first_step: int, end_step: int, part: slice = slice(None)) -> Iterator[Job]:
         """`part` picks one rank's members of each batch."""
@@ -92,7 +72,7 @@ class TrainingBatches:
             yield from self.plan(step).jobs[part]
 
     def labelled_job(self, image: int) -> Job:
-        return plain_job(self.split, image, self.size)._replace(
+        return plain_job(self.split, image, self.resize)._replace(
             store=self.split.store.folder,
             masks=self._masks,
             objects=int(self._object_counts[image]),
@@ -106,18 +86,9 @@ class TrainingBatches:
         grouped = images[np.argsort(portrait, kind="stable")]
         return rng.permutation(grouped.reshape(-1, self.batch))
 
-    def _augment(self, job: Job, rng: np.random.Generator) -> Job:
-        settings = self._augmentation
-        source = np.array(job.warp.window[2:], np.float64)
-        nominal = np.array([job.warp.width, job.warp.height])
-        zoomed = nominal * np.exp(rng.uniform(*np.log(settings.scale)))
-        # Zooming in crops rather than grows, so the canvas depends on the stored sizes alone.
-        output = np.minimum(zoomed * rng.uniform(settings.crop, 1, 2), nominal).round().clip(1)
-        extent = np.minimum(output / zoomed, 1) * source
-        x, y = rng.random(2) * (source - extent)
-        flip_x, flip_y = rng.random(2) < (settings.flip, settings.vertical_flip)
-        window = (float(x), float(y), float(x + extent[0]), float(y + extent[1]))
-        warp = Warp(window, int(output[0]), int(output[1]), bool(flip_x), bool(flip_y))
-        ranges = (settings.brightness, settings.contrast, settings.saturation, settings.hue)
-        colour = Colour(*(rng.uniform(-1, 1, 4) * ranges).tolist())
-        return job._replace(warp=warp, colour=colour, seed=int(rng.integers(2**63)))
+    def _augment(self, job: Job, turn: bool, rng: np.random.Generator) -> Job:
+        settings, boxes = self._augmentation, np.zeros((0, 4))
+        if settings.cut:
+            boxes = to_xyxy(self.split.store.objects(job.image, masks=False).xywh)
+        warp = settings.warp(self.split.size(job.image), boxes, self.resize, turn, rng)
+        return job._replace(warp=warp, colour=settings.colour(rng), seed=int(rng.integers(2**63)))

@@ -70,10 +70,12 @@ def decode(path: Path, orientation: int, warp: Warp) -> Image.Image:
         # Turning comes last: a draft ends in part of a pixel, which a turn would move to the start.
         window = np.divide(_stored_window(warp.window, orientation, width, height), shrink)
         window = window.clip(0, image.size * 2)
-        size = (warp.height, warp.width) if orientation >= 5 else (warp.width, warp.height)
+        size = warp.cut_size[::-1] if orientation >= 5 else warp.cut_size
         image = image.resize(size, Image.Resampling.BILINEAR, tuple(window.tolist()))
     if orientation != 1:
         image = image.transpose(_UPRIGHT[orientation])
+    if warp.transposed:
+        image = image.transpose(Image.Transpose.TRANSPOSE)
     if warp.flip_x:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     if warp.flip_y:

@@ -98,6 +98,7 @@ def warp_objects(objects: Objects, warp: Warp, grid: int) -> Targets:
     ignored = present & (objects.crowd | hidden)
     kept = present & ~ignored
     moved = warp.boxes(boxes).astype(np.float32)
+    masks = masks.transpose(0, 2, 1) if warp.transposed else masks
     flipped = masks[kept, :: -1 if warp.flip_y else 1, :: -1 if warp.flip_x else 1]
     has_mask = np.array([mask is not None for mask in objects.masks], bool)
     return Targets(

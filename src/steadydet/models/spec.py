@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from steadydet.core.classes import Category
 from steadydet.core.errors import InputError, did_you_mean
 from steadydet.core.files import parse_versioned_json
+from steadydet.core.resize import Mode, Resize
 
 Norm = Literal["frozen", "group", "none"]
 
@@ -44,6 +45,9 @@ class ModelName(NamedTuple):
     def default_size(self) -> tuple[int, int]:
         return (512, 864) if self.light else (800, 1333)
 
+    def resizing(self, size: tuple[int, int], mode: Mode | None) -> Resize:
+        return Resize(size, mode or "fit")
+
 
 def parse_name(text: str) -> ModelName:
     match = _NAME.fullmatch(text)
@@ -68,6 +72,7 @@ class ModelSpec(BaseModel):
     name: str
     classes: list[Category]
     size: tuple[int, int]
+    resize: Mode | None = None
     max_dets: int = 100
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
@@ -94,6 +99,10 @@ class ModelSpec(BaseModel):
     @property
     def masks(self) -> bool:
         return self.parsed_name.masks
+
+    @property
+    def resizing(self) -> Resize:
+        return self.parsed_name.resizing(self.size, self.resize)
 
     def changed(self, **settings: Any) -> "ModelSpec":
         return self.model_copy(update=settings)

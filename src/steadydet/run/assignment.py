@@ -14,7 +14,9 @@ from steadydet.config.load import flatten, validate
 from steadydet.config.schema import NAMED_WEIGHTS, Config, Resources
 from steadydet.core.errors import InputError, plural
 from steadydet.core.problems import Say
-from steadydet.data.batches import Augmentation, TrainingBatches
+from steadydet.core.resize import Resize
+from steadydet.data.augment import Augmentation
+from steadydet.data.batches import TrainingBatches
 from steadydet.data.dataset import DataOptions, Split, open_for_training
 from steadydet.memory.gpus import find_gpus
 from steadydet.models.spec import ModelName, parse_name, stored_spec
@@ -46,9 +48,13 @@ class Assignment:
         return parse_name(self.config.model)
 
     @property
-    def size(self) -> tuple[int, int]:
+    def resizing(self) -> Resize:
         assert self.config.size
-        return self.config.size
+        return self.name.resizing(self.config.size, self.config.resize)
+
+    @property
+    def augmentation(self) -> Augmentation:
+        return Augmentation(**self.config.augment.model_dump())
 
     @property
     def steps_per_epoch(self) -> int:
@@ -82,8 +88,8 @@ class Assignment:
         return TrainingBatches(
             self.training,
             batch=self.config.batch,
-            size=self.size,
-            augmentation=Augmentation(**self.config.augment.model_dump()),
+            resize=self.resizing,
+            augmentation=self.augmentation,
             seed=self.config.seed,
             masks=self.name.masks,
         )
@@ -92,11 +98,12 @@ class Assignment:
         return measure_workload(
             self.training,
             self.validation,
-            size=self.size,
-            batch=math.ceil(self.config.batch / self.ranks.size),
+            resize=self.resizing,
+            batch=self.config.batch,
             masks=self.name.masks,
             max_dets=self.config.max_dets,
-            zoom=self.config.augment.scale[1],
+            augmentation=self.augmentation,
+            ranks=self.ranks.size,
         )
 
 

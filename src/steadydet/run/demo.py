@@ -64,7 +64,7 @@ def save_pictures(run: Path, split: Split, say: Say) -> Path:
     folder = run / "predictions"
     folder.mkdir(exist_ok=True)
     for image in split.images[:_PICTURES].tolist():
-        job = plain_job(split, image, model.spec.size)
+        job = plain_job(split, image, model.spec.resizing)
         found = predict(model, Device("cpu", "fp32"), load_sample(job)).pasted()
         picture = decode(job.path, 1, Warp(job.warp.window, SIDE * _ZOOM, SIDE * _ZOOM))
         draw(picture, _ZOOM, found.select(np.flatnonzero(found.scores >= _SHOWN_SCORE)), names)

@@ -7,6 +7,7 @@ from steadydet.config.load import load_config
 from steadydet.config.schema import EvalOptions
 from steadydet.core.errors import InputError
 from steadydet.core.problems import Say
+from steadydet.core.resize import Resize
 from steadydet.data.dataset import DataOptions, Split, hold_out, open_split, validation_source
 from steadydet.formats.layout import Layout
 from steadydet.memory.budget import Budget
@@ -64,7 +65,7 @@ def refuse_tiny_budget(request: EvalRequest, ram: Budget, spec: ModelSpec | None
     size = options.size or (spec.size if spec else name.default_size)
     max_dets = options.max_dets or (spec.max_dets if spec else 100)
     workload = measure_workload(
-        None, request.split, size=size, batch=1, masks=False, max_dets=max_dets
+        None, request.split, resize=Resize(size), batch=1, masks=False, max_dets=max_dets
     )
     refuse_unless_torch_fits(ram, name, workload, copies=0)
 

@@ -19,7 +19,7 @@ from steadydet.core.errors import InputError
 from steadydet.core.instances import Ints
 from steadydet.core.paste import SoftDetections
 from steadydet.core.problems import Say
-from steadydet.data.batches import canvas_for, plain_job
+from steadydet.data.batches import plain_job
 from steadydet.data.dataset import Split, subset
 from steadydet.data.sample import Sample
 from steadydet.formats.coco_results import ResultWriter
@@ -74,7 +74,13 @@ class Evaluator:
     def yardstick(self) -> str:
         """Equal for two evaluators, on any machines, whose scores can be compared."""
         store, spec = self.split.store, self._spec
-        settings = store.digest, store.crowd_count, spec.size, spec.max_dets, self._scoring.protocol
+        settings = (
+            store.digest,
+            store.crowd_count,
+            spec.resizing,
+            spec.max_dets,
+            self._scoring.protocol,
+        )
         facts = repr((settings, self.split.images.tolist()))
         return hashlib.sha256(facts.encode()).hexdigest()[:24]
 
@@ -129,7 +135,7 @@ class Evaluator:
             job, future = pending.popleft()
             return future.result() or governor.survive(partial(score_image, job), Phase.SCORING)
 
-        jobs = (plain_job(split, int(image), self._spec.size) for image in images)
+        jobs = (plain_job(split, int(image), self._spec.resizing) for image in images)
         with closing(governor.samples(jobs)) as samples:
             for sample in samples:
                 means.stop.check()
@@ -171,7 +177,7 @@ class Evaluator:
 def predict(model: Detector, device: Device, sample: Sample) -> SoftDetections:
     """One image's detections in its original pixels. Alone, they depend on no other image."""
     warp = sample.job.warp
-    canvas = canvas_for([(warp.width, warp.height)], model.spec.size)
+    canvas = model.spec.resizing.canvas([(warp.width, warp.height)])
     with torch.no_grad(), device.autocast():
         (found,) = model.detect(device.upload([sample], canvas), model.spec.max_dets)
     width, height = map(int, warp.window[2:])

@@ -7,7 +7,8 @@ import numpy as np
 
 from steadydet.core.errors import DoesNotFitError
 from steadydet.core.sizes import MIB, format_bytes, round_up
-from steadydet.data.batches import canvas_side
+from steadydet.core.resize import Resize
+from steadydet.data.augment import Augmentation
 from steadydet.data.dataset import Split
 from steadydet.data.sample import bytes_per_object
 from steadydet.memory.budget import Budget
@@ -51,25 +52,30 @@ def measure_workload(
     training: Split | None,
     scored: Split | None,
     *,
-    size: tuple[int, int],
+    resize: Resize,
     batch: int,
     masks: bool,
     max_dets: int,
-    zoom: float = 1.0,
+    augmentation: Augmentation | None = None,
+    ranks: int = 1,
 ) -> Workload:
     canvases, pixels, decode_bytes = [], 0, 0
     for split in filter(None, (training, scored)):
-        frames = split.frames[split.images]
+        settings = augmentation if augmentation and split is training else Augmentation()
+        frames = np.unique(split.frames[split.images], axis=0)
         sides, area = frames[:, :2], frames[:, 0] * frames[:, 1]
-        scale = np.minimum(size[0] / sides.min(axis=1), size[1] / sides.max(axis=1))
-        fitted = (sides * scale[:, None]).round().astype(np.int64).clip(1)
+        fitted = np.array([resize.fitted(*size) for size in sides.tolist()])
+        drafted = (
+            area * np.minimum((2 * settings.largest_zoom * fitted / sides).max(axis=1), 1) ** 2
+        )
+        decode_bytes = max(decode_bytes, int((area * frames[:, 3] + 8 * drafted).max()))
+        pixels = max(pixels, int(fitted.prod(axis=1).max()))
+        if settings.rotate90 and resize.mode == "fit":
+            fitted = np.vstack([fitted, fitted[:, ::-1]])
         # Any two images can meet in a batch; alone, an image has its own shape.
         mixes = split is training and batch > 1
         widest = fitted.max(axis=0) if mixes else fitted[fitted.prod(axis=1).argmax()]
-        canvases.append((canvas_side(int(widest[0]), size), canvas_side(int(widest[1]), size)))
-        pixels = max(pixels, int(fitted.prod(axis=1).max()))
-        drafted = area * np.minimum((2 * zoom * scale) ** 2, 1)
-        decode_bytes = max(decode_bytes, int((area * frames[:, 3] + 8 * drafted).max()))
+        canvases.append(resize.canvas([(int(widest[0]), int(widest[1]))]))
     objects = int(training.object_counts().max()) if training else 0
     return Workload(
         canvas=canvases[0],
@@ -77,7 +83,7 @@ def measure_workload(
         objects=objects,
         sample_bytes=3 * pixels + objects * bytes_per_object(masks),
         decode_bytes=decode_bytes + 8 * pixels,
-        batch=batch,
+        batch=-(-batch // ranks),
         metric_bytes=len(scored) * max_dets * _METRIC_BYTES_PER_DETECTION if scored else 0,
     )
 

@@ -128,7 +128,7 @@ def _means(
     if len(set(place.ranks.gather(evaluator.yardstick))) > 1:
         raise InputError("The ranks have other labels or options. Give every machine the same.")
     workload = measure_workload(
-        None, evaluator.split, size=spec.size, batch=1, masks=False, max_dets=spec.max_dets
+        None, evaluator.split, resize=spec.resizing, batch=1, masks=False, max_dets=spec.max_dets
     )
     planner = Planner(place, spec, workload, copies=0)
     model = planner.build(lambda: build(spec, weights, 0, events.say).to(place.device.torch))

@@ -115,7 +115,7 @@ def _first_choices(
     spread = weight_spread(start) if start and pretrained == "backbone" else 0.0
     config = with_optimizer_defaults(config, pretrained=pretrained, weight_spread=spread)
     settings = config.rcnn.model_dump(exclude_none=True)
-    settings |= {"size": assignment.size, "max_dets": config.max_dets}
+    settings |= {"size": config.size, "resize": config.resize, "max_dets": config.max_dets}
     spec = training_spec(assignment.name, assignment.training.store.classes, start, settings)
     say(
         f"Model {spec.name} for {plural(len(spec.classes), 'class')} at size "

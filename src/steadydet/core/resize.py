@@ -1,0 +1,35 @@
+"""The size that an image is brought to, and the canvas that a batch is padded to."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from steadydet.core.sizes import round_up
+
+STRIDE = 32
+_BUCKET = 64
+Mode = Literal["fit", "stretch", "stretch-tall"]
+
+
+class Resize(NamedTuple):
+    size: tuple[int, int]  # The short side and the long side.
+    mode: Mode = "fit"
+    pads: bool = True  # Some models take every pixel of their input to be the image's.
+
+    def fitted(self, width: int, height: int) -> tuple[int, int]:
+        """To fit, the short side becomes size[0], unless the long side would pass size[1]."""
+        short, long = self.size
+        if self.mode != "fit":
+            return (long, short) if self.mode == "stretch" else (short, long)
+        scale = min(short / min(width, height), long / max(width, height))
+        return max(round(width * scale), 1), max(round(height * scale), 1)
+
+    def canvas(self, sizes: Sequence[tuple[int, int]]) -> tuple[int, int]:
+        if not self.pads:
+            return self.fitted(1, 1)
+        widths, heights = zip(*sizes, strict=True)
+        return self._side(max(widths)), self._side(max(heights))
+
+    def _side(self, length: int) -> int:
+        """The next of a few lengths: each shape costs allocator and kernel-cache memory."""
+        exact = [round_up(side, STRIDE) for side in self.size if side >= length - STRIDE]
+        return min([round_up(length, _BUCKET), *(side for side in exact if side >= length)])
