@@ -8,7 +8,7 @@ from budget import SMALL
 from generate import blobs, both_splits
 from outside import events, measure, run_chosen, steadydet, verdict
 
-STEPS, COST_IN_STEPS = 1150, 50
+STEPS, COST_IN_STEPS = 1300, 55
 ORACLE = """
 import contextlib, json, sys
 from pycocotools.coco import COCO
@@ -26,13 +26,16 @@ print(json.dumps([len(found), scorer.eval["precision"][..., 0, -1].mean(), *scor
 def share(folder):
     """The validation set is sized, from a short run, so that an evaluation costs about 50 steps."""
     options = [*SMALL, "--size", 64, "--batch", 1, "--max-dets", 20]
-    data, first = both_splits(folder / "data", [(128, 128)] * 40, [3] * 40, scored=40), folder / "a"
+    data, first = (
+        both_splits(folder / "data", [(128, 128)] * 150, [3] * 150, scored=150),
+        folder / "a",
+    )
     assert measure(
         steadydet("train", "--data", data, "--out", first, "--steps", 40, *options)
     ).result
     step = statistics.median(event["seconds"] for event in events(first, "step"))
     scored = measure(steadydet("train", "--data", data, "--out", first, "--steps", 41, *options))
-    image = (scored.result["seconds"]["eval"] / scored.result["evaluations"]) / 40
+    image = (scored.result["seconds"]["eval"] / scored.result["evaluations"]) / 150
     images = round(COST_IN_STEPS * step / image)
     blobs(folder / "many", [(128, 128)] * images, [3] * images, seed=2)
     run, options = folder / "run", [*options, "--val", folder / "many", "--steps", STEPS]

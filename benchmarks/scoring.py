@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import workloads
 from outside import measure, run_chosen, steadydet, verdict
+from pycocotools import mask as mask_api
 from scoring_peers import PEERS, WORKLOADS, samples_of
 
 from steadydet.metrics import Metric, bootstrap
@@ -28,6 +29,10 @@ def from_files(folder, workload):
     print(f"{'steadydet':22} {ours.seconds:6.1f} s {ours.peak:6.0f} MiB  AP {figure:.6f}")
     for peer in (*PEERS, "vernier"):
         limit = LONGEST_SECONDS if (peer, workload) == ("pycocotools", "crowded") else None
+        if (peer, iou_type) == ("vernier", "segm"):  # It refuses a mask that has no box.
+            found = json.loads(files[1].read_text())
+            found = [d | {"bbox": mask_api.toBbox(d["segmentation"]).tolist()} for d in found]
+            files[1].write_text(json.dumps(found))
         command = [*ONE_CORE, *PEER, "files", peer, folder, iou_type, cap]
         run = peers[peer] = measure(command, longest=limit)
         gap = None if run.killed else abs(run.result["AP"] - figure)

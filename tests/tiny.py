@@ -8,15 +8,21 @@ import torch
 
 from steadydet.config.load import flatten
 from steadydet.core.classes import Category
+from steadydet.core.model_names import parse_name
 from steadydet.models.build import build, training_spec
 from steadydet.models.detector import Images, Target
-from steadydet.models.spec import parse_name
 
 _SMALL_RCNN = {"channels": 16, "box_features": 32, "rois": 32, "anchor_size": 8}
 _SMALL_RCNN |= {"train_proposals": 64, "proposals": 32}
+_SMALL_SINGLE_MAP = _SMALL_RCNN | {"rpn_channels": 16, "mask_size": 15, "mask_convs": 2}
+_SMALL_HEAD = {"channels": 16, "head_convs": 2, "score_threshold": 0.001}
 FAMILIES = {
     "mask-rcnn": {"model": "mask-rcnn-test_resnet", "rcnn": _SMALL_RCNN},
     "faster-rcnn": {"model": "faster-rcnn-test_resnet", "rcnn": _SMALL_RCNN},
+    "mask-rcnn-c4": {"model": "mask-rcnn-test_resnet-c4", "rcnn": _SMALL_SINGLE_MAP},
+    "retinanet": {"model": "retinanet-test_resnet", "one_stage": _SMALL_HEAD | {"anchor_size": 12}},
+    "fcos": {"model": "fcos-test_resnet", "one_stage": _SMALL_HEAD},
+    "ssdlite": {"model": "ssdlite-test_resnet", "one_stage": {"channels": 64, "maps": 3}},
 }
 CLASSES = [Category(1, "disc"), Category(2, "square"), Category(3, "triangle")]
 
@@ -40,7 +46,7 @@ def events(run, kind):
 
 def model(family="mask-rcnn", name=None, classes=CLASSES, start=None, **settings):
     chosen = FAMILIES[family]
-    settings = chosen["rcnn"] | {"size": (64, 96)} | settings
+    settings = chosen.get("rcnn", chosen.get("one_stage")) | {"size": (64, 96)} | settings
     spec = training_spec(parse_name(name or chosen["model"]), classes, start, settings)
     return build(spec, start, 0, lambda message: None)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError
 
 if TYPE_CHECKING:
-    from steadydet.run.api import compare, demo, doctor, evaluate, plan, score, train
+    from steadydet.run.api import compare, demo, doctor, evaluate, plan, score, train, translate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "plan",
     "score",
     "train",
+    "translate",
 ]
 
 

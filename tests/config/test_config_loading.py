@@ -103,7 +103,7 @@ def test_a_saved_config_means_the_same_from_any_folder(tmp_path, monkeypatch):
         ("augment: {flip: true}", "augment.flip = 'true': should be a valid number"),
         ("optimizer: {lr: .nan}", "optimizer.lr = "),
         ("optimizer: {lr: inf}", "finite"),
-        ("optimizer: {name: adam}", "'adamw' or 'sgd'"),
+        ("optimizer: {name: lion}", "'sgd' or 'rmsprop'"),
         ("size: [400, 300]", "the smaller number comes first"),
         ("ram: lots", "write it like 800M"),
         ("batch: 1\nbatch: 2", "line 3, column 1: .*'batch' is set twice"),

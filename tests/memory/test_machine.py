@@ -12,6 +12,7 @@ from steadydet.memory.gpus import Gpu
 from steadydet.memory.machine import Limit, cgroup_limits, usable_cores
 from steadydet.memory.torch_build import TorchBuild, mismatch
 from steadydet.memory.usage import held_bytes
+from steadydet.report.events import Events
 from steadydet.run import devices, doctor
 from steadydet.run.assignment import read_assignment
 from steadydet.run.ranks import Ranks
@@ -155,5 +156,6 @@ def test_a_hidden_gpu_is_explained_and_gets_the_light_model(
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "CUDA_VISIBLE_DEVICES is ''" in doctor.examine()["problems"][0]
     assert (
-        read_assignment(Config(data=shapes), None, Ranks(), print).config.model == "mask-rcnn-r18"
+        read_assignment(Config(data=shapes), None, Ranks(), Events()).config.model
+        == "mask-rcnn-r18"
     )

@@ -174,7 +174,7 @@ def test_box_local_mask_targets_agree_with_full_size_ones(seed):
     bitmap = torch.tensor(mask_api.decode(polygon.to_rle(800, 800).coco()))
     expected = project_masks_on_boxes(bitmap[None], regions, torch.zeros(8, dtype=torch.long), 28)
     grid = torch.tensor(polygon.sample(tuple(box.tolist()), 56, 56).copy())
-    found = mask_targets(grid.expand(8, -1, -1), box.expand(8, -1), regions)
+    found = mask_targets(grid.expand(8, -1, -1), box.expand(8, -1), regions, 28)
     # Stock averages over each cell and we read its centre, so only cells on the outline differ.
     assert (found - expected).abs().mean() < 0.02
     assert ((found > 0.5) == (expected > 0.5))[(expected - 0.5).abs() > 0.3].all()

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 from torchvision.ops import nms
 
 from steadydet import InputError
-from steadydet.models import matching, roi_heads
+from steadydet.models import matching, one_stage, roi_heads
 from steadydet.models.detector import Images
 from steadydet.models.roi_align import Pyramid
 
@@ -60,7 +60,7 @@ def test_no_detections_is_an_empty_prediction(family):
     with torch.no_grad():
         (found,) = tiny.model(family, score_threshold=1.0).detect(tiny.batch([0])[0], 10)
     assert found.xyxy.shape == (0, 4)
-    assert found.masks is None or found.masks.shape == (0, 28, 28)
+    assert found.masks is None or len(found.masks) == 0
 
 
 @every_family
@@ -68,9 +68,8 @@ def test_every_tensor_is_made_on_the_inputs_device(family, monkeypatch):
     """With "meta" as the default device, a tensor that would stay on the CPU cannot mix."""
     monkeypatch.setattr(Pyramid, "pool_by_lookup", Pyramid.pool_by_kernel)
     # batched_nms copies a constant from the default device, which is fine but not from "meta".
-    monkeypatch.setattr(
-        roi_heads, "batched_nms", lambda xyxy, scores, _, iou: nms(xyxy, scores, iou)
-    )
+    for module in (roi_heads, one_stage):
+        monkeypatch.setattr(module, "batched_nms", lambda xyxy, own, _, iou: nms(xyxy, own, iou))
     model, (images, targets) = tiny.model(family), tiny.batch([3, 2])
     with torch.device("meta"):
         losses = model.losses(images, targets)
@@ -92,7 +91,8 @@ class LargestTensor(TorchDispatchMode):
 
 
 @every_family
-def test_no_tensor_grows_with_the_number_of_objects(family):
+def test_no_tensor_grows_with_the_number_of_objects(family, monkeypatch):
+    monkeypatch.setitem(matching._PAIRS_AT_ONCE, "cpu", 1 << 16)
     model, largest = tiny.model(family), []
     for objects in (100, 2000):
         images, targets = tiny.batch([objects], width=256, height=256)

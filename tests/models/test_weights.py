@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from steadydet import InputError
 from steadydet.core.classes import Category
-from steadydet.models.spec import parse_name
+from steadydet.core.model_names import parse_name
 from steadydet.models.tensor_file import write_tensors
 from steadydet.models.weight_files import coco_file, imagenet_file, read_weights, write_weights
 
@@ -66,7 +66,7 @@ def test_a_backbone_file_gives_timms_features_with_the_stem_and_norms_frozen(tmp
     trainable = {name.split(".")[0] for name, p in body.named_parameters() if p.requires_grad}
     assert trainable == {"layer2", "layer3", "layer4"}
     assert not any(p.ndim == 1 for p in body.parameters())
-    with pytest.raises(InputError, match="neither an R-CNN nor timm's test_efficientnet"):
+    with pytest.raises(InputError, match="neither a detector nor timm's test_efficientnet"):
         tiny.model(name="mask-rcnn-test_efficientnet", start=weights)
 
 

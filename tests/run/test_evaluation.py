@@ -12,6 +12,7 @@ from steadydet.cli.main import run
 from steadydet.config.schema import Config
 from steadydet.data.shapes import write_shapes
 from steadydet.metrics import scoring_job
+from steadydet.report.events import Events
 from steadydet.run.assignment import read_assignment
 from steadydet.run.evaluation import Evaluator
 from steadydet.run.folder import Record, RunFolder
@@ -21,7 +22,9 @@ from steadydet.run.timetable import Task, Timetable
 
 def simulate(shapes, *, forecast, step_seconds, cost, **settings):
     """Run the timetable on a made-up clock. Returns the share after each early evaluation."""
-    assignment = read_assignment(Config(data=shapes, steps=3000, **settings), None, Ranks(), print)
+    assignment = read_assignment(
+        Config(data=shapes, steps=3000, **settings), None, Ranks(), Events()
+    )
     record, said = Record(requested={}, resolved={}, data_digests={}), []
     standings = SimpleNamespace(
         hear_watcher=lambda: None, out_of_patience=False, watched=False, claimed=None

@@ -4,12 +4,14 @@ import hashlib
 import io
 import json
 import shutil
+from functools import partial
 
 import pytest
 import tiny
 import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from timm.optim import RMSpropTF
 
 import steadydet
 from steadydet.config.schema import OptimizerConfig, ScheduleConfig
@@ -162,7 +164,7 @@ def test_bfloat16_follows_float32(shapes, tmp_path):
     assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.05)
 
 
-@pytest.mark.parametrize("name", ["adamw", "sgd"])
+@pytest.mark.parametrize("name", ["adamw", "adam", "sgd", "rmsprop"])
 def test_updates_equal_a_plain_torch_loop_with_clipping_and_ema(name):
     settings = OptimizerConfig(
         name=name, lr=0.01, backbone_lr_factor=1, weight_decay=0.1, clip_norm=2
@@ -174,9 +176,12 @@ def test_updates_equal_a_plain_torch_loop_with_clipping_and_ema(name):
         {"params": [p for p in reference if p.ndim > 1], "weight_decay": 0.1},
         {"params": [p for p in reference if p.ndim == 1], "weight_decay": 0},
     ]
-    plain = (
-        torch.optim.AdamW(groups, 0.005) if name == "adamw" else torch.optim.SGD(groups, 0.005, 0.9)
-    )
+    plain = {
+        "adamw": torch.optim.AdamW,
+        "adam": torch.optim.Adam,
+        "sgd": partial(torch.optim.SGD, momentum=0.9),
+        "rmsprop": partial(RMSpropTF, momentum=0.9, eps=1.0),
+    }[name](groups, 0.005)
     learner = Learner(model, settings, Device("cpu", "fp32"))
     for step in range(3):
         for ours, theirs in zip(model.parameters(), reference, strict=True):

@@ -121,9 +121,9 @@ def test_a_killed_run_ends_the_watch_and_other_data_feeds_nothing(
     RunFolder(run).mark("running")
     real = Watch.steps
 
-    def steps(self):
+    def steps(self, pause):
         monkeypatch.setattr(watch_link, "SILENT_SECONDS", 0.1)
-        return real(self)
+        return real(self, pause)
 
     monkeypatch.setattr(watch_link, "SILENT_SECONDS", 600)
     monkeypatch.setattr(Watch, "steps", steps)

@@ -14,6 +14,7 @@ from steadydet.cli.options import DATA, EVALUATION, MODEL, RUN, Text, option, sw
 from steadydet.report.terminal import write
 from steadydet.run.ranks import Ranks
 
+_FLAGS = "The flags of the TF Object Detection API's scripts work too: see docs/tensorflow.md."
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.info.context_settings = {"help_option_names": ["-h", "--help"]}
 
@@ -44,17 +45,21 @@ def demo(
     _run(steadydet.demo, locals(), results.training)
 
 
+@app.command("config", help="Show how a config is translated, field by field.")
 @app.command("plan", help="Say what `train` will need in memory and time, before it runs.")
-@app.command("train", help="Train a model. The same command again resumes its run.")
+@app.command("train", help="Train a model. The same command again resumes its run.", epilog=_FLAGS)
 def train(
     context: typer.Context,
     config: Annotated[
-        Text, typer.Argument(metavar="[CONFIG]", help="A YAML file; options override it.")
+        Text, typer.Argument(metavar="[CONFIG]", help="Our YAML, or a pipeline.config.")
     ] = None,
     data: Annotated[
-        Text, option("DATA", "A COCO JSON file, or a folder of splits.", DATA, "--data")
+        list[str] | None, option("DATA", "COCO JSON, TFRecords, or a folder.", DATA, "--data")
     ] = None,
-    val: Annotated[Text, option("DATA", "The validation set, if not in --data.", DATA)] = None,
+    val: Annotated[
+        list[str] | None, option("DATA", "The validation set, if not in --data.", DATA)
+    ] = None,
+    labels: shared.Labels = None,
     val_split: Annotated[
         float | None, option("SHARE", "Held out if there is no validation set. Default: 0.1.", DATA)
     ] = None,
@@ -62,11 +67,15 @@ def train(
     remap: shared.Remap = None,
     cache_dir: shared.CacheDir = None,
     model: Annotated[
-        Text, option("NAME", "mask-rcnn-r18, faster-rcnn-r50, mask-rcnn-r50-v2, ...", MODEL)
+        Text, option("NAME", "mask-rcnn-r18, faster-rcnn-r50, retinanet-r50, ...", MODEL)
     ] = None,
     weights: Annotated[
         Text, option("W", "coco, imagenet, none, a file, a run or a hub name.", MODEL)
     ] = None,
+    as_written: Annotated[
+        bool, switch("--as-written", "Build a pipeline.config's own architecture.", MODEL)
+    ] = False,
+    config_part: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
     size: shared.Size = None,
     batch: Annotated[int | None, option("N", "Images in a step. Default: 4.", RUN)] = None,
     steps: Annotated[int | None, option("N", "The run's length in steps.", RUN)] = None,
@@ -99,18 +108,21 @@ def train(
 ) -> None:
     if context.info_name == "plan":
         _run(steadydet.plan, locals(), results.plan)
+    elif context.info_name == "config":
+        _run(steadydet.translate, locals(), results.translation)
     else:
         _run(steadydet.train, locals(), results.training)
 
 
-@app.command("eval")
+@app.command("eval", epilog=_FLAGS)
 def evaluate(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A run folder, a checkpoint or a hub name.")
     ],
     data: Annotated[
-        Text, option("DATA", "Default for a run folder: its validation images.", DATA, "--data")
+        list[str] | None, option("DATA", "Default: a run's validation images.", DATA, "--data")
     ] = None,
+    labels: shared.Labels = None,
     images: shared.Images = None,
     remap: shared.Remap = None,
     cache_dir: shared.CacheDir = None,
@@ -142,6 +154,7 @@ def evaluate(
 def score(
     data: Annotated[str, typer.Argument(metavar="DATA", help="The labels. No images are needed.")],
     detections: Annotated[str, typer.Argument(metavar="DETECTIONS", help="COCO results JSON.")],
+    labels: shared.Labels = None,
     iou_type: shared.IouType = None,
     max_dets: shared.MaxDets = None,
     protocol: shared.Protocol = None,
@@ -158,6 +171,7 @@ def compare(
     a: Annotated[str, typer.Argument(metavar="A", help="A model, or a COCO results .json file.")],
     b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
     data: Annotated[str, option("DATA", "The images to score both on.", DATA, "--data")],
+    labels: shared.Labels = None,
     images: shared.Images = None,
     remap: shared.Remap = None,
     cache_dir: shared.CacheDir = None,
@@ -190,5 +204,8 @@ def _run(
     describe: Callable[[dict[str, Any]], str],
 ) -> None:
     result = verb(**{k: v for k, v in arguments.items() if k not in ("as_json", "context")})
-    if verb in (steadydet.score, steadydet.doctor) or Ranks.from_environment().leads:
+    if (
+        verb in (steadydet.score, steadydet.doctor, steadydet.translate)
+        or Ranks.from_environment().leads
+    ):
         write(sys.stdout, (json.dumps(result) if arguments["as_json"] else describe(result)) + "\n")

@@ -10,8 +10,9 @@ import typer
 
 from steadydet.cli import results
 from steadydet.cli.commands import app
+from steadydet.cli.tfod_flags import rewrite
 from steadydet.core.errors import DoesNotFitError, SteadydetError
-from steadydet.report.terminal import write
+from steadydet.report.terminal import Terminal, write
 from steadydet.report.text import printable
 from steadydet.run.stop import Interrupted
 
@@ -21,7 +22,8 @@ def run(arguments: Sequence[str]) -> int:
     as_json = "--json" in arguments and leads  # Other ranks leave standard output to the first.
     command = typer.main.get_command(app)
     try:
-        with command.make_context("steadydet", list(arguments)) as context:
+        arguments = rewrite(arguments, Terminal(quiet=not leads).line)
+        with command.make_context("steadydet", arguments) as context:
             command.invoke(context)
     except typer.Exit as stop:
         return stop.exit_code

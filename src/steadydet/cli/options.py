@@ -19,9 +19,8 @@ DATA, MODEL, RUN, EVALUATION, RESOURCES = "Data", "Model", "Run", "Evaluation", 
 Text = str | None
 
 Images = Annotated[Text, option("DIR", "Where the images are, if they are not found.", DATA)]
-Remap = Annotated[
-    list[str] | None, option("OLD=NEW", "Rewrite image paths from another machine.", DATA)
-]
+Labels = Annotated[Text, option("FILE", "The label map of TFRecords.", DATA)]
+Remap = Annotated[list[str] | None, option("OLD=NEW", "Rewrite paths from another machine.", DATA)]
 CacheDir = Annotated[
     Text, option("DIR", "Where label indexes are kept; also STEADYDET_CACHE.", DATA)
 ]

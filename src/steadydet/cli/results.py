@@ -1,5 +1,6 @@
 """Each command's result as text for people."""
 
+from collections import Counter
 from typing import Any
 
 from steadydet.core.errors import plural
@@ -33,6 +34,23 @@ def comparison(result: dict[str, Any]) -> str:
         verdict = f"{result['better'].upper()} is better in {basis}."
     legend = text.printable(f"A: {result['a']}\nB: {result['b']}")
     return f"{legend}\n\n{text.table(rows)}\n\n{verdict}"
+
+
+def translation(result: dict[str, Any]) -> str:
+    fields, config = result["fields"], result["config"]
+    lines = [f"{own['status']:<12} {own['path']}: {own['note']}" for own in fields]
+    counts = Counter(own["status"] for own in fields)
+    lines += ["", ", ".join(f"{count} {status}" for status, count in counts.items())] * bool(fields)
+    lines += ["", "The settings, less those that the model or the data will decide:"]
+    for key, value in config.items():
+        members = value.items() if isinstance(value, dict) else [("", value)]
+        lines += [
+            f"  {key}{'.' * bool(name)}{name}: {own}"
+            for name, own in members
+            if own not in (None, [])
+        ]
+    ending = [*result["notes"], *(f"Problem: {problem}" for problem in result["problems"])]
+    return text.printable("\n".join(lines + [""] * bool(ending) + ending)).strip()
 
 
 def training(summary: dict[str, Any]) -> str:

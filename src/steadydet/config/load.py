@@ -1,49 +1,76 @@
-"""Defaults, then one YAML file, then options: checked, with errors that name the setting."""
+"""Defaults, then one config file, then options: checked, with errors that name the setting."""
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from steadydet.config.schema import CONFIG_VERSION, NAMED_WEIGHTS, Config
+from steadydet.config.schema import CONFIG_VERSION, NAMED_WEIGHTS, Config, is_url
+from steadydet.config.tfod.pipeline import is_pipeline, translate_pipeline
+from steadydet.config.translation import Translation
 from steadydet.core.errors import InputError, brief, did_you_mean, first_line
 from steadydet.core.files import whole_file
 from steadydet.core.sizes import MIB
 
 Settings = TypeVar("Settings", bound=BaseModel)
-_PATH_KEYS = ("data", "val", "images", "cache_dir", "out")
+_PATH_KEYS = ("data", "val", "labels", "val_labels", "images", "cache_dir", "out")
 _LENGTHS = ("steps", "epochs")
 _MAX_FILE_BYTES = MIB
 _MAX_VALUES = 10_000  # YAML aliases can make a small file huge.
 
 
 def load_config(file: Path | None, overrides: Mapping[str, Any]) -> Config:
-    """`overrides` has dotted keys, such as "optimizer.lr"."""
+    """From our own YAML. `overrides` has dotted keys, such as "optimizer.lr"."""
     settings = _read_yaml(file) if file else {}
-    given = dict(flatten(overrides))
-    if any(given.get(key) is not None for key in _LENGTHS):
-        settings = {key: value for key, value in settings.items() if key not in _LENGTHS}
-    from_file = dict.fromkeys(settings.keys() - given.keys(), f"{file}: ")
-    merged = settings | given
-    for key in _PATH_KEYS:
-        if isinstance(merged.get(key), str | os.PathLike):
-            merged[key] = _path(merged[key], key)
-    return validate(Config, merged, from_file)
+    return _merged(settings, dict.fromkeys(settings, f"{file}: "), overrides)
+
+
+def load_any_config(
+    files: Mapping[str, Path], overrides: Mapping[str, Any], *, as_written: bool
+) -> tuple[Config, Translation | None]:
+    """`files` has the config under "", or else its parts; see `translate_pipeline`."""
+    if files and (files.keys() != {""} or is_pipeline(files[""])):
+        given = {key: value for key, value in flatten(overrides) if value is not None}
+        validate(Config, {"data": "."} | given)  # Translating relies on them.
+        translation = translate_pipeline(files, given, as_written=as_written)
+        return _merged(translation.settings, translation.origins, overrides), translation
+    if as_written:
+        raise InputError("--as-written goes with a pipeline.config, and none was given.")
+    return load_config(files.get(""), overrides), None
 
 
 def save_config(config: Config, file: Path) -> None:
     """`out` is the file's own folder, wherever that moves. Other paths are written absolute."""
-    paths = {key: path.absolute() for key in _PATH_KEYS if (path := getattr(config, key))}
-    settings = config.model_copy(update=paths).model_dump(mode="json")
-    settings["out"] = "."
+    paths = {key: _each_path(getattr(config, key), os.path.abspath) for key in _PATH_KEYS}
+    settings = config.model_dump(mode="json") | paths | {"out": "."}
     settings["remap"] = [_remap_from(Path.cwd(), rule) for rule in config.remap]
     with whole_file(file) as stream:
         ordered = {"version": CONFIG_VERSION} | settings
         yaml.safe_dump(ordered, stream, sort_keys=False, allow_unicode=True)
+
+
+def _merged(
+    settings: Mapping[str, Any], origins: Mapping[str, str], overrides: Mapping[str, Any]
+) -> Config:
+    given = dict(flatten(overrides))
+    if any(given.get(key) is not None for key in _LENGTHS):
+        settings = {key: value for key, value in settings.items() if key not in _LENGTHS}
+    merged = {**settings, **given}
+    for key in merged.keys() & _PATH_KEYS:
+        merged[key] = _each_path(merged[key], partial(_path, setting=key))
+    return validate(Config, merged, {key: at for key, at in origins.items() if key not in given})
+
+
+def _each_path(value: Any, change: Callable[[Any], Any]) -> Any:
+    """What is not a local path, or a list of them, stays as it is."""
+    if isinstance(value, list | tuple):
+        return [_each_path(member, change) for member in value]
+    return change(value) if isinstance(value, str | os.PathLike) and not is_url(value) else value
 
 
 def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
@@ -114,6 +141,8 @@ def _explain(error: ValidationError, flat: Mapping[str, Any], origins: Mapping[s
         cause = ", or ".join(dict.fromkeys(found))
         if key in flat:
             lines.append(f"{origins.get(key, '')}{key} = {brief(flat[key])}: {cause}.")
+        elif inside := [name for name in flat if name.startswith(f"{key}.")]:
+            lines.append(f"{origins.get(inside[0], '')}{cause}.")
         else:
             lines.append(f"No {key} was given. Name it with --{key}." if key else f"{cause}.")
     return "\n".join(lines)
@@ -154,13 +183,22 @@ def _read_yaml(file: Path) -> dict[str, Any]:
 
 def _paths_beside(file: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
     """A relative path in a file starts at that file's folder."""
-    paths: dict[str, Any] = {}
-    for key in (*_PATH_KEYS, "weights"):
-        if isinstance(text := settings.get(key), str):
-            beside = file.parent / _path(text, f"{file}: {key}")
-            # Weights can also be a keyword or a hub name.
-            if key != "weights" or (text not in NAMED_WEIGHTS and os.path.exists(beside)):
-                paths[key] = str(beside)
+
+    def beside(text: str, key: str) -> str:
+        return str(file.parent / _path(text, f"{file}: {key}"))
+
+    paths = {
+        key: _each_path(settings[key], partial(beside, key=key))
+        for key in settings.keys() & _PATH_KEYS
+    }
+    # Weights can also be a keyword or a hub name.
+    weights = settings.get("weights")
+    if (
+        isinstance(weights, str)
+        and weights not in NAMED_WEIGHTS
+        and os.path.exists(beside(weights, "weights"))
+    ):
+        paths["weights"] = beside(weights, "weights")
     if rules := settings.get("remap"):
         rules = rules if isinstance(rules, list) else [rules]
         paths["remap"] = [_remap_from(file.parent, rule) for rule in rules]
@@ -178,7 +216,7 @@ def _path(value: str | os.PathLike[str], setting: str) -> Path:
 
 
 def _remap_from(folder: Path, rule: Any) -> Any:
-    if not isinstance(rule, str) or "=" not in rule:
+    if not isinstance(rule, str) or "=" not in rule or is_url(rule.partition("=")[2]):
         return rule  # Refused later, with the reason.
     old, _, new = rule.partition("=")
     return f"{old}={folder / os.path.expanduser(new)}"

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeGuard
 
 from pydantic import (
     AfterValidator,
@@ -12,6 +13,9 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    NonNegativeFloat,
+    PlainSerializer,
+    PlainValidator,
     PositiveFloat,
     PositiveInt,
     model_validator,
@@ -59,6 +63,14 @@ def _at_most_one(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
+def _pattern(value: str) -> str:
+    try:
+        re.compile(value)
+    except re.error as error:
+        raise ValueError(f"this is not a regular expression ({error})") from None
+    return value
+
+
 def _tested_metric(value: str) -> str:
     if not re.fullmatch(r"(bbox\.|segm\.)?AP(50|75)?", value):
         raise ValueError("name AP, AP50 or AP75; bbox. or segm. may precede it")
@@ -75,6 +87,31 @@ def _text(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
+def _location(value: Any) -> Path | str:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("should be a path")
+    return value if is_url(value) else Path(value)
+
+
+def _locations(value: Any) -> Any:
+    members = tuple(map(_location, _list(value)))
+    if not members:
+        raise ValueError("should name a path")
+    return members if len(members) > 1 else members[0]
+
+
+def _as_text(value: Any) -> Any:
+    return list(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+def is_url(value: object) -> TypeGuard[str]:
+    """A Path would lose one of its two slashes."""
+    return isinstance(value, str) and bool(re.match(r"[a-z][\w+]+://", value))
+
+
+_AS_TEXT = PlainSerializer(_as_text, when_used="json")
+Location = Annotated[Path | str, PlainValidator(_location), _AS_TEXT]
+Locations = Annotated[Path | str | tuple[Path | str, ...], PlainValidator(_locations), _AS_TEXT]
 Bytes = Annotated[PositiveInt, BeforeValidator(_bytes)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Shares = Annotated[tuple[Share, ...], BeforeValidator(_numbers)]
@@ -84,7 +121,15 @@ Size = Annotated[tuple[Side, Side], BeforeValidator(_pair), AfterValidator(_asce
 Range = Annotated[
     tuple[PositiveFloat, PositiveFloat], BeforeValidator(_pair), AfterValidator(_ascending)
 ]
-Width = Annotated[int, Field(ge=16, le=4096, multiple_of=16)]
+Width = Annotated[int, Field(ge=8, le=4096, multiple_of=8)]
+Factors = Annotated[
+    tuple[PositiveFloat, ...], BeforeValidator(_numbers), Field(min_length=1, max_length=16)
+]
+Levels = Annotated[
+    tuple[Annotated[int, Field(ge=2, le=5)], Annotated[int, Field(ge=5, le=7)]],
+    BeforeValidator(_pair),
+]
+Pattern = Annotated[str, AfterValidator(_pattern)]
 MaxDets = Annotated[int, Field(ge=1, le=65_535)]
 Protocol = Literal["coco", "voc07", "voc"]
 MetricName = Annotated[str, AfterValidator(_metric)]
@@ -97,21 +142,41 @@ class Section(BaseModel):
 
 
 class OptimizerConfig(Section):
-    name: Literal["adamw", "sgd"] = "adamw"
+    name: Literal["adamw", "adam", "sgd", "rmsprop"] = "adamw"
     lr: PositiveFloat | None = None
     backbone_lr_factor: PositiveFloat | None = None
-    weight_decay: Annotated[float, Field(ge=0)] | None = None  # Never on biases and norms.
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9  # AdamW's first beta.
-    clip_norm: Annotated[float, Field(ge=0)] = 10.0  # 0 turns clipping off.
+    weight_decay: NonNegativeFloat | None = None  # Never on biases and norms.
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9  # Adam's first beta.
+    square_decay: Annotated[float, Field(gt=0, lt=1)] | None = None  # Adam's second, or RMSProp's.
+    eps: PositiveFloat | None = None
+    clip_norm: NonNegativeFloat = 10.0  # 0 turns clipping off.
     ema_decay: Annotated[float, Field(ge=0, lt=1)] = 0.999  # 0 turns EMA off.
 
 
 class ScheduleConfig(Section):
-    name: Literal["cosine", "linear", "step", "constant"] = "step"
+    """Every rate here is a share of `optimizer.lr`."""
+
+    name: Literal["cosine", "linear", "step", "exponential", "manual", "constant"] = "step"
     warmup_steps: Count | None = None  # A tenth of the run, at most 500.
-    final_factor: Share = 0.02  # Where cosine and linear end, as a share of the rate.
+    warmup_from: NonNegativeFloat | None = None
+    warmup_flat: bool = False  # Stay at that rate, rather than rise from it.
+    hold_steps: Count = 0  # Before cosine and linear fall.
+    total_steps: PositiveInt | None = None  # Where they end, if not with the run.
+    final_factor: NonNegativeFloat = 0.02  # Their last rate, and the least of "exponential".
     milestones: Shares = (0.8, 0.95)  # Where "step" drops, as shares of the run.
     gamma: Share = 0.1
+    decay_steps: PositiveInt = 10_000  # For "exponential": how long it takes to fall by gamma.
+    staircase: bool = True
+    boundaries: Annotated[tuple[Count, ...], BeforeValidator(_numbers)] = ()  # For "manual".
+    factors: Annotated[tuple[NonNegativeFloat, ...], BeforeValidator(_numbers)] = ()
+
+    @model_validator(mode="after")
+    def _rates_in_order(self) -> ScheduleConfig:
+        if len(self.boundaries) != len(self.factors) or sorted(self.boundaries) != [
+            *self.boundaries
+        ]:
+            raise ValueError("schedule.boundaries must rise, with one of schedule.factors for each")
+        return self
 
 
 class AugmentConfig(Section):
@@ -131,24 +196,58 @@ class AugmentConfig(Section):
     grey: Share = 0.0
 
 
-class RcnnConfig(Section):
+class HeadConfig(Section):
     """Overrides of the named model's own values."""
 
-    channels: Width | None = None  # Of the FPN and the mask head.
-    box_features: Width | None = None
-    anchor_size: PositiveInt | None = None  # The smallest; it doubles at each level.
-    rois: Annotated[int, Field(ge=16, le=4096)] | None = None  # Trained on, for each image.
-    mask_rois: PositiveInt | None = None  # Of those that show an object, how many train masks.
-    train_proposals: PositiveInt | None = None
-    proposals: PositiveInt | None = None
+    channels: Width | None = None  # Of the FPN and the heads.
+    anchor_size: PositiveInt | None = None  # On the finest level; it doubles at each.
+    anchor_scales: Factors | None = None  # Of that size, on every level.
+    anchor_ratios: Factors | None = None  # Height over width.
     score_threshold: Share | None = None
     nms_iou: Share | None = None
-    norm_eps: Annotated[float, Field(ge=0)] | None = None  # Of frozen batch norm.
+    class_weight: NonNegativeFloat | None = None  # Of the losses.
+    box_weight: NonNegativeFloat | None = None
+    norm_eps: NonNegativeFloat | None = None  # Of frozen batch norm.
     freeze_stem: bool | None = None  # Everything up to the stride-4 features.
+
+
+class RcnnConfig(HeadConfig):
+    box_features: Width | None = None
+    box_pool: Annotated[int, Field(ge=1, le=64)] | None = None  # The side of a pooled region.
+    rois: Annotated[int, Field(ge=2, le=4096)] | None = None  # Trained on, for each image.
+    positive_share: Share | None = None  # Of those, the most that show an object.
+    rpn_channels: Width | None = None
+    rpn_samples: Annotated[int, Field(ge=2)] | None = None
+    rpn_positive_share: Share | None = None
+    rpn_nms_iou: Share | None = None
+    train_proposals: PositiveInt | None = None
+    proposals: PositiveInt | None = None
+    mask_rois: PositiveInt | None = None  # Of those that show an object, how many train masks.
+    mask_size: Annotated[int, Field(ge=4, le=256)] | None = None
+    mask_convs: Annotated[int, Field(ge=1, le=16)] | None = None
+    mask_channels: Width | None = None
+    rpn_class_weight: NonNegativeFloat | None = None
+    rpn_box_weight: NonNegativeFloat | None = None
+    mask_weight: NonNegativeFloat | None = None
+
+
+class OneStageConfig(HeadConfig):
+    levels: Levels | None = None  # The pyramid's first and last stride, as powers of two.
+    head_convs: Annotated[int, Field(ge=0, le=16)] | None = None
+    positive_iou: Share | None = None
+    negative_iou: Share | None = None
+    focal_alpha: Share | None = None
+    focal_gamma: NonNegativeFloat | None = None
+    box_loss: Literal["l1", "giou"] | None = None
+    candidates: PositiveInt | None = None  # Before NMS: for each level, or in SSD each class.
+    maps: Annotated[int, Field(ge=2, le=8)] | None = None  # SSD's.
+    box_scales: Range | None = None  # SSD's boxes on its first and last map, as shares.
+    small_first_boxes: bool | None = None  # Three boxes on the first map, one of them small.
 
 
 class CheckpointConfig(Section):
     minutes: PositiveFloat = 10.0
+    steps: PositiveInt | None = None  # Also save at multiples of this.
     keep: PositiveInt = 2  # The newest ones; the best is kept too.
 
 
@@ -165,8 +264,10 @@ class Resources(Section):
 
 class Config(Resources):
     version: Annotated[int, Field(ge=1, le=CONFIG_VERSION)] = CONFIG_VERSION
-    data: Path
-    val: Path | None = None
+    data: Locations
+    val: Locations | None = None
+    labels: Location | None = None  # A label map.
+    val_labels: Location | None = None
     val_split: Annotated[float, Field(ge=0, lt=1)] = 0.1
     images: Path | None = None
     remap: Annotated[tuple[str, ...], BeforeValidator(_list)] = ()
@@ -176,6 +277,7 @@ class Config(Resources):
 
     model: str | None = None
     weights: Annotated[str, BeforeValidator(_text)] | None = None
+    freeze: Annotated[tuple[Pattern, ...], BeforeValidator(_list)] = ()
     size: Size | None = None
     resize: Mode | None = None
     batch: Annotated[int, Field(ge=1, le=65_536)] = 4
@@ -186,6 +288,7 @@ class Config(Resources):
 
     eval_share: Annotated[float, Field(gt=0, lt=1)] = 0.1
     eval_every: PositiveInt | Literal["epoch"] | None = None
+    eval_pause: NonNegativeFloat | None = None  # Seconds from one's end to the next one's start.
     patience: PositiveInt | None = None
     metric: MetricName | None = None  # Decides the best checkpoint, and patience.
     protocol: Protocol = "coco"
@@ -196,6 +299,7 @@ class Config(Resources):
     schedule: ScheduleConfig = ScheduleConfig()
     augment: AugmentConfig = AugmentConfig()
     rcnn: RcnnConfig = RcnnConfig()
+    one_stage: OneStageConfig = OneStageConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
 
     @model_validator(mode="after")
@@ -210,7 +314,8 @@ class EvalOptions(Resources):
     size: Size | None = None
     subset: Amount | None = None
     interval: bool = False
-    protocol: Protocol | None = None  # These two are the run's by default.
+    eval_pause: NonNegativeFloat | None = None  # For --watch. These three are the run's by default.
+    protocol: Protocol | None = None
     crowds_are_objects: bool | None = None
 
 

@@ -70,7 +70,7 @@ class Augmentation:
         )
 
     def _cut(self, size: Floats, xyxy: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
-        """A corner and an extent that cover enough of some object; failing that, the whole image."""
+        """A corner and an extent that cover enough of some object, or else the whole image."""
         cover = rng.choice(self.cut_cover) if len(xyxy) else 0.0
         areas = rng.uniform(*self.cut_area, _CUT_TRIES) * size.prod()
         aspects = rng.uniform(*self.cut_aspect, _CUT_TRIES)

@@ -1,36 +1,42 @@
 """Make a detector: new, from a backbone, from torchvision's weights, or from our checkpoint."""
 
+import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import timm
 import torch
 from torch import Tensor
-from torchvision.models.detection import MaskRCNN_ResNet50_FPN_Weights
 
 from steadydet.core.classes import Category, match_classes
-from steadydet.core.errors import InputError, plural
+from steadydet.core.errors import InputError, brief, plural
+from steadydet.core.model_names import ModelName
 from steadydet.core.problems import Say
 from steadydet.models.backbone import timm_settings
 from steadydet.models.detector import Detector
+from steadydet.models.fcos import Fcos
 from steadydet.models.rcnn import Rcnn
-from steadydet.models.spec import LIGHT_SETTINGS, ModelName, ModelSpec
+from steadydet.models.retinanet import RetinaNet
+from steadydet.models.spec import ModelSpec, family_settings
+from steadydet.models.ssd import Ssd
+from steadydet.models.stock_weights import MASK_LAYERS, holds_detector, stock_spec
 from steadydet.models.weight_files import Weights
 
-_CLASS_SCORES = "roi_heads.box_predictor.cls_score.weight"
-_CLASS_LAYERS = ("roi_heads.box_predictor.", "roi_heads.mask_predictor.mask_fcn_logits.")
-_MASK_LAYERS = "roi_heads.mask_"
-_BLOCKS_IN_THIRD_STAGE = {
-    (2, False): "r18",
-    (6, False): "r34",
-    (6, True): "r50",
-    (23, True): "r101",
+_FAMILIES: dict[str, Callable[[ModelSpec, Path | None], Detector]] = {
+    "mask-rcnn": Rcnn,
+    "faster-rcnn": Rcnn,
+    "retinanet": RetinaNet,
+    "fcos": Fcos,
+    "ssd": Ssd,
+    "ssdlite": Ssd,
 }
+_LIGHT_SETTINGS = {"channels": 128, "mask_rois": 32}
 
 
 def is_detector(weights: Weights) -> bool:
-    return _CLASS_SCORES in weights.tensors
+    return holds_detector(weights.tensors)
 
 
 def weight_spread(weights: Weights) -> float:
@@ -41,28 +47,11 @@ def weight_spread(weights: Weights) -> float:
 
 def spec_of(weights: Weights) -> ModelSpec:
     """Our checkpoints say what they are; a torchvision state dict shows it in its keys."""
-    if weights.spec:
-        return weights.spec
-    tensors = weights.tensors
-    third_stage = {key.split(".")[3] for key in tensors if key.startswith("backbone.body.layer3.")}
-    bottleneck = "backbone.body.layer3.0.conv3.weight" in tensors
-    backbone = _BLOCKS_IN_THIRD_STAGE.get((len(third_stage), bottleneck))
-    if not is_detector(weights) or not backbone:
-        raise InputError(
-            f"{weights.path} is neither a steadydet checkpoint nor the state dict of "
-            "torchvision's Faster or Mask R-CNN with a ResNet and an FPN."
-        )
-    family = "mask" if any(key.startswith(_MASK_LAYERS) for key in tensors) else "faster"
-    v2 = "rpn.head.conv.1.0.weight" in tensors
-    slots = len(tensors[_CLASS_SCORES])
-    coco = MaskRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
-    return ModelSpec(
-        name=f"{family}-rcnn-{backbone}{'-v2' * v2}",
-        classes=[Category(n, coco[n] if slots == len(coco) else None) for n in range(1, slots)],
-        size=(800, 1333),
-        head_norm="frozen" if v2 else "none",
-        # The published v1 weights, which have the old key layout, were trained with no epsilon.
-        norm_eps=0.0 if "rpn.head.conv.weight" in tensors else None,
+    if spec := weights.spec or stock_spec(weights.tensors):
+        return spec
+    raise InputError(
+        f"{weights.path} is neither a steadydet checkpoint nor the state dict of torchvision's "
+        "Faster R-CNN, Mask R-CNN, RetinaNet or FCOS on a ResNet, or of its SSD or SSDLite."
     )
 
 
@@ -77,13 +66,14 @@ def training_spec(
     if start and is_detector(start):
         spec = spec_of(start)
         source = spec.parsed_name
-        if (source.backbone, source.v2) != (name.backbone, name.v2):
+        same_family = source.family == name.family or (source.is_rcnn and name.is_rcnn)
+        if not same_family or (source.backbone, source.variant) != (name.backbone, name.variant):
             raise InputError(
                 f"{start.path} holds {spec.name}, not {name.text}. Pass --model {spec.name}."
             )
         return spec.changed(**chosen)
     preprocessing = timm_settings(name)
-    defaults = {
+    defaults: dict[str, Any] = {
         "mean": preprocessing.mean,
         "std": preprocessing.std,
         "backbone_norm": "frozen" if start else "group",
@@ -92,19 +82,37 @@ def training_spec(
         "whole_pixel_masks": False,
         "freeze_stem": start is not None,
     }
-    return ModelSpec.model_validate(defaults | (LIGHT_SETTINGS if name.light else {}) | chosen)
+    defaults |= {"box_loss": "giou"} | family_settings(name)
+    return ModelSpec.model_validate(defaults | (_LIGHT_SETTINGS if name.light else {}) | chosen)
 
 
 def build(spec: ModelSpec, start: Weights | None, seed: int, say: Say) -> Detector:
+    family = _FAMILIES[spec.parsed_name.family]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if start and not is_detector(start):
             _check_backbone(spec.parsed_name, start)
-            return Rcnn(spec, start.path)
-        model = Rcnn(spec)
+            return family(spec, start.path)
+        model = family(spec, None)
     if start:
         _transfer(model, start, say)
     return model
+
+
+def freeze(model: Detector, patterns: Sequence[str]) -> None:
+    """Stop training the parameters in whose names a pattern is found."""
+    named = dict(model.named_parameters())
+    for pattern in patterns:
+        if not (matching := [name for name in named if re.search(pattern, name)]):
+            parts = dict.fromkeys(".".join(name.split(".")[:2]) for name in named)
+            raise InputError(
+                f"freeze = {brief(pattern)} matches no parameter. Their names start with: "
+                f"{', '.join(parts)}."
+            )
+        for name in matching:
+            named[name].requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in named.values()):
+        raise InputError("freeze leaves no parameter to train. Narrow its patterns.")
 
 
 def _check_backbone(name: ModelName, weights: Weights) -> None:
@@ -113,55 +121,69 @@ def _check_backbone(name: ModelName, weights: Weights) -> None:
         expected = timm.create_model(name.backbone).state_dict()
     if 2 * len(expected.keys() & weights.tensors.keys()) < len(expected):
         raise InputError(
-            f"{weights.path} holds neither an R-CNN nor timm's {name.backbone}. "
+            f"{weights.path} holds neither a detector nor timm's {name.backbone}. "
             "Name the matching --model, or other --weights."
         )
 
 
-def _transfer(model: Rcnn, weights: Weights, say: Say) -> None:
+def _transfer(model: Detector, weights: Weights, say: Say) -> None:
     source = spec_of(weights)
     tensors = dict(weights.tensors)
     if source.masks and not model.spec.masks:
-        tensors = {key: value for key, value in tensors.items() if not key.startswith(_MASK_LAYERS)}
+        tensors = {key: value for key, value in tensors.items() if not key.startswith(MASK_LAYERS)}
     if source.classes != model.spec.classes:
-        slots = _inherited_slots(model.spec.classes, source.classes)
-        fresh = model.state_dict()
+        background, fresh = model.has_background, model.state_dict()
+        slots = _inherited_slots(model.spec.classes, source.classes, background)
+        counts = len(model.spec.classes) + background, len(source.classes) + background
+        by_anchor = not source.parsed_name.is_rcnn
         for key in tensors.keys() & fresh.keys():
-            if key.startswith(_CLASS_LAYERS):
-                tensors[key] = _class_rows(fresh[key], tensors[key], slots, len(source.classes) + 1)
-        new = len(model.spec.classes) + 1 - len(slots)
+            if key.startswith(model.class_layers):
+                tensors[key] = _class_rows(fresh[key], tensors[key], slots, counts, by_anchor)
         say(
             f"Kept everything from {weights.path} but the last layers' rows for "
-            f"{plural(new, 'new class')}; {len(slots) - 1:,} that it knows keep theirs."
+            f"{plural(counts[0] - len(slots), 'new class')}; {len(slots) - background:,} that it "
+            "knows keep theirs."
         )
     try:
         missing, unexpected = model.load_state_dict(tensors, strict=False)
     except RuntimeError as error:
         missing, unexpected = [], [line.strip() for line in str(error).splitlines()[1:]]
     if model.spec.masks and not source.masks:
-        missing = [key for key in missing if not key.startswith(_MASK_LAYERS)]
+        missing = [key for key in missing if not key.startswith(MASK_LAYERS)]
         say(f"{weights.path} has no mask head, so that starts new.")
     if missing or unexpected:
         fault = f"it lacks {missing[0]}" if missing else f"this does not fit: {unexpected[0]}"
         raise InputError(
             f"{weights.path} does not match {model.spec.name} ({fault}). "
-            "Remove the rcnn.* settings that change its shape, or choose other --weights."
+            f"Remove the {source.parsed_name.section}.* settings that change its shape, or "
+            "choose other --weights."
         )
 
 
-def _inherited_slots(ours: Sequence[Category], theirs: Sequence[Category]) -> dict[int, int]:
-    """For our slots, those of the source with the same meaning. Slot 0 is the background."""
+def _inherited_slots(
+    ours: Sequence[Category], theirs: Sequence[Category], background: bool
+) -> dict[int, int]:
+    """For our slots, those of the source with the same meaning. The background's is the first."""
     matches = match_classes(ours, theirs)
-    if len(ours) == len(theirs) and theirs[0].name is None:
-        matches = list(range(len(ours)))
-    return {0: 0} | {slot: found + 1 for slot, found in enumerate(matches, 1) if found >= 0}
+    unused = len(theirs) - len(ours)  # People often leave label 0 empty where it is a class.
+    if theirs[0].name is None and unused in (0, not background):
+        matches = list(range(unused, len(theirs)))
+    slots = {slot + background: at + background for slot, at in enumerate(matches) if at >= 0}
+    return slots | ({0: 0} if background else {})
 
 
-def _class_rows(fresh: Tensor, source: Tensor, slots: dict[int, int], source_slots: int) -> Tensor:
-    rows = len(source) // source_slots
-    if fresh.shape[1:] != source.shape[1:]:
+def _class_rows(
+    fresh: Tensor, source: Tensor, slots: dict[int, int], counts: tuple[int, int], by_anchor: bool
+) -> Tensor:
+    """A layer has some rows for each slot, or all the slots for each anchor."""
+    if fresh.shape[1:] != source.shape[1:] or len(fresh) * counts[1] != len(source) * counts[0]:
         return source  # Loading it reports the mismatch.
     merged = fresh.clone()
-    for ours, theirs in slots.items():
-        merged[ours * rows : (ours + 1) * rows] = source[theirs * rows : (theirs + 1) * rows]
+    ours, theirs = (
+        rows.unflatten(0, (-1, count)).transpose(0, 1)
+        if by_anchor
+        else rows.unflatten(0, (count, -1))
+        for rows, count in zip((merged, source), counts, strict=True)
+    )
+    ours[list(slots)] = theirs[list(slots.values())].to(ours.dtype)
     return merged

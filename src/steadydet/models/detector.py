@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from steadydet.models.spec import ModelSpec
@@ -37,7 +38,34 @@ class Images:
 
 
 class Detector(nn.Module, ABC):
-    spec: ModelSpec
+    class_layers: tuple[str, ...]  # The prefixes of the tensors that have rows for each class.
+    has_background = False  # Whether those have a slot for it, before the classes'.
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, spec: ModelSpec) -> None:
+        """A subclass ends with `eval()`, for good. No layer differs in training but dropout,
+        whose noise would follow the micro-batch and not the sample.
+        """
+        super().__init__()
+        self.spec = spec
+        self.register_buffer("mean", torch.tensor(spec.mean), persistent=False)
+        self.register_buffer("std", torch.tensor(spec.std), persistent=False)
+
+    def normalised(self, images: Images) -> Tensor:
+        """[images, 3, height, width], with zeros for padding."""
+        pixels = images.pixels.float().div_(255).sub_(self.mean).div_(self.std)
+        for image, (height, width) in zip(pixels, images.sizes, strict=True):
+            image[height:], image[:, width:] = 0, 0
+        return pixels.permute(0, 3, 1, 2)
+
+    def weighted(self, losses: dict[str, Tensor]) -> dict[str, Tensor]:
+        weights = {name: getattr(self.spec, f"{name}_weight", 1.0) for name in losses}
+        return {name: loss * weights[name] for name, loss in losses.items()}
+
+    def backbone_parameters(self) -> list[nn.Parameter]:
+        """Those that ImageNet weights fill."""
+        return list(self.get_submodule("backbone").body.parameters())  # type: ignore[union-attr]
 
     @abstractmethod
     def losses(self, images: Images, targets: list[Target]) -> dict[str, Tensor]:
@@ -56,6 +84,3 @@ class Detector(nn.Module, ABC):
     @abstractmethod
     def saturating_objects(self) -> int:
         """With this many objects in an image, its heads do the most work that they ever do."""
-
-    @abstractmethod
-    def backbone_parameters(self) -> list[nn.Parameter]: ...

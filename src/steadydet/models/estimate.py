@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from steadydet.core.model_names import ModelName
 from steadydet.core.sizes import MIB
-from steadydet.models.spec import ModelName
 
 
 class Estimate(NamedTuple):
@@ -12,11 +12,18 @@ class Estimate(NamedTuple):
 
 
 _MILLIONS_OF_PARAMETERS = {"resnet18": 11.2, "resnet34": 21.3, "resnet50": 23.5, "resnet101": 42.5}
+_MILLIONS_OF_PARAMETERS |= {"resnet152": 58.1, "vgg16": 25, "inception_v3": 22}
 
 
 def estimate(name: ModelName, pixels: int) -> Estimate:
     """Fitted to probes, and rounded up. Other backbones are taken to cost what ResNet-101 does."""
-    backbone = _MILLIONS_OF_PARAMETERS.get(name.backbone.partition(".")[0], 42.5)
+    usual = 5 if name.backbone.startswith("mobilenet") else 42.5
+    backbone = _MILLIONS_OF_PARAMETERS.get(name.backbone.partition(".")[0], usual)
+    if name.single_map:  # Without a ResNet's last stage, the box head is a very wide layer.
+        head: float = 10 if name.backbone.startswith("resnet") else 60
+        density = (380 if name.light else 750) * (3 if name.variant == "atrous" else 1)
+        return Estimate(int((backbone + head) * 4e6), 260 * MIB + density * pixels)
+    head = (9.2 if name.light else 23) if name.is_rcnn else 4 if name.light else 12
     if name.light:
-        return Estimate(int((backbone + 9.2) * 4e6), 130 * MIB + 380 * pixels)
-    return Estimate(int((backbone + 23) * 4e6), (260 + 60 * name.v2) * MIB + 750 * pixels)
+        return Estimate(int((backbone + head) * 4e6), 130 * MIB + 380 * pixels)
+    return Estimate(int((backbone + head) * 4e6), (260 + 60 * name.v2) * MIB + 750 * pixels)

@@ -102,6 +102,12 @@ def _closest(objects: Tensor, candidates: Tensor, keep_best: bool) -> _Best:
     return _Best(best_iou, best_row, wanted)
 
 
+def chunks(boxes: Tensor, candidates: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """As many boxes as may meet all the candidates at once, with the first one's row."""
+    step = max(_pairs_at_once(candidates) // len(candidates), 1)
+    return ((start, boxes[start : start + step]) for start in range(0, len(boxes), step))
+
+
 def _pairs_at_once(candidates: Tensor) -> int:
     return _PAIRS_AT_ONCE.get(candidates.device.type, _PAIRS_ON_ACCELERATORS)
 
@@ -111,9 +117,7 @@ def _overlaps(boxes: Tensor, candidates: Tensor) -> Iterator[tuple[int, Tensor, 
     if not (len(boxes) and len(candidates)):
         return
     x0, y0, x1, y1 = candidates.T.contiguous()
-    step = max(_pairs_at_once(candidates) // len(candidates), 1)
-    for start in range(0, len(boxes), step):
-        chunk = boxes[start : start + step]
+    for start, chunk in chunks(boxes, candidates):
         left, top, right, bottom = chunk.T[:, :, None]
         width = torch.minimum(x1, right).sub_(torch.maximum(x0, left)).clamp_(min=0)
         height = torch.minimum(y1, bottom).sub_(torch.maximum(y0, top)).clamp_(min=0)

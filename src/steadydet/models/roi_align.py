@@ -13,8 +13,11 @@ _SAMPLES = 2  # In each direction of a bin.
 class Pyramid:
     """torchvision's MultiScaleRoIAlign over one batch's maps."""
 
-    def __init__(self, features: list[Tensor], canonical_side: float) -> None:
-        self._features, self._canonical_side = features[: len(STRIDES)], canonical_side
+    def __init__(
+        self, features: list[Tensor], canonical_side: float, strides: tuple[int, ...] = STRIDES
+    ) -> None:
+        self._features, self._canonical_side = features[: len(strides)], canonical_side
+        self._strides = strides
         self._table: Tensor | None = None
         if features[0].device.type == "cpu":
             rows = [level.permute(0, 2, 3, 1).flatten(0, 2) for level in self._features]
@@ -23,7 +26,7 @@ class Pyramid:
     def pool(self, xyxy: Tensor, images: Tensor, size: int) -> Tensor:
         """[regions, channels, size, size]. `images` says which image each region is in."""
         scale = torch.log2(box_area(xyxy).sqrt() / self._canonical_side)
-        levels = (4 + scale + 1e-6).floor().clamp(2, 5).long() - 2
+        levels = (4 + scale + 1e-6).floor().clamp(2, 1 + len(self._strides)).long() - 2
         with torch.autocast(xyxy.device.type, enabled=False):
             pool = self.pool_by_kernel if self._table is None else self.pool_by_lookup
             return pool(xyxy, images, levels, size)
@@ -31,7 +34,7 @@ class Pyramid:
     def pool_by_kernel(self, xyxy: Tensor, images: Tensor, levels: Tensor, size: int) -> Tensor:
         regions = torch.cat([images[:, None].float(), xyxy], dim=1)
         pooled = xyxy.new_zeros((len(xyxy), self._features[0].shape[1], size, size))
-        for level, (feature, stride) in enumerate(zip(self._features, STRIDES, strict=True)):
+        for level, (feature, stride) in enumerate(zip(self._features, self._strides, strict=True)):
             rows = (levels == level).nonzero()[:, 0]
             pooled[rows] = roi_align(feature.float(), regions[rows], size, 1 / stride, _SAMPLES)
         return pooled
@@ -46,7 +49,7 @@ class Pyramid:
         shapes = levels.new_tensor([[len(level), *level.shape[-2:]] for level in self._features])
         first_rows = shapes.prod(dim=1).cumsum(0) - shapes.prod(dim=1)
         _, heights, widths = shapes[levels].T
-        x0, y0, x1, y1 = (xyxy / xyxy.new_tensor(STRIDES)[levels, None]).T
+        x0, y0, x1, y1 = (xyxy / xyxy.new_tensor(self._strides)[levels, None]).T
         ys, y_weights = _taps(y0, y1, heights, size)
         xs, x_weights = _taps(x0, x1, widths, size)
         origins = first_rows[levels] + images * heights * widths

@@ -23,12 +23,10 @@ from steadydet.models.roi_align import Pyramid
 from steadydet.models.rpn import matched_boxes
 from steadydet.models.spec import ModelSpec
 
-MASK_SIZE = 28
-_BOX_POOL, _MASK_POOL = 7, 14
 _WEIGHTS = (10.0, 5.0)
 _POSITIVE_IOU = 0.5
 # Region counts are shapes too, and each new shape is remembered by allocators and kernel caches.
-_BOX_MULTIPLE, _MASK_MULTIPLE = 64, 8
+_BOX_MULTIPLE, _DEEP_BOX_MULTIPLE, _MASK_MULTIPLE = 64, 8, 8
 
 
 class Regions(NamedTuple):
@@ -44,22 +42,31 @@ class RegionHeads(nn.Module):
     added to every class's, so that a rare class learns boxes and masks from the common ones.
     """
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, width: int, stage: nn.Module | None) -> None:
+        """`width` is that of the maps. A backbone's last `stage` takes the box head's place."""
         super().__init__()
         self.spec, self.frugal = spec, False
-        width, slots = spec.channels, len(spec.classes) + 1  # Slot 0 is the background.
-        norm = norm_layer(spec.head_norm, spec.norm_eps)
-        if spec.parsed_name.v2:
-            shape = (width, _BOX_POOL, _BOX_POOL)
-            self.box_head = FastRCNNConvFCHead(shape, [width] * 4, [spec.box_features], norm)
+        self.most_positives = max(int(spec.rois * spec.positive_share), 1)
+        slots, features = len(spec.classes) + 1, spec.box_features  # Slot 0 is the background.
+        norm, self._box_multiple = norm_layer(spec.head_norm, spec.norm_eps), _BOX_MULTIPLE
+        if stage:
+            features = [layer for layer in stage.modules() if isinstance(layer, nn.Conv2d)][
+                -1
+            ].out_channels
+            self.box_head = nn.Sequential(stage, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+            self._box_multiple = _DEEP_BOX_MULTIPLE
+        elif spec.parsed_name.v2:
+            shape = (width, spec.box_pool, spec.box_pool)
+            self.box_head = FastRCNNConvFCHead(shape, [width] * 4, [features], norm)
         else:
-            self.box_head = TwoMLPHead(width * _BOX_POOL**2, spec.box_features)
-        self.box_predictor = FastRCNNPredictor(spec.box_features, slots)
+            self.box_head = TwoMLPHead(width * spec.box_pool**2, features)
+        self.box_predictor = FastRCNNPredictor(features, slots)
         _start_small(self.box_predictor.cls_score, 0.01)
         _start_small(self.box_predictor.bbox_pred, 0.001)
         if spec.masks:
-            self.mask_head = MaskRCNNHeads(width, [width] * 4, 1, norm)
-            self.mask_predictor = MaskRCNNPredictor(width, width, slots)
+            hidden = spec.mask_channels or spec.channels
+            self.mask_head = MaskRCNNHeads(width, [hidden] * spec.mask_convs, 1, norm)
+            self.mask_predictor = MaskRCNNPredictor(hidden, hidden, slots)
             _start_small(self.mask_predictor.mask_fcn_logits, 0.001)
 
     def sample(self, proposals: Tensor, keys: Tensor, target: Target) -> Regions:
@@ -69,7 +76,7 @@ class RegionHeads(nn.Module):
             target.xyxy, candidates, _POSITIVE_IOU, _POSITIVE_IOU, keep_best=False
         )
         matches = matching.ignore_crowds(matches, candidates, target.ignored_xyxy)
-        rows, matches = matching.sample(matches, keys, self.spec.rois, self.spec.rois // 4)
+        rows, matches = matching.sample(matches, keys, self.spec.rois, self.most_positives)
         padding = (0, self.spec.rois - len(rows))
         matches = functional.pad(matches, padding, value=matching.IGNORED)
         return Regions(_pad_boxes(candidates[rows], self.spec.rois), matches, target)
@@ -93,7 +100,7 @@ class RegionHeads(nn.Module):
         }
 
     def mask_loss(self, pyramid: Pyramid, batch: list[Regions]) -> Tensor:
-        parts = [_mask_examples(r, image, self.spec.mask_rois) for image, r in enumerate(batch)]
+        parts = [_mask_examples(r, image, self.spec) for image, r in enumerate(batch)]
         xyxy, images, slots, goals, weights = map(torch.cat, zip(*parts, strict=True))
         logits = self._draw(pyramid, xyxy, images, slots)
         errors = functional.binary_cross_entropy_with_logits(logits, goals, reduction="none")
@@ -126,9 +133,9 @@ class RegionHeads(nn.Module):
 
     def _classify(self, pyramid: Pyramid, xyxy: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
         def describe(xyxy: Tensor, images: Tensor) -> Tensor:
-            return self.box_head(pyramid.pool(xyxy, images, _BOX_POOL))
+            return self.box_head(pyramid.pool(xyxy, images, self.spec.box_pool))
 
-        features = self._in_pieces(describe, _BOX_MULTIPLE, xyxy, images)
+        features = self._in_pieces(describe, self._box_multiple, xyxy, images)
         # Half precision would round scores into ties, and move large boxes by whole pixels.
         with torch.autocast(xyxy.device.type, enabled=False):
             logits, deltas = self.box_predictor(features.float())
@@ -137,10 +144,11 @@ class RegionHeads(nn.Module):
 
     def _draw(self, pyramid: Pyramid, xyxy: Tensor, images: Tensor, slots: Tensor) -> Tensor:
         """Mask logits for each region's own class only."""
-        last = self.mask_predictor.mask_fcn_logits
+        last, size = self.mask_predictor.mask_fcn_logits, self.spec.mask_size
+        half = (size + 1) // 2
 
         def draw(xyxy: Tensor, images: Tensor, slots: Tensor) -> Tensor:
-            features = self.mask_head(pyramid.pool(xyxy, images, _MASK_POOL))
+            features = self.mask_head(pyramid.pool(xyxy, images, half))
             features = self.mask_predictor.conv5_mask(features).relu_()
             pixels = features.permute(0, 2, 3, 1).flatten(1, 2)
             # Unlike indexing, index_select adds its gradients in a fixed order on a CPU.
@@ -148,7 +156,10 @@ class RegionHeads(nn.Module):
             if self.spec.shared_rows:
                 weight, bias = weight + last.weight[0], bias + last.bias[0]
             logits = torch.bmm(pixels, weight[..., 0]).float() + bias[:, None, None]
-            return logits.view(-1, MASK_SIZE, MASK_SIZE)
+            logits = logits.view(-1, 1, 2 * half, 2 * half)
+            return (functional.interpolate(logits, size, mode="bilinear") if size % 2 else logits)[
+                :, 0
+            ]
 
         return self._in_pieces(draw, _MASK_MULTIPLE, xyxy, images, slots)
 
@@ -167,11 +178,11 @@ class RegionHeads(nn.Module):
         return torch.cat([recomputed(head, *inputs, when=self.frugal) for inputs in pieces])[:count]
 
 
-def mask_targets(grids: Tensor, objects: Tensor, regions: Tensor) -> Tensor:
+def mask_targets(grids: Tensor, objects: Tensor, regions: Tensor, size: int) -> Tensor:
     """Resample each mask from a grid over its object's box to one over its region."""
     if not len(grids):
-        return regions.new_zeros((0, MASK_SIZE, MASK_SIZE))
-    steps = (torch.arange(MASK_SIZE, device=regions.device) + 0.5) / MASK_SIZE
+        return regions.new_zeros((0, size, size))
+    steps = (torch.arange(size, device=regions.device) + 0.5) / size
     centres = regions[:, :2, None] + steps * (regions[:, 2:] - regions[:, :2])[:, :, None]
     within = (centres - objects[:, :2, None]) / (objects[:, 2:] - objects[:, :2])[:, :, None]
     xs, ys = (2 * within - 1).unbind(dim=1)
@@ -179,12 +190,14 @@ def mask_targets(grids: Tensor, objects: Tensor, regions: Tensor) -> Tensor:
     return functional.grid_sample(grids[:, None].float(), points, align_corners=False)[:, 0]
 
 
-def _mask_examples(regions: Regions, image: int, most: int) -> tuple[Tensor, ...]:
+def _mask_examples(regions: Regions, image: int, spec: ModelSpec) -> tuple[Tensor, ...]:
     target = regions.target
     rows = (regions.matches >= 0).nonzero()[:, 0]
-    rows = rows[target.has_mask[regions.matches[rows]]][:most]  # They are in random order.
+    rows = rows[target.has_mask[regions.matches[rows]]][
+        : spec.mask_rois
+    ]  # They are in random order.
     xyxy, owners = regions.xyxy[rows], regions.matches[rows]
-    goals = mask_targets(target.masks[owners], target.xyxy[owners], xyxy)
+    goals = mask_targets(target.masks[owners], target.xyxy[owners], xyxy, spec.mask_size)
     weights = xyxy.new_full((len(rows),), 1 / max(len(rows), 1))
     return xyxy, _in_image(image, xyxy), target.labels[owners] + 1, goals, weights
 

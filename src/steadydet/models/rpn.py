@@ -5,21 +5,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torchvision.models.detection.anchor_utils import AnchorGenerator
-from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import RPNHead
-from torchvision.ops import clip_boxes_to_image, nms
+from torchvision.ops import Conv2dNormActivation, clip_boxes_to_image, nms
 
 from steadydet.models import boxes, matching
+from steadydet.models.anchors import anchor_generator, grid_anchors
 from steadydet.models.detector import Target
+from steadydet.models.norms import group_norm
 from steadydet.models.recompute import recomputed
 from steadydet.models.spec import ModelSpec
 
-_RATIOS = (0.5, 1.0, 2.0)
 _LEVELS = 5
 _WEIGHTS = (1.0, 1.0)
-_SAMPLES = 256
-_POSITIVE_IOU, _NEGATIVE_IOU, _NMS_IOU = 0.7, 0.3, 0.7
+_POSITIVE_IOU, _NEGATIVE_IOU = 0.7, 0.3
+_SINGLE_MAP_CANDIDATES = 6000  # Before NMS, where one map stands for all sizes.
 
 
 class AnchorScores(NamedTuple):
@@ -32,18 +31,23 @@ class AnchorScores(NamedTuple):
 
 
 class ProposalNetwork(nn.Module):
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, width: int) -> None:
         super().__init__()
-        sizes = tuple((spec.anchor_size << level,) for level in range(_LEVELS))
-        self.anchor_generator = AnchorGenerator(sizes, (_RATIOS,) * _LEVELS)
-        self.head = RPNHead(spec.channels, len(_RATIOS), conv_depth=1 + spec.parsed_name.v2)
+        name, hidden = spec.parsed_name, spec.rpn_channels or width
+        self.anchor_generator = anchor_generator(spec, 1 if name.single_map else _LEVELS)
+        anchors = self.anchor_generator.num_anchors_per_location()[0]
+        self.head = RPNHead(hidden, anchors, conv_depth=1 + name.v2)
+        if (
+            hidden != width or name.single_map
+        ):  # A backbone's own map, which no norm has brought to a known scale.
+            self.head.conv[0] = Conv2dNormActivation(
+                width, hidden, norm_layer=group_norm, dilation=1 + (name.variant == "atrous")
+            )
         self.frugal = False
 
     def forward(self, images: Tensor, features: list[Tensor]) -> list[AnchorScores]:
         logits, deltas = recomputed(self.head, features, when=self.frugal)
-        # The generator copies the maps' dtype, and anchors need float32.
-        grids = [images.new_empty((0, *level.shape[-2:]), dtype=torch.float32) for level in logits]
-        (anchors,) = self.anchor_generator(ImageList(images, [images.shape[-2:]]), grids)
+        anchors = grid_anchors(self.anchor_generator, images, logits)
         level_sizes = [level[0].numel() for level in logits]
         return [
             AnchorScores(anchors, image_logits[:, 0], image_deltas, level_sizes)
@@ -52,16 +56,19 @@ class ProposalNetwork(nn.Module):
 
 
 @torch.no_grad()
-def propose(scores: AnchorScores, size: tuple[int, int], count: int) -> tuple[Tensor, Tensor]:
+def propose(
+    scores: AnchorScores, size: tuple[int, int], count: int, spec: ModelSpec
+) -> tuple[Tensor, Tensor]:
     """The best `count` boxes after NMS within each level, and the anchors that they came from."""
     kept_boxes, kept_rows, first_row = [], [], 0
+    candidates = max(count, _SINGLE_MAP_CANDIDATES * spec.parsed_name.single_map)
     for logits in scores.logits.split(scores.level_sizes):
-        top, rows = logits.topk(min(count, len(logits)))
+        top, rows = logits.topk(min(candidates, len(logits)))
         rows, first_row = rows + first_row, first_row + len(logits)
         xyxy = boxes.decode(scores.deltas[rows], scores.anchors[rows], _WEIGHTS)
         xyxy = clip_boxes_to_image(xyxy, size)
         usable = boxes.has_size(xyxy, 1e-3).nonzero()[:, 0]
-        kept = usable[nms(xyxy[usable], top[usable].sigmoid(), _NMS_IOU)]
+        kept = usable[nms(xyxy[usable], top[usable].sigmoid(), spec.rpn_nms_iou)]
         kept_boxes.append(xyxy[kept])
         kept_rows.append(rows[kept])
     rows = torch.cat(kept_rows)
@@ -69,12 +76,15 @@ def propose(scores: AnchorScores, size: tuple[int, int], count: int) -> tuple[Te
     return torch.cat(kept_boxes)[best], rows[best]
 
 
-def proposal_losses(scores: AnchorScores, target: Target, keys: Tensor) -> dict[str, Tensor]:
+def proposal_losses(
+    scores: AnchorScores, target: Target, keys: Tensor, spec: ModelSpec
+) -> dict[str, Tensor]:
     matches = matching.match(
         target.xyxy, scores.anchors, _POSITIVE_IOU, _NEGATIVE_IOU, keep_best=True
     )
     matches = matching.ignore_crowds(matches, scores.anchors, target.ignored_xyxy)
-    rows, matches = matching.sample(matches, keys, _SAMPLES, _SAMPLES // 2)
+    positives = max(int(spec.rpn_samples * spec.rpn_positive_share), 1)
+    rows, matches = matching.sample(matches, keys, spec.rpn_samples, positives)
     positive, counted = matches >= 0, matches != matching.IGNORED
     anchors = scores.anchors[rows]
     goals = boxes.encode(matched_boxes(target, matches, anchors), anchors, _WEIGHTS)

@@ -1,70 +1,25 @@
-"""Model names, and the description from which a model is rebuilt. Imports no torch."""
+"""The description from which a model is rebuilt. Imports no torch."""
 
-import re
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from steadydet.core.classes import Category
-from steadydet.core.errors import InputError, did_you_mean
+from steadydet.core.errors import InputError
 from steadydet.core.files import parse_versioned_json
+from steadydet.core.model_names import ModelName, parse_name
 from steadydet.core.resize import Mode, Resize
 
 Norm = Literal["frozen", "group", "none"]
 
 WEIGHTS_FILE = "model.safetensors"
 SPEC_KEY = "steadydet"  # In that file's metadata.
-_RESNETS = {"r18": "resnet18", "r34": "resnet34", "r50": "resnet50", "r101": "resnet101"}
-_NAME = re.compile(r"(mask|faster)-rcnn-(.+?)(-v2)?")
-_LIGHT_BACKBONES = ("resnet18", "resnet34")
-KNOWN_NAMES = [
-    f"{family}-rcnn-{backbone}"
-    for family in ("mask", "faster")
-    for backbone in (*_RESNETS, "r50-v2")
-]
-
-
-class ModelName(NamedTuple):
-    text: str
-    masks: bool
-    backbone: str  # timm's name.
-    v2: bool
-
-    @property
-    def light(self) -> bool:
-        """torchvision's FPN and heads would cost several times what these backbones do."""
-        return self.backbone.partition(".")[0] in _LIGHT_BACKBONES and not self.v2
-
-    @property
-    def has_coco_weights(self) -> bool:
-        return self.backbone == "resnet50"
-
-    @property
-    def default_size(self) -> tuple[int, int]:
-        return (512, 864) if self.light else (800, 1333)
-
-    def resizing(self, size: tuple[int, int], mode: Mode | None) -> Resize:
-        return Resize(size, mode or "fit")
-
-
-def parse_name(text: str) -> ModelName:
-    match = _NAME.fullmatch(text)
-    if not match:
-        raise unknown_model(text)
-    return ModelName(text, match[1] == "mask", _RESNETS.get(match[2], match[2]), bool(match[3]))
-
-
-def unknown_model(text: str) -> InputError:
-    return InputError(
-        f"Unknown model {text!r}.{did_you_mean(text, KNOWN_NAMES)} Choose from "
-        f"{', '.join(KNOWN_NAMES)}; or follow mask-rcnn- or faster-rcnn- with a timm model's name."
-    )
 
 
 class ModelSpec(BaseModel):
-    """Stored in every checkpoint. The defaults are torchvision's."""
+    """Stored in every checkpoint. The defaults are those of torchvision's R-CNN."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -81,16 +36,48 @@ class ModelSpec(BaseModel):
     norm_eps: float | None = None  # Overrides each frozen layer's own.
     freeze_stem: bool = True
     channels: int = 256
-    box_features: int = 1024
+    levels: tuple[int, int] = (2, 6)  # The pyramid's strides, as powers of two.
     anchor_size: int = 32
-    rois: int = 512
-    mask_rois: int = 128
-    train_proposals: int = 2000
-    proposals: int = 1000
+    anchor_scales: tuple[float, ...] = (1.0,)
+    anchor_ratios: tuple[float, ...] = (0.5, 1.0, 2.0)
     score_threshold: float = 0.05
     nms_iou: float = 0.5
+    class_weight: float = 1.0
+    box_weight: float = 1.0
+
+    # R-CNN. `RcnnConfig` explains these.
+    box_features: int = 1024
+    box_pool: int = 7
+    rois: int = 512
+    positive_share: float = 0.25
+    rpn_channels: int | None = None
+    rpn_samples: int = 256
+    rpn_positive_share: float = 0.5
+    rpn_nms_iou: float = 0.7
+    train_proposals: int = 2000
+    proposals: int = 1000
+    mask_rois: int = 128
+    mask_size: int = 28
+    mask_convs: int = 4
+    mask_channels: int | None = None
+    rpn_class_weight: float = 1.0
+    rpn_box_weight: float = 1.0
+    mask_weight: float = 1.0
     shared_rows: bool = False  # See `RegionHeads`.
     whole_pixel_masks: bool = True  # See `core.paste`.
+
+    # RetinaNet, FCOS and SSD. `OneStageConfig` explains these.
+    head_convs: int = 4
+    positive_iou: float = 0.5
+    negative_iou: float = 0.4
+    focal_alpha: float = 0.25
+    focal_gamma: float = 2.0
+    box_loss: Literal["l1", "giou"] = "l1"
+    candidates: int = 1000
+    maps: int = 6
+    box_scales: tuple[float, float] = (0.2, 0.95)
+    small_first_boxes: bool = False
+    stock_body: Literal["vgg", "reduced", "full"] | None = None  # See `StockMaps`.
 
     @property
     def parsed_name(self) -> ModelName:
@@ -108,7 +95,17 @@ class ModelSpec(BaseModel):
         return self.model_copy(update=settings)
 
 
-LIGHT_SETTINGS = {"channels": 128, "mask_rois": 32}
+def family_settings(name: ModelName) -> dict[str, Any]:
+    """Where a family's usual values differ from those defaults."""
+    if name.single_map:
+        anchors = {"anchor_scales": (1, 2, 4, 8, 16), "rpn_channels": 512}
+        return anchors | {"rois": 64, "train_proposals": 300, "proposals": 300}
+    if name.is_ssd:
+        boxes = {"anchor_ratios": (1 / 2, 2, 1 / 3, 3), "candidates": 300}
+        return boxes | {"score_threshold": 0.01, "nms_iou": 0.55}
+    if name.family == "retinanet":
+        return {"levels": (3, 7), "anchor_scales": (1, 2 ** (1 / 3), 2 ** (2 / 3))}
+    return {"levels": (3, 7), "nms_iou": 0.6} if name.family == "fcos" else {}
 
 
 def stored_spec(path: Path) -> ModelSpec | None:

@@ -15,9 +15,10 @@ from torch import Tensor
 from torchvision.models import get_model_weights
 
 from steadydet.core.errors import InputError, first_line
+from steadydet.core.model_names import COCO_MODELS, ModelName
 from steadydet.core.problems import Say
 from steadydet.models.backbone import timm_settings
-from steadydet.models.spec import SPEC_KEY, WEIGHTS_FILE, ModelName, ModelSpec, stored_spec
+from steadydet.models.spec import SPEC_KEY, WEIGHTS_FILE, ModelSpec, stored_spec
 from steadydet.models.tensor_file import write_tensors
 
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*")
@@ -67,12 +68,11 @@ def hub_file(repository: str, say: Say) -> Path:
 
 
 def coco_file(name: ModelName, say: Say) -> Path:
-    if not name.has_coco_weights:
+    if not (builder := name.coco_builder):
         raise InputError(
             f"torchvision has no COCO weights for {name.text}. "
-            "Use --weights imagenet, or a model with the r50 backbone."
+            f"Use --weights imagenet, or one of: {', '.join(COCO_MODELS)}."
         )
-    builder = f"{'mask' if name.masks else 'faster'}rcnn_resnet50_fpn{'_v2' * name.v2}"
     address = get_model_weights(builder).COCO_V1.url
     path = Path(torch.hub.get_dir()) / "checkpoints" / address.rpartition("/")[2]
     if not path.exists():

@@ -10,8 +10,9 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from steadydet.config.load import flatten, load_config, parse_assignments, validate
+from steadydet.config.load import flatten, load_any_config, parse_assignments, validate
 from steadydet.config.schema import CompareOptions, Config, EvalOptions, Resources, ScoreOptions
+from steadydet.config.translation import Translation
 from steadydet.core.errors import InputError
 from steadydet.data.dataset import DataOptions
 from steadydet.formats.layout import Layout
@@ -29,6 +30,7 @@ from steadydet.run.score import score_file
 from steadydet.run.watching import Watch
 
 PathLike = str | os.PathLike[str]
+Data = PathLike | Sequence[PathLike]  # Files, folders, patterns or URLs.
 Settings = Mapping[str, Any] | Sequence[str] | None
 
 
@@ -37,20 +39,21 @@ def train(
 ) -> dict[str, Any]:
     """Train a model, or resume the run in `out`.
 
-    `config` is a YAML file. `options` override it, and are the command's options by their
-    Python names: `data`, `val`, `model`, `weights`, `size`, `batch`, `steps`, `epochs`, `ram`,
-    `out` and so on. `set` reaches nested settings: `{"optimizer.lr": 1e-4}`.
+    `config` is our YAML, or a pipeline.config. `options` override it, and are the command's options
+    by their Python names: `data`, `val`, `model`, `weights`, `size`, `batch`, `steps`, `epochs`,
+    `ram`, `out` and so on. `set` reaches nested settings: `{"optimizer.lr": 1e-4}`.
 
     Raises InputError or DoesNotFitError. On Ctrl-C it saves, then raises KeyboardInterrupt.
     """
-    started = time.perf_counter()
-    settings = _config(config, options, set)
-    folder, ranks = run_folder(settings), Ranks.from_environment()
-    with _events(quiet, ranks) as events, folder.locked() if ranks.leads else nullcontext():
-        assignment, ram = _checked(settings, folder, ranks, events)
-        from steadydet.run import jobs
+    started, ranks = time.perf_counter(), Ranks.from_environment()
+    with _events(quiet, ranks) as events:
+        settings = _runnable_config(config, options, set, events)
+        folder = run_folder(settings)
+        with folder.locked() if ranks.leads else nullcontext():
+            assignment, ram = _checked(settings, folder, ranks, events)
+            from steadydet.run import jobs
 
-        return jobs.train(assignment, folder, ram, events, started)
+            return jobs.train(assignment, folder, ram, events, started)
 
 
 def plan(
@@ -60,18 +63,36 @@ def plan(
 
     Raises DoesNotFitError if nothing fits.
     """
-    settings, ranks = _config(config, options, set), Ranks.from_environment()
+    ranks = Ranks.from_environment()
     with _events(quiet, ranks) as events:
+        settings = _runnable_config(config, options, set, events)
         assignment, ram = _checked(settings, None, ranks, events)
         from steadydet.run import jobs
 
         return jobs.plan(assignment, ram, events)
 
 
+def translate(
+    config: PathLike | None = None, *, set: Settings = None, **options: Any
+) -> dict[str, Any]:
+    """The settings that `train` would take from the same arguments, and each field's fate."""
+    settings, translation = _config(config, options, set)
+    translation = translation or Translation()
+    return {
+        "config": settings.model_dump(mode="json"),
+        "fields": [
+            {"path": f.path, "status": f.status, "note": f.note} for f in translation.fields
+        ],
+        "notes": translation.notes,
+        "problems": translation.problems,
+    }
+
+
 def evaluate(
     model: PathLike,
-    data: PathLike | None = None,
+    data: Data | None = None,
     *,
+    labels: PathLike | None = None,
     watch: bool = False,
     subset: float | None = None,
     interval: bool = False,
@@ -98,8 +119,8 @@ def evaluate(
     given |= {"max_dets": max_dets, "size": size, "protocol": protocol, "subset": subset}
     given |= {"interval": interval or None}
     options, ranks = validate(EvalOptions, _overrides(given, set)), Ranks.from_environment()
-    where, source = _where(images, remap, cache_dir), os.fspath(model)
     with _events(quiet, ranks) as events:
+        where = _where(images, remap, cache_dir, labels, events)
         run = record = None
         if watch:
             ranks.refuse_several("eval --watch")
@@ -108,7 +129,8 @@ def evaluate(
             run = Watch(Path(model).expanduser(), events.say)
             record = run.wait_for_start()
         budget = _budget(options, ranks, events)
-        request = read_request(source, _path(data), where, options, events.say, watch=watch)
+        layout = _layout(data) if data else None
+        request = read_request(os.fspath(model), layout, where, options, events.say, watch=watch)
         refuse_tiny_budget(request, budget, record.model if record else None)
         from steadydet.run import jobs
 
@@ -120,8 +142,9 @@ def evaluate(
 def compare(
     a: PathLike,
     b: PathLike,
-    data: PathLike,
+    data: Data,
     *,
+    labels: PathLike | None = None,
     images: PathLike | None = None,
     remap: Sequence[str] | None = None,
     cache_dir: PathLike | None = None,
@@ -137,16 +160,16 @@ def compare(
     Ranks.from_environment().refuse_several("compare")
     chosen = validate(CompareOptions, _overrides(options, set))
     sides = {"a": os.fspath(a), "b": os.fspath(b)}
-    where = _where(images, remap, cache_dir)
     with Events(quiet=quiet) as events:
-        source = Path(data).expanduser()
-        return sides | compare_models(list(sides.values()), source, where, chosen, events)
+        where = _where(images, remap, cache_dir, labels, events)
+        return sides | compare_models(list(sides.values()), _layout(data), where, chosen, events)
 
 
 def score(
-    data: PathLike,
+    data: Data,
     detections: PathLike,
     *,
+    labels: PathLike | None = None,
     iou_type: str | None = None,
     max_dets: int | None = None,
     protocol: str | None = None,
@@ -158,11 +181,8 @@ def score(
     given = {"iou_type": iou_type, "max_dets": max_dets, "protocol": protocol}
     options = validate(ScoreOptions, _overrides(given, None))
     with Events(quiet=quiet) as events:
-        source, where = (
-            Layout(Path(data).expanduser()).scoring_file(),
-            _where(None, None, cache_dir),
-        )
-        if source != Path(data).expanduser():
+        source, where = _layout(data).scoring_file(), _where(None, None, cache_dir, labels, events)
+        if isinstance(data, str | os.PathLike) and os.path.isdir(data):
             events.say(f"Scoring against {source}.")
         scorer = score_file(source, Path(detections).expanduser(), options, where, events.say)
         return scorer.result(interval=interval)
@@ -183,9 +203,9 @@ def demo(
     folder = RunFolder(_path(out) or Path("runs/demo"))
     options = {"ram": ram, "vram": vram, "device": device, "cache_dir": cache_dir}
     options |= {"data": folder.path / "data", "out": folder.path}
-    settings = _config(None, options, demo_parts.SETTINGS)
+    settings, _ = _config(None, options, demo_parts.SETTINGS)
     with Events(quiet=quiet) as events, folder.locked():
-        demo_parts.write_data(settings.data, events.say)
+        demo_parts.write_data(folder.path / "data", events.say)
         assignment, budget = _checked(settings, folder, Ranks(), events)
         from steadydet.run import jobs
 
@@ -222,21 +242,55 @@ def _checked(
     ram = _budget(config, ranks, events)
     record = folder.read() if folder and ranks.leads else None
     record = ranks.from_leader(record) if torch_fits(ram) else record
-    assignment = read_assignment(config, record, ranks, events.say)
+    assignment = read_assignment(config, record, ranks, events)
     refuse_unless_torch_fits(ram, assignment.name, assignment.workload(), assignment.weight_copies)
     refuse_unlike_ranks(assignment)
     return assignment, ram
 
 
 def _where(
-    images: PathLike | None, remap: Sequence[str] | None, cache_dir: PathLike | None
+    images: PathLike | None,
+    remap: Sequence[str] | None,
+    cache_dir: PathLike | None,
+    labels: PathLike | None,
+    events: Events,
 ) -> DataOptions:
-    rules = [remap] if isinstance(remap, str) else remap or ()
-    return DataOptions(images=_path(images), remap=rules, cache_dir=_path(cache_dir))
+    return DataOptions(
+        images=_path(images),
+        remap=[remap] if isinstance(remap, str) else remap or (),
+        cache_dir=_path(cache_dir),
+        labels=None if labels is None else os.path.expanduser(labels),
+        progress=events.terminal.progress,
+    )
 
 
-def _config(file: PathLike | None, options: Mapping[str, Any], settings: Settings) -> Config:
-    return load_config(_path(file), _overrides(options, settings))
+def _layout(data: Data) -> Layout:
+    paths = [data] if isinstance(data, str | os.PathLike) else data
+    return Layout([os.path.expanduser(path) for path in paths])
+
+
+def _config(
+    file: PathLike | None, options: Mapping[str, Any], settings: Settings
+) -> tuple[Config, Translation | None]:
+    options, files = dict(options), {} if file is None else {"": Path(file).expanduser()}
+    for part in options.pop("config_part", None) or ():  # The old train.py's three files.
+        files[part.partition("=")[0]] = Path(part.partition("=")[2]).expanduser()
+    as_written = bool(options.pop("as_written", False))
+    return load_any_config(files, _overrides(options, settings), as_written=as_written)
+
+
+def _runnable_config(
+    file: PathLike | None, options: Mapping[str, Any], settings: Settings, events: Events
+) -> Config:
+    config, translation = _config(file, options, settings)
+    if translation:
+        if translation.problems:
+            raise InputError("\n".join(translation.problems))
+        heading = "Of the config, these fields are not as written (`steadydet config` lists all):"
+        events.say("\n".join([heading, *translation.summary()]))
+        for note in translation.notes:
+            events.say(note)
+    return config
 
 
 def _overrides(options: Mapping[str, Any], settings: Settings) -> dict[str, Any]:

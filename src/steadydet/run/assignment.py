@@ -11,15 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from steadydet.config.load import flatten, validate
+from steadydet.config.model_settings import refuse_foreign_settings
 from steadydet.config.schema import NAMED_WEIGHTS, Config, Resources
 from steadydet.core.errors import InputError, plural
+from steadydet.core.model_names import ModelName, parse_name
 from steadydet.core.problems import Say
 from steadydet.core.resize import Resize
 from steadydet.data.augment import Augmentation
 from steadydet.data.batches import TrainingBatches
 from steadydet.data.dataset import DataOptions, Split, open_for_training
 from steadydet.memory.gpus import find_gpus
-from steadydet.models.spec import ModelName, parse_name, stored_spec
+from steadydet.models.spec import stored_spec
+from steadydet.report.events import Events
 from steadydet.run.folder import Record, RunFolder, differences, local_weights
 from steadydet.run.forecast import Workload, measure_workload
 from steadydet.run.ranks import Ranks
@@ -28,9 +31,12 @@ from steadydet.run.ranks import Ranks
 _MAY_CHANGE = {
     *Resources.model_fields.keys() - {"precision"},
     *("micro_batch", "steps", "epochs", "checkpoint.minutes", "checkpoint.keep"),
+    *("checkpoint.steps", "labels", "val_labels"),
     *("data", "val", "images", "remap", "cache_dir", "out"),
 }
 _SHORTEST_EVAL_INTERVAL = 10
+_SGD_RATES = {"mask-rcnn": 0.02, "faster-rcnn": 0.02, "retinanet": 0.01, "fcos": 0.01}
+_SGD_RATES |= {"ssdlite": 0.0125, "ssd": 0.001}  # torchvision's recipes, at a batch of 16.
 
 
 @dataclass(frozen=True)
@@ -70,13 +76,15 @@ class Assignment:
     @property
     def weight_copies(self) -> int:
         optimizer = self.config.optimizer
-        return 1 + (2 if optimizer.name == "adamw" else 1) + bool(optimizer.ema_decay)
+        return 1 + (1 if optimizer.name == "sgd" else 2) + bool(optimizer.ema_decay)
 
     def eval_interval(self, step_seconds: float, eval_seconds: float) -> int:
         """In steps: the user's, or the shortest that keeps evaluation within its share."""
         every, share = self.config.eval_every, self.config.eval_share
         if every:
             return self.steps_per_epoch if every == "epoch" else every
+        if (pause := self.config.eval_pause) is not None:
+            return max(math.ceil(pause / max(step_seconds, 1e-6)), 1)
         affordable = eval_seconds * (1 - share) / share / max(step_seconds, 1e-6)
         return max(math.ceil(affordable), _SHORTEST_EVAL_INTERVAL)
 
@@ -109,7 +117,7 @@ class Assignment:
 
 def run_folder(config: Config) -> RunFolder:
     """By default the same command names the same folder, so that it resumes."""
-    data = config.data.resolve()
+    data = Path(config.data[0] if isinstance(config.data, tuple) else config.data).resolve()
     label = data.name if data.is_dir() else f"{data.parent.name}-{data.stem}"
     name = re.sub(r"[^\w.-]+", "-", "-".join(filter(None, (label, config.model))))
     return RunFolder(config.out or Path("runs") / name)
@@ -120,15 +128,22 @@ def fixed_settings(config: Config) -> dict[str, Any]:
     return {key: value for key, value in settings if key not in _MAY_CHANGE}
 
 
-def read_assignment(config: Config, record: Record | None, ranks: Ranks, say: Say) -> Assignment:
-    if config.model:
-        parse_name(config.model)
+def read_assignment(
+    config: Config, record: Record | None, ranks: Ranks, events: Events
+) -> Assignment:
+    say, name = events.say, parse_name(config.model) if config.model else None
+    if name:
+        refuse_foreign_settings(config, name)  # Before the data, which can take long to index.
     saved = record if record and record.kept else None
     options = DataOptions(
         images=config.images,
         remap=config.remap,
         cache_dir=config.cache_dir,
         crowds_are_objects=config.crowds_are_objects,
+        labels=str(config.labels) if config.labels else None,
+        val_labels=str(config.val_labels) if config.val_labels else None,
+        masks=name is None or name.masks,
+        progress=events.terminal.progress,
     )
     training, validation = open_for_training(
         config.data, config.val, config.val_split, options, say
@@ -166,21 +181,24 @@ def refuse_unlike_ranks(assignment: Assignment) -> None:
             )
 
 
-def with_optimizer_defaults(config: Config, *, pretrained: str, weight_spread: float) -> Config:
+def with_optimizer_defaults(
+    config: Config, name: ModelName, *, pretrained: str, weight_spread: float
+) -> Config:
     """`pretrained` is "detector", "backbone" or "nothing". New layers need a higher rate.
 
     Adam's steps do not grow with the weights, and timm's ResNets have weights ten times the usual
     size, so a backbone's rate follows `weight_spread`, their standard deviation.
     """
-    if config.optimizer.name == "sgd":
-        defaults = {"lr": 0.02 * config.batch / 16, "backbone_lr_factor": 1.0, "weight_decay": 1e-4}
+    if config.optimizer.name in ("sgd", "rmsprop"):  # With its epsilon of 1, that is much like SGD.
+        rate = _SGD_RATES[name.family] * min(config.batch, 128) / 16
+        defaults = {"lr": rate, "backbone_lr_factor": 1.0, "weight_decay": 1e-4}
     else:
         rate = {"detector": 1e-4, "backbone": 6e-4, "nothing": 1e-3}[pretrained]
         backbone_factor = round(min(max(8 * weight_spread, 0.2), 2), 1)
         defaults = {
             "lr": rate * math.sqrt(min(config.batch, 16) / 4),
             "backbone_lr_factor": backbone_factor if pretrained == "backbone" else 1.0,
-            "weight_decay": 0.05,
+            "weight_decay": 0.05 if config.optimizer.name == "adamw" else 0.0,
         }
     unset = {
         key: value for key, value in defaults.items() if getattr(config.optimizer, key) is None
@@ -207,9 +225,11 @@ def _with_model_defaults(config: Config, training: Split, say: Say) -> Config:
     )
     chosen = {
         "model": name.text,
-        "weights": config.weights or ("coco" if name.has_coco_weights else "imagenet"),
+        "weights": config.weights or ("coco" if name.coco_builder else "imagenet"),
         "size": config.size or (spec.size if spec else name.default_size),
+        "resize": config.resize or (spec.resize if spec and spec.name == name.text else None),
     }
+    refuse_foreign_settings(config, name)
     return config.model_copy(update=chosen)
 
 

@@ -26,8 +26,9 @@ class Checkpoints:
         self._settings, self._events = settings, events
         self._tried_at = time.monotonic()
 
-    def is_due(self) -> bool:
-        return time.monotonic() - self._tried_at >= 60 * self._settings.minutes
+    def is_due(self, step: int) -> bool:
+        every, minutes = self._settings.steps, (time.monotonic() - self._tried_at) / 60
+        return minutes >= self._settings.minutes or bool(every and step % every == 0)
 
     def last(self, record: Record) -> str:
         return str(self._folder.checkpoint(record.kept[-1])) if record.kept else "none yet"

@@ -28,7 +28,7 @@ _FEW_IMAGES = 30
 
 
 def compare_models(
-    sides: Sequence[str], data: Path, where: DataOptions, options: CompareOptions, events: Events
+    sides: Sequence[str], data: Layout, where: DataOptions, options: CompareOptions, events: Events
 ) -> dict[str, Any]:
     """Both are scored by the same rules. Where two runs differ in those, the wider one holds."""
     models = [side for side in sides if not side.lower().endswith(".json")]
@@ -51,7 +51,7 @@ def compare_models(
             scorers[side] = _score_model(side, data, where, settings, events)
         else:
             scorers[side] = score_file(
-                Layout(data).scoring_file(),
+                data.scoring_file(),
                 Path(side).expanduser(),
                 ScoreOptions(iou_type=options.iou_type, **rules),
                 replace(where, crowds_are_objects=uncrowd),
@@ -61,7 +61,7 @@ def compare_models(
 
 
 def _score_model(
-    model: str, data: Path, where: DataOptions, options: EvalOptions, events: Events
+    model: str, data: Layout, where: DataOptions, options: EvalOptions, events: Events
 ) -> Scorer:
     gc.collect()  # The first model makes room for the second.
     request = read_request(model, data, where, options, events.say)

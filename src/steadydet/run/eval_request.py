@@ -6,12 +6,12 @@ from pathlib import Path
 from steadydet.config.load import load_config
 from steadydet.config.schema import EvalOptions
 from steadydet.core.errors import InputError
+from steadydet.core.model_names import parse_name
 from steadydet.core.problems import Say
-from steadydet.core.resize import Resize
 from steadydet.data.dataset import DataOptions, Split, hold_out, open_split, validation_source
 from steadydet.formats.layout import Layout
 from steadydet.memory.budget import Budget
-from steadydet.models.spec import ModelSpec, parse_name, stored_spec
+from steadydet.models.spec import ModelSpec, stored_spec
 from steadydet.run.folder import Record, RunFolder, local_weights
 from steadydet.run.forecast import measure_workload, refuse_unless_torch_fits
 
@@ -25,7 +25,7 @@ class EvalRequest:
 
 def read_request(
     model: str,
-    data: Path | None,
+    data: Layout | None,
     where: DataOptions,
     options: EvalOptions,
     say: Say,
@@ -35,13 +35,16 @@ def read_request(
     run = Path(model).expanduser()
     record = RunFolder(run).read() if run.is_dir() else None
     if record:
-        inherited = {key: record.resolved.get(key) for key in ("crowds_are_objects", "protocol")}
+        keys = ("crowds_are_objects", "protocol", "eval_pause")
+        inherited = {key: record.resolved.get(key) for key in keys}
         inherited["subset"] = record.resolved.get("eval_subset") if watch else None
         unset = {key: value for key, value in inherited.items() if getattr(options, key) is None}
         options = options.model_copy(update=unset)
-    where = replace(where, crowds_are_objects=bool(options.crowds_are_objects))
+    spec = record.model if record else None
+    masks = spec is None or spec.masks
+    where = replace(where, crowds_are_objects=bool(options.crowds_are_objects), masks=masks)
     if data is not None:
-        source = Layout(data).scoring_file()
+        source = data.scoring_file()
     elif record:
         source, where = _own_data(run, record, where)
     else:
@@ -65,7 +68,12 @@ def refuse_tiny_budget(request: EvalRequest, ram: Budget, spec: ModelSpec | None
     size = options.size or (spec.size if spec else name.default_size)
     max_dets = options.max_dets or (spec.max_dets if spec else 100)
     workload = measure_workload(
-        None, request.split, resize=Resize(size), batch=1, masks=False, max_dets=max_dets
+        None,
+        request.split,
+        resize=name.resizing(size, spec.resize if spec else None),
+        batch=1,
+        masks=False,
+        max_dets=max_dets,
     )
     refuse_unless_torch_fits(ram, name, workload, copies=0)
 
@@ -84,6 +92,7 @@ def _own_data(run: Path, record: Record, where: DataOptions) -> tuple[Path, Data
         images=where.images or config.images,
         remap=[*where.remap, *config.remap],
         cache_dir=where.cache_dir or config.cache_dir,
+        labels=where.labels or str(config.val_labels or config.labels or "") or None,
     )
     try:
         source = validation_source(config.data, config.val)

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from steadydet.core.errors import DoesNotFitError
-from steadydet.core.sizes import MIB, format_bytes, round_up
+from steadydet.core.model_names import ModelName
 from steadydet.core.resize import Resize
+from steadydet.core.sizes import MIB, format_bytes, round_up
 from steadydet.data.augment import Augmentation
 from steadydet.data.dataset import Split
 from steadydet.data.sample import bytes_per_object
 from steadydet.memory.budget import Budget
 from steadydet.memory.usage import held_bytes
 from steadydet.models.estimate import estimate
-from steadydet.models.spec import ModelName
 from steadydet.report.text import holders
 from steadydet.run.pace import Pace
 

@@ -86,7 +86,7 @@ def watch(
         _means(spec, None, request, evaluator, place, events) as means,
         run.feeding(evaluator.yardstick),
     ):
-        for step in run.steps():
+        for step in run.steps(request.options.eval_pause or 0.0):
             start = time.perf_counter()
             try:
                 path = run.folder.checkpoint(step) / WEIGHTS_FILE

@@ -14,6 +14,7 @@ from steadydet.config.schema import OptimizerConfig
 from steadydet.core.sizes import round_up
 from steadydet.models.detector import Detector
 from steadydet.run.devices import Device
+from steadydet.run.optimizers import make_optimizer
 
 _FIRST_LOSS_SCALE = 2.0**14
 _UPDATES_PER_DOUBLING = 2000
@@ -28,7 +29,7 @@ class Learner:
         self.gradients = _gradients_in_one_buffer(self._parameters)
         self._averages = [p.detach().clone() for p in self._parameters if settings.ema_decay]
         # One optimizer for each group, so that an interrupted update knows where it stopped.
-        self._optimizers = [self._optimizer(*group) for group in self._groups()]
+        self._optimizers = [make_optimizer(settings, *group) for group in self._groups()]
         # torch's GradScaler keeps state within a step, and so cannot redo one.
         self._scales_loss = device.precision == "fp16"
         self.loss_scale = _FIRST_LOSS_SCALE if self._scales_loss else 1.0
@@ -121,22 +122,6 @@ class Learner:
                 members = [p for p in self._parameters if (p in backbone, p.ndim > 1) == kind]
                 if members:
                     yield members, rate, settings.weight_decay * decays
-
-    def _optimizer(self, members: list[Tensor], rate: float, decay: float) -> torch.optim.Optimizer:
-        momentum = self._settings.momentum
-        groups = [{"params": members, "lr": rate, "initial_lr": rate, "weight_decay": decay}]
-        optimizer: torch.optim.Optimizer
-        # Fused kernels need no temporary copies of the weights.
-        if self._settings.name == "sgd":
-            optimizer = torch.optim.SGD(groups, momentum=momentum, fused=True)
-            buffers = ["momentum_buffer"] if momentum else []
-        else:
-            optimizer = torch.optim.AdamW(groups, betas=(momentum, 0.999), fused=True)
-            buffers = ["exp_avg", "exp_avg_sq"]
-        for parameter in members:
-            optimizer.state[parameter] = {name: torch.zeros_like(parameter) for name in buffers}
-            optimizer.state[parameter]["step"] = parameter.new_zeros(())
-        return optimizer
 
     def _set_step_counts(self, optimizer: torch.optim.Optimizer) -> None:
         for state in optimizer.state.values():

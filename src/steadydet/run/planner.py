@@ -7,8 +7,8 @@ from typing import TypeVar
 from steadydet.config.schema import Resources
 from steadydet.core.errors import DoesNotFitError
 from steadydet.core.problems import Say
-from steadydet.core.sizes import MIB, round_up
 from steadydet.core.resize import STRIDE
+from steadydet.core.sizes import MIB, round_up
 from steadydet.models.detector import Detector
 from steadydet.models.spec import ModelSpec
 from steadydet.run.devices import cores_for_each

@@ -1,6 +1,7 @@
 """The learning rate as a pure function of the step."""
 
 import math
+from bisect import bisect_right
 
 from steadydet.config.schema import ScheduleConfig
 
@@ -12,12 +13,25 @@ def rate_factor(schedule: ScheduleConfig, step: int, steps: int) -> float:
     warmup = schedule.warmup_steps
     if warmup is None:
         warmup = min(steps // 10, _LONGEST_DEFAULT_WARMUP)
+    least = schedule.final_factor if schedule.name == "exponential" else 0.0
     if step < warmup:
-        return (step + 1) / (warmup + 1)
+        start = 1 / (warmup + 1) if schedule.warmup_from is None else schedule.warmup_from
+        goal = _after_warmup(schedule, warmup, steps, warmup) if schedule.name == "manual" else 1.0
+        return max(start if schedule.warmup_flat else start + (goal - start) * step / warmup, least)
+    return max(_after_warmup(schedule, step, steps, warmup), least)
+
+
+def _after_warmup(schedule: ScheduleConfig, step: int, steps: int, warmup: int) -> float:
     if schedule.name == "constant":
         return 1.0
     if schedule.name == "step":
         return schedule.gamma ** sum(step >= share * steps for share in schedule.milestones)
-    done = (step - warmup) / max(steps - warmup, 1)
+    if schedule.name == "manual":
+        return (1.0, *schedule.factors)[bisect_right(schedule.boundaries, step)]
+    if schedule.name == "exponential":
+        turns = (step - warmup) / schedule.decay_steps
+        return schedule.gamma ** (math.floor(turns) if schedule.staircase else turns)
+    start = warmup + schedule.hold_steps
+    done = min(max(step - start, 0) / max((schedule.total_steps or steps) - start, 1), 1)
     left = (1 + math.cos(math.pi * done)) / 2 if schedule.name == "cosine" else 1 - done
     return schedule.final_factor + (1 - schedule.final_factor) * left

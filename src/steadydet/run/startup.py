@@ -7,10 +7,11 @@ from typing import Any
 
 from steadydet.config.schema import OptimizerConfig
 from steadydet.core.errors import InputError, plural
+from steadydet.core.model_names import ModelName
 from steadydet.core.problems import Say
 from steadydet.models.backbone import timm_settings
-from steadydet.models.build import build, is_detector, spec_of, training_spec, weight_spread
-from steadydet.models.spec import WEIGHTS_FILE, ModelName, ModelSpec
+from steadydet.models.build import build, freeze, is_detector, spec_of, training_spec, weight_spread
+from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
 from steadydet.models.weight_files import (
     DownloadError,
     Weights,
@@ -80,6 +81,7 @@ def get_ready(
 
     def make_learner() -> Learner:
         model = build(spec, start, config.seed, say).to(place.device.torch)
+        freeze(model, config.freeze)
         learner = Learner(model, config.optimizer, place.device)
         if checkpoint:
             restore_checkpoint(checkpoint, learner)
@@ -113,8 +115,10 @@ def _first_choices(
     config = assignment.config
     pretrained = "nothing" if not start else "detector" if is_detector(start) else "backbone"
     spread = weight_spread(start) if start and pretrained == "backbone" else 0.0
-    config = with_optimizer_defaults(config, pretrained=pretrained, weight_spread=spread)
-    settings = config.rcnn.model_dump(exclude_none=True)
+    config = with_optimizer_defaults(
+        config, assignment.name, pretrained=pretrained, weight_spread=spread
+    )
+    settings = getattr(config, assignment.name.section).model_dump(exclude_none=True)
     settings |= {"size": config.size, "resize": config.resize, "max_dets": config.max_dets}
     spec = training_spec(assignment.name, assignment.training.store.classes, start, settings)
     say(

@@ -1,5 +1,6 @@
 """What the loop does next. Evaluation gets its share of the clock, and no more."""
 
+import time
 from enum import Enum, auto
 
 from steadydet.core.problems import Say
@@ -37,7 +38,8 @@ class Timetable:
         self.step_seconds = step_seconds
         self.eval_seconds = record.eval_seconds or eval_seconds
         self.save_seconds = 0.0
-        self._warned = False
+        self._is_fixed = bool(self._config.eval_every) or self._config.eval_pause is not None
+        self._warned, self._paused_at = False, time.monotonic()
 
     def next_task(self) -> Task:
         record, standings = self._record, self._standings
@@ -48,14 +50,23 @@ class Timetable:
             return Task.STEP
         if standings.watched:
             return Task.OFFER if self._offer_is_due() else Task.STEP
-        if not (self._evaluator and self._evaluation_is_due()):
+        if not self._evaluator:
             return Task.STEP
-        is_known = record.eval_seconds or self._config.eval_every
-        return Task.EVALUATE if is_known or not self._evaluator.can_rehearse else Task.REHEARSE
+        if self._is_fixed or record.eval_seconds or not self._evaluator.can_rehearse:
+            return Task.EVALUATE if self._evaluation_is_due() else Task.STEP
+        # The plan's figure is for the worst case, so the real one is wanted well before that.
+        return (
+            Task.REHEARSE
+            if 3 * (record.step - record.evaluated_step) >= self.interval()
+            else Task.STEP
+        )
 
     def interval(self) -> int:
-        saved = None if self._config.eval_every else self._record.eval_interval
+        saved = None if self._is_fixed else self._record.eval_interval
         return saved or self._assignment.eval_interval(self.step_seconds, self.eval_seconds)
+
+    def start_pause(self) -> None:
+        self._paused_at = time.monotonic()
 
     def seconds_left(self) -> int:
         left = self._steps - self._record.step
@@ -67,12 +78,12 @@ class Timetable:
         record = self._record
         self.eval_seconds = record.eval_seconds = seconds
         record.eval_interval = self._assignment.eval_interval(self.step_seconds, seconds)
-        too_often = self._config.eval_every and self.interval() * self.step_seconds < seconds
+        too_often = self._is_fixed and self.interval() * self.step_seconds < seconds
         if too_often and record.step < self._steps and not self._warned:
             self._warned = True
             self._say(
-                "Evaluation takes over half of the clock at this --eval-every. Without that "
-                "option, it is held to --eval-share."
+                "Evaluation takes over half of the clock at this fixed interval. With "
+                "--eval-share 0.1 in its place, it is held to a tenth."
             )
 
     def _closing_task(self) -> Task:
@@ -87,17 +98,22 @@ class Timetable:
 
     def _evaluation_is_due(self) -> bool:
         record, share = self._record, self._config.eval_share
-        if self._config.eval_every:
-            return record.step % self.interval() == 0
+        if self._is_fixed:
+            return self._fixed_time_has_come()
         # Steps can speed up and evaluations slow down, so the account must also hold as a whole.
         earned = (record.seconds["train"] + record.seconds["data_wait"]) * share / (1 - share)
         affordable = record.seconds["eval"] + self.eval_seconds <= earned
         return affordable and record.step - record.evaluated_step >= self.interval()
 
+    def _fixed_time_has_come(self) -> bool:
+        if self._config.eval_every:
+            return self._record.step % self.interval() == 0
+        return time.monotonic() - self._paused_at >= (self._config.eval_pause or 0)
+
     def _offer_is_due(self) -> bool:
         record = self._record
-        if self._config.eval_every:
-            return record.step % self.interval() == 0
+        if self._is_fixed:
+            return self._fixed_time_has_come()
         is_idle = not record.kept or record.kept[-1] in record.scored
         since = record.step - (record.kept[-1] if record.kept else 0)
         return is_idle and since >= self._assignment.eval_interval(

@@ -74,7 +74,7 @@ class Training:
                 while (task := self._next_task()) is not Task.FINISH:
                     if task is Task.STEP:
                         self._step()
-                        if self._checkpoints.is_due():
+                        if self._checkpoints.is_due(self._record.step):
                             self._save()
                     elif task is Task.EVALUATE:
                         self._evaluate()
@@ -219,6 +219,7 @@ class Training:
             self._timetable.note_cost(seconds)
         if saved:
             self._save()
+        self._timetable.start_pause()
 
     def _rehearse(self) -> None:
         assert self._evaluator
@@ -230,6 +231,7 @@ class Training:
         record.evaluated_step = record.step
         self._save(required=record.step >= self._steps or self._standings.out_of_patience)
         self._timetable.save_seconds = time.perf_counter() - start
+        self._timetable.start_pause()
 
     @contextmanager
     def _means(self) -> Iterator[Means]:

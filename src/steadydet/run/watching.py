@@ -35,6 +35,8 @@ class Watch:
         while not ((record := self.folder.read()) and (path / "config.yaml").exists()):
             if not said:
                 self._say(f"Waiting for a run to start in {path}. Ctrl-C ends this.")
+                if any(path.glob("*.index")):
+                    self._say("The TensorFlow checkpoints in that folder cannot be scored.")
                 said = True
             if time.monotonic() > deadline:
                 waited = duration(_LONGEST_WAIT_FOR_A_START)
@@ -60,16 +62,17 @@ class Watch:
                 self._say("The scores count toward the run's best checkpoint and its patience.")
             yield
 
-    def steps(self) -> Iterator[int]:
+    def steps(self, pause: float) -> Iterator[int]:
         """Each is the newest at that moment, so there is never a backlog."""
-        last = 0
+        last, not_before = 0, 0.0
         while True:
             ended = self._has_ended(self._record())  # Before the look for a last checkpoint.
             kept = self._record().kept
-            if kept and kept[-1] != last:
+            if kept and kept[-1] != last and (ended or time.monotonic() >= not_before):
                 self._claim(last := kept[-1])
                 yield last
                 self._claim(None)
+                not_before = time.monotonic() + pause
             elif ended:
                 return
             else:

@@ -1,0 +1,125 @@
+"""TF Object Detection API projects, from their own files. They read STEADYDET_TEST_DATA."""
+
+import os
+import sys
+from pathlib import Path
+
+from generate import both_splits
+from generate_records import mask_records
+from outside import events, measure, run_chosen, steadydet, verdict
+
+ROOT = Path(__file__).parents[1]
+DATA = Path(os.environ.get("STEADYDET_TEST_DATA") or ROOT.parent / "shared" / "data")
+CONFIGS = DATA / "tfod_configs"
+RETINANET = CONFIGS / "official/tf2/ssd_resnet50_v1_fpn_640x640_coco17_tpu-8.config"
+ON_A_SIMULATED_GPU = f"""
+import sys; sys.path.insert(0, {str(ROOT / "tests")!r})
+from simulated_gpu import simulated_gpu
+from steadydet.cli.main import run
+with simulated_gpu(8 * 10**9):
+    sys.exit(run(sys.argv[1:]))
+"""
+ONE_STEP_EACH = """
+import json, shutil, sys, steadydet
+data, out, *files = sys.argv[1:]
+outcomes, seen = {}, {}
+for file in files:
+    for as_written in (False, True):
+        options = {"data": data, "val": None, "size": 64, "batch": 1, "steps": 1, "val_split": 0}
+        options |= {"weights": "none", "as_written": as_written, "out": out, "workers": 0}
+        settings = json.dumps(steadydet.translate(file, **options)["config"])
+        problems = steadydet.translate(file, **options)["problems"]
+        if problems or settings not in seen:  # Configs with equal settings share one run.
+            try:
+                summary = steadydet.train(file, quiet=True, **options)
+                outcome = "" if summary["steps"] == 1 > summary["skipped_steps"] else "skipped"
+            except steadydet.SteadydetError as error:
+                outcome = str(error)
+            shutil.rmtree(out, ignore_errors=True)
+            if not problems:
+                seen[settings] = outcome
+        outcomes[file] = outcomes.get(file) or (outcome if problems else seen[settings])
+print(json.dumps(outcomes))
+"""
+
+
+def big_masks(folder):
+    """The scenario's own config. Its COCO weights are replaced by the ImageNet backbone."""
+    config = DATA.parent / "scenarios" / "mask_rcnn_resnet50_atrous.config"
+    mask_records(folder, "train_mask.record", 12)
+    mask_records(folder, "val_mask.record", 2, seed=1)
+    outcomes = []
+    for number, choice in enumerate(("--weights=imagenet", "--as-written")):
+        options = [f"--pipeline_config_path={config}", f"--train_dir={folder / str(number)}"]
+        options += ["--remap", f"/data={folder}", "--cache-dir", folder / "cache", "--steps", 4]
+        run = measure(steadydet("train", *options, choice), kill_above=3072)
+        indexed = "Indexing" in run.errors
+        figures = f"{run.peak:.0f} MiB, {run.seconds:.0f} s, {'with' if indexed else 'no'} indexing"
+        done = run.result["images"] == 2 and "segm" in run.result["metrics"]
+        outcomes.append(
+            verdict(f"{choice} under 3 GiB: {figures}", done and indexed == (not number))
+        )
+    return outcomes
+
+
+def own_masks(folder):
+    config = DATA / "tfod_masks" / "mask_rcnn_inception_v2_coco.config"
+    options = ["--model", "mask-rcnn-r18", "--size", "160,256"]
+    run = measure(steadydet("train", config, "--out", folder, *options))
+    scores, steps = run.result["metrics"]["segm"], run.result["steps"]
+    figures = f"{scores['AP50']:.3f} (AP {scores['AP']:.3f}), {steps} steps, {run.seconds:.0f} s"
+    return [verdict(f"mask AP50 over 0.8: {figures}, {run.peak:.0f} MiB", scores["AP50"] > 0.8)]
+
+
+def batch_64(folder, simulated=False):
+    data = both_splits(folder / "data", [(640, 480)] * 64, [5] * 64, scored=1)
+    options = [f"--pipeline_config_path={RETINANET}", f"--model_dir={folder / 'run'}"]
+    command = steadydet("train", *options, "--num_train_steps=1", "--data", data)
+    if simulated:
+        run = measure([sys.executable, "-c", ON_A_SIMULATED_GPU, *command[3:]])
+    else:
+        run = measure([*command, "--ram", "3G"], kill_above=3072)
+    summary, (step,) = run.result, events(folder / "run", "step")
+    held = f"{step['vram_bytes'] / 2**20:.0f} MiB on it" if simulated else f"{run.peak:.0f} MiB"
+    figures = f"micro-batch {summary['micro_batch']}, {held}, {step['seconds']:.0f} s"
+    where = "on a simulated 8 GB GPU" if simulated else "inside --ram 3G"
+    return [verdict(f"a step of 64 {where}: {figures}", summary["samples"] == 64)]
+
+
+def all_configs(folder):
+    """Each takes a step at 64 px from random weights, both as it is and --as-written."""
+    data = both_splits(folder / "data", [(96, 64)], [3]) / "train"
+    files = sorted(CONFIGS.rglob("*.config"))
+    run = measure([sys.executable, "-c", ONE_STEP_EACH, data, folder / "run", *files])
+    refused = {file: reason for file, reason in run.result.items() if reason}
+    print(*(f"refused: {reason.splitlines()[0]}" for reason in refused.values()), sep="\n")
+    ran = [file.parent.name == "users" for file in files if str(file) not in refused]
+    return [
+        verdict(f"all 12 users' configs take a step: {sum(ran)}", sum(ran) == 12),
+        verdict(f"90 of 104 official ones do: {ran.count(False)}", ran.count(False) >= 90),
+    ]
+
+
+def one_stage_models(folder):
+    from steadydet.run.demo import write_data
+
+    write_data(folder / "data", str)
+    outcomes = []
+    for model, settings in (
+        ("retinanet-r18", ["channels=64", "anchor_size=16"]),
+        ("fcos-r18", ["channels=64"]),
+        ("ssdlite-r18", []),
+    ):
+        options = ["--model", model, "--size", 128, "--steps", 200, "--out", folder / model]
+        options += [f"--set=one_stage.{setting}" for setting in settings]
+        run = measure(steadydet("train", "--data", folder / "data", *options))
+        scores = run.result["metrics"]["bbox"]
+        figures = f"AP50 {scores['AP50']:.3f}, AP {scores['AP']:.3f}, {run.seconds:.0f} s"
+        outcomes.append(verdict(f"{model} learns the demo data: {figures}", scores["AP50"] >= 0.8))
+    return outcomes
+
+
+if __name__ == "__main__":
+    benchmarks = {"big-masks": big_masks, "own-masks": own_masks, "batch-64": batch_64}
+    benchmarks["batch-64-gpu"] = lambda folder: batch_64(folder, simulated=True)
+    run_chosen(benchmarks | {"configs": all_configs, "one-stage": one_stage_models}, __doc__)

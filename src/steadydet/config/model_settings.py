@@ -1,0 +1,29 @@
+"""Which settings each model family heeds. One that it would ignore is refused."""
+
+from steadydet.config.schema import Config, RcnnConfig
+from steadydet.core.errors import InputError
+from steadydet.core.model_names import ModelName
+
+_ALL = {"channels", "score_threshold", "nms_iou", "class_weight", "box_weight", "candidates"}
+_ALL |= {"norm_eps", "freeze_stem"}
+_FOCAL = _ALL | {"levels", "head_convs", "focal_alpha", "focal_gamma"}
+_ANCHORS = {"anchor_size", "anchor_scales", "anchor_ratios", "positive_iou", "negative_iou"}
+_SSD = _ALL | {"anchor_ratios", "positive_iou", "maps", "box_scales", "small_first_boxes"}
+_ONE_STAGE = {"retinanet": _FOCAL | _ANCHORS | {"box_loss"}, "fcos": _FOCAL}
+
+
+def heeded_settings(name: ModelName) -> set[str]:
+    keys = set(RcnnConfig.model_fields) if name.is_rcnn else _ONE_STAGE.get(name.family, _SSD)
+    return {f"{name.section}.{key}" for key in keys}
+
+
+def refuse_foreign_settings(config: Config, name: ModelName) -> None:
+    heeded = heeded_settings(name)
+    for section in ("rcnn", "one_stage"):
+        for key in getattr(config, section).model_dump(exclude_none=True):
+            if f"{section}.{key}" not in heeded:
+                twin = f"{name.section}.{key}"
+                fix = f"Set {twin} instead." if twin in heeded else "Remove it."
+                raise InputError(f"{name.text} has no setting {section}.{key}. {fix}")
+    if name.is_ssd and config.resize == "fit":
+        raise InputError(f"{name.text} needs images of one shape. Use resize=stretch.")

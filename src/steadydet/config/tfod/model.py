@@ -1,0 +1,170 @@
+"""The model block: which model to build, its input size, and what it returns."""
+
+from steadydet.config.tfod.blocks import Block
+from steadydet.config.tfod.heads import translate_rcnn, translate_ssd
+from steadydet.config.tfod.relatives import Relative, nearest_relative
+from steadydet.config.translation import Status
+from steadydet.core.errors import brief
+from steadydet.core.model_names import ModelName, parse_name
+
+_OTHER_TASKS = {
+    "keypoints": ("keypoint_estimation_task", "keypoint_label_map_path"),
+    "context features": ("context_config",),
+    "dense poses": ("densepose_estimation_task",),
+    "tracking": ("track_estimation_task", "temporal_offset_task"),
+}
+_CHECKPOINT = (
+    *("fine_tune_checkpoint", "fine_tune_checkpoint_type", "from_detection_checkpoint"),
+    *("fine_tune_checkpoint_version", "load_all_detection_checkpoint_vars"),
+    "run_fine_tune_checkpoint_dummy_computation",
+)
+_FOR_TPUS = (
+    *("use_static_shapes", "use_static_shapes_for_eval", "use_static_balanced_label_sampler"),
+    *("use_matmul_crop_and_resize", "use_matmul_gather_in_matcher", "inplace_batchnorm_update"),
+    *("parallel_iterations", "resize_masks", "add_summaries", "use_combined_nms"),
+    *("use_partitioned_nms", "use_partitioned_nms_in_first_stage", "use_cpu_nms"),
+)
+_MASK_TASKS = ("mask_estimation_task", "deepmac_mask_estimation")
+_MODEL_SPECIFIC = (
+    *("first_stage_", "second_stage_", "initial_crop_size", "maxpool_", "clip_anchors_to_image"),
+    *("feature_extractor", "anchor_generator", "box_coder", "box_predictor", "matcher", "loss"),
+    *("similarity_calculator", "normalize_", "encode_background_as_zeros", "add_background_class"),
+    *("freeze_batchnorm", "negative_class_weight", "hard_example_miner", "object_", *_MASK_TASKS),
+)
+
+
+def translate_model(model: Block, training: Block, *, as_written: bool) -> bool:
+    """Returns whether the model comes with a recipe of its own, in place of the config's."""
+    if model.name not in ("faster_rcnn", "ssd", "center_net"):
+        raise model.error("this kind of model is unknown. Use faster_rcnn, ssd or center_net.")
+    for task, names in _OTHER_TASKS.items():
+        model.refuse(task, *names)
+    if model.get("number_of_stages", 2) == 1 or model.get("first_stage_only", False):
+        model.refuse("region proposals alone", "number_of_stages", "first_stage_only")
+    chosen = model.ledger.overrides.get("model")
+    own_recipe = not as_written and (bool(chosen) or _fine_tunes_a_detector(training))
+    name = _choose_model(model, chosen, own_recipe)
+    _choose_weights(training, name, own_recipe)
+    model.mark("not-needed", "the classes are the label map's.", "num_classes")
+    model.mark("not-needed", "it concerns TensorFlow's own machinery.", *_FOR_TPUS)
+    _translate_resizer(model.sub("image_resizer").choice(), name)
+    _translate_output(model, name)
+    if not own_recipe and model.name == "faster_rcnn" and name.is_rcnn:
+        translate_rcnn(model, name)
+    elif not own_recipe and model.name == "ssd" and not name.is_rcnn:
+        translate_ssd(model, name)
+    note = f"{name.text} keeps its own."
+    if own_recipe:
+        note = f"{name.text}'s own recipe holds. --as-written builds this config's model."
+    model.leave("substituted", note, _MODEL_SPECIFIC)
+    return own_recipe
+
+
+def _fine_tunes_a_detector(training: Block) -> bool:
+    default = "detection" if training.get("from_detection_checkpoint", False) else "classification"
+    kind = training.get("fine_tune_checkpoint_type", "") or default
+    return bool(training.paths("fine_tune_checkpoint")) and kind != "classification"
+
+
+def _choose_model(model: Block, chosen: str | None, own_recipe: bool) -> ModelName:
+    extractor = model.sub("feature_extractor")
+    kind = extractor.get("type", "")
+    predictor = model.sub("second_stage_box_predictor", "mask_rcnn_box_predictor")
+    masks = predictor.get("predict_instance_masks", False) or any(map(model.has, _MASK_TASKS))
+    pyramid = "fpn" in kind or model.sub("anchor_generator").has("multiscale_anchor_generator")
+    family = "mask-rcnn" if masks else "faster-rcnn" if model.name == "faster_rcnn" else None
+    family = family or ("fcos" if model.name == "center_net" else "retinanet" if pyramid else "ssd")
+    if chosen:
+        text, note = chosen, f"--model makes it {chosen}."
+    elif own_recipe:
+        text = "ssdlite-mobilenetv3" if family == "ssd" else f"{family}-r50"
+        note = f"{text} is the nearest model with published COCO weights, in place of {kind}."
+    elif relative := nearest_relative(kind):
+        text = _written_model(model, family, relative, pyramid)
+        note = f"the model is {text}: {'; '.join(relative.differences)}." * bool(
+            relative.differences
+        )
+    else:
+        raise extractor.error(f"the type {brief(kind)} is unknown. Correct it, or give --model.")
+    name = parse_name(text)
+    if note:
+        extractor.mark("substituted", note, "type")
+    extractor.put("model", text, "type")
+    for block, field in ((predictor, "predict_instance_masks"), (model, "number_of_stages")):
+        block.mark("translated" if masks == name.masks else "substituted", f"model = {text}", field)
+    return name
+
+
+def _written_model(model: Block, family: str, relative: Relative, pyramid: bool) -> str:
+    extractor, variant = model.sub("feature_extractor"), ""
+    if model.name == "center_net":
+        relative.differences.append(f"{family} stands in for CenterNet")
+    elif model.name == "faster_rcnn" and not pyramid:
+        wants_atrous = extractor.get("first_stage_features_stride", 16) == 8
+        variant = "-atrous" if wants_atrous and relative.is_resnet else "-c4"
+        if model.sub("second_stage_box_predictor").has("rfcn_box_predictor"):
+            relative.differences.append("Faster R-CNN stands in for R-FCN")
+        if not relative.is_resnet:
+            relative.differences.append("its second stage is two dense layers")
+    elif model.name == "ssd" and family != "mask-rcnn":
+        parts = extractor, model.sub("box_predictor").choice()
+        if any(part.get("use_depthwise", False) for part in parts):
+            family, variant = (family, "-lite") if pyramid else ("ssdlite", "")
+            for part in parts:
+                part.mark("translated", "the heads are separable.", "use_depthwise")
+    return f"{family}-{relative.backbone}{variant}"
+
+
+def _choose_weights(training: Block, name: ModelName, own_recipe: bool) -> None:
+    ledger = training.ledger
+    ledger.put("weights", "coco" if own_recipe and name.coco_builder else "imagenet")
+    start = f"it starts from --weights {ledger.value('weights')}."
+    note = f"TensorFlow checkpoints are not loaded; {start}"
+    if not training.paths("fine_tune_checkpoint"):
+        note = f"though the config names no checkpoint, {start}"
+        if not training.has("fine_tune_checkpoint"):
+            ledger.add_absent("train_config.fine_tune_checkpoint", "substituted", note)
+    training.mark("substituted", note, _CHECKPOINT[0])
+    training.mark("not-needed", "it describes the TensorFlow checkpoint.", *_CHECKPOINT)
+
+
+def _translate_resizer(resizer: Block, name: ModelName) -> None:
+    if resizer.name == "keep_aspect_ratio_resizer":
+        sides = resizer.get("min_dimension", 600), resizer.get("max_dimension", 1024)
+        if name.is_ssd:
+            sides = sides[0], sides[0]
+            resizer.mark("substituted", f"SSD needs one shape, so images become {sides[0]} square.")
+        resizer.put("size", (min(sides), sides[1]), "min_dimension", "max_dimension")
+    elif resizer.name == "fixed_shape_resizer":
+        height, width = resizer.get("height", 300), resizer.get("width", 300)
+        resizer.put("size", sorted((height, width)), "height", "width")
+        resizer.ledger.put("resize", "stretch-tall" if height > width else "stretch")
+    else:
+        resizer.mark("substituted", "images are resized to the model's usual --size.")
+    padding = ("pad_to_max_dimension", "per_channel_pad_value")
+    resizer.mark("not-needed", "batches are padded to a few shapes.", *padding)
+    is_bilinear = resizer.get("resize_method", "BILINEAR") == "BILINEAR"
+    resizer.mark("kept" if is_bilinear else "substituted", "resizing is bilinear.", "resize_method")
+    if not resizer.get("convert_to_grayscale", False):
+        resizer.mark("not-needed", "it is off.", "convert_to_grayscale")
+    resizer.mark_if_empty("translated", f"size = {resizer.ledger.value('size')}")
+
+
+def _translate_output(model: Block, name: ModelName) -> None:
+    output = model.sub("post_processing") or model.sub("second_stage_post_processing")
+    if suppression := output.sub("batch_non_max_suppression"):
+        total = suppression.carry("max_total_detections", "max_dets", 100)
+        suppression.carry("score_threshold", f"{name.section}.score_threshold", 0.0)
+        suppression.carry("iou_threshold", f"{name.section}.nms_iou", 0.6)
+        is_loose = suppression.get("max_detections_per_class", 100) >= total
+        suppression.mark(
+            "not-needed" if is_loose else "substituted",
+            "only the total is capped.",
+            "max_detections_per_class",
+        )
+        suppression.mark("not-needed", "it concerns TensorFlow's own machinery.", *_FOR_TPUS)
+    ours = "SOFTMAX" if name.is_rcnn or name.is_ssd else "SIGMOID"
+    status: Status = "kept" if output.get("score_converter", "") == ours else "substituted"
+    output.mark(status, f"{name.text} scores by {ours.lower()}.", "score_converter")
+    if centres := model.sub("object_center_params"):
+        centres.carry("max_box_predictions", "max_dets", 100)

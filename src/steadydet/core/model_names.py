@@ -1,0 +1,107 @@
+"""Model names: a family, a backbone, and sometimes a variant."""
+
+import re
+from typing import NamedTuple
+
+from steadydet.core.errors import InputError, did_you_mean
+from steadydet.core.resize import Mode, Resize
+
+_BACKBONES = {f"r{depth}": f"resnet{depth}" for depth in (18, 34, 50, 101, 152)}
+_BACKBONES |= {"mobilenetv1": "mobilenetv1_100", "mobilenetv2": "mobilenetv2_100"}
+_BACKBONES |= {"mobilenetv3": "mobilenetv3_large_100"}
+_VARIANTS = {
+    "mask-rcnn": ("v2", "c4", "atrous"),
+    "faster-rcnn": ("v2", "c4", "atrous"),
+    "retinanet": ("v2", "lite"),
+    "fcos": (),
+    "ssdlite": (),
+    "ssd": (),
+}
+_NAME = re.compile(rf"({'|'.join(_VARIANTS)})-(.+?)(?:-(v2|c4|atrous|lite))?")
+_LIGHT_BACKBONES = ("resnet18", "resnet34")
+COCO_MODELS = {  # torchvision's builder of each.
+    "mask-rcnn-r50": "maskrcnn_resnet50_fpn",
+    "mask-rcnn-r50-v2": "maskrcnn_resnet50_fpn_v2",
+    "faster-rcnn-r50": "fasterrcnn_resnet50_fpn",
+    "faster-rcnn-r50-v2": "fasterrcnn_resnet50_fpn_v2",
+    "retinanet-r50": "retinanet_resnet50_fpn",
+    "retinanet-r50-v2": "retinanet_resnet50_fpn_v2",
+    "fcos-r50": "fcos_resnet50_fpn",
+    "ssdlite-mobilenetv3": "ssdlite320_mobilenet_v3_large",
+    "ssd-vgg16": "ssd300_vgg16",
+}
+_KNOWN_NAMES = [
+    *(f"{family}-{size}" for family in list(_VARIANTS)[:4] for size in ("r18", "r34", "r101")),
+    *COCO_MODELS,
+]
+
+
+class ModelName(NamedTuple):
+    text: str
+    family: str
+    backbone: str  # timm's name.
+    variant: str | None
+
+    @property
+    def masks(self) -> bool:
+        return self.family == "mask-rcnn"
+
+    @property
+    def is_rcnn(self) -> bool:
+        return self.family.endswith("rcnn")
+
+    @property
+    def is_ssd(self) -> bool:
+        return self.family.startswith("ssd")
+
+    @property
+    def v2(self) -> bool:
+        return self.variant == "v2"
+
+    @property
+    def single_map(self) -> bool:
+        return self.variant in ("c4", "atrous")
+
+    @property
+    def section(self) -> str:
+        """Where its settings are in a Config."""
+        return "rcnn" if self.is_rcnn else "one_stage"
+
+    @property
+    def light(self) -> bool:
+        """torchvision's FPN and heads would cost several times what these backbones do."""
+        small = self.backbone.partition(".")[0] in _LIGHT_BACKBONES and not self.v2
+        return small or self.variant == "lite"
+
+    @property
+    def coco_builder(self) -> str | None:
+        found = (
+            builder for text, builder in COCO_MODELS.items() if parse_name(text)[1:] == self[1:]
+        )
+        return next(found, None)
+
+    @property
+    def default_size(self) -> tuple[int, int]:
+        if self.is_ssd:
+            return (300, 300) if self.family == "ssd" else (320, 320)
+        return (512, 864) if self.light else (600, 1024) if self.single_map else (800, 1333)
+
+    def resizing(self, size: tuple[int, int], mode: Mode | None) -> Resize:
+        if self.is_ssd:  # Its default boxes are shares of the input.
+            return Resize(size, mode or "stretch", pads=False)
+        return Resize(size, mode or "fit")
+
+
+def parse_name(text: str) -> ModelName:
+    match = _NAME.fullmatch(text)
+    if not match or match[3] not in (None, *_VARIANTS[match[1]]):
+        raise unknown_model(text)
+    return ModelName(text, match[1], _BACKBONES.get(match[2], match[2]), match[3])
+
+
+def unknown_model(text: str) -> InputError:
+    return InputError(
+        f"Unknown model {text!r}.{did_you_mean(text, _KNOWN_NAMES)} A name is a family "
+        f"({', '.join(_VARIANTS)}), a dash, and a backbone ({', '.join(_BACKBONES)}, or a timm "
+        "model's name). docs/models.md has the variants."
+    )
