@@ -17,11 +17,12 @@ from steadydet.core.sizes import MIB
 MAX_BYTES = 16 * MIB
 MAX_DEPTH = 64
 _TOKEN = re.compile(
-    r"""[\s\ufeff]+|\#[^\r\n]*|(?P<quoted>"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')"""
+    r"[\s\ufeff]+|\#[^\r\n]*"
+    r"""|(?P<quoted>"[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\\\n]*(?:\\.[^'\\\n]*)*')"""
     r"|(?P<word>[-+.\w]+)|(?P<sign>.)"
 )
 _ESCAPE = re.compile(
-    rb"\\(?:([0-7]{1,3})|x([0-9a-fA-F]{1,2})|u([0-9a-fA-F]{4})|U(\w{8})|(.))", re.S
+    rb"\\(?:([0-7]{1,3})|x([0-9a-fA-F]{1,2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|(.))", re.S
 )
 _LETTERS = dict(zip(b"abfnrtv\\'\"?", b"\a\b\f\n\r\t\v\\'\"?", strict=True))
 _CLOSING = {"{": "}", "<": ">"}

@@ -3,6 +3,8 @@
 import hashlib
 import os
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
@@ -16,6 +18,7 @@ from steadydet.data.store import STORE_VERSION, Store
 from steadydet.data.store_builder import StoreBuilder
 from steadydet.formats.coco import read_coco
 from steadydet.formats.records import ObjectRecord
+from steadydet.formats.remote import reading
 
 _ANNOUNCE_ABOVE_BYTES = 16 * MIB
 _HASH_WHOLE_BELOW_BYTES = 64 * MIB
@@ -29,26 +32,54 @@ def cache_folder(chosen: Path | None) -> Path:
 
 
 def open_store(source: Path, cache: Path, say: Say, *, crowds_are_objects: bool = False) -> Store:
-    try:
+    with reading(source):
         digest, fingerprint = _identify(source)
-    except OSError as error:
-        raise InputError(f"{source}: cannot read it ({error.strerror}). Check the path.") from error
-    folder = cache / f"store-v{STORE_VERSION}-{fingerprint[:24]}{'-uncrowded' * crowds_are_objects}"
+
+    def build(folder: Path) -> None:
+        if (size := source.stat().st_size) > _ANNOUNCE_ABOVE_BYTES:
+            say(f"Indexing {source} ({format_bytes(size)}). This happens once.")
+        problems = Problems()
+        records = read_coco(source, problems)
+        if crowds_are_objects:
+            records = (
+                r._replace(crowd=False) if isinstance(r, ObjectRecord) else r for r in records
+            )
+        StoreBuilder(folder, source, problems).build(records, digest or _file_digest(source))
+
+    return cached_store(cache, fingerprint[:24], crowds_are_objects, build)
+
+
+def cached_store(
+    cache: Path, key: str, crowds_are_objects: bool, build: Callable[[Path], None]
+) -> Store:
+    """`build` fills an empty folder. It is called only if the cache has no store of this key."""
+    folder = cache / f"store-v{STORE_VERSION}-{key}{'-uncrowded' * crowds_are_objects}"
     if store := _reopen(folder):
         return store
+    with writing_to(cache), FileLock(folder.with_suffix(".lock")):
+        if store := _reopen(folder):  # Another process built it while we waited.
+            return store
+        partial = folder.with_suffix(".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(exist_ok=True)
+        try:
+            build(partial)
+            shutil.rmtree(folder, ignore_errors=True)
+            rename(partial, folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    return Store(folder)
+
+
+@contextmanager
+def writing_to(cache: Path) -> Iterator[None]:
     try:
-        with FileLock(folder.with_suffix(".lock")):
-            if store := _reopen(folder):  # Another process built it while we waited.
-                return store
-            if (size := source.stat().st_size) > _ANNOUNCE_ABOVE_BYTES:
-                say(f"Indexing {source} ({format_bytes(size)}). This happens once.")
-            _build(source, folder, digest or _file_digest(source), crowds_are_objects)
+        yield
     except OSError as error:
         raise InputError(
             f"{cache}: cannot write the label index here ({error.strerror}). "
             "Free some space, or choose another folder with --cache-dir."
         ) from error
-    return Store(folder)
 
 
 def _identify(source: Path) -> tuple[str | None, str]:
@@ -66,24 +97,6 @@ def _reopen(folder: Path) -> Store | None:
         return Store(folder)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
-
-
-def _build(source: Path, folder: Path, digest: str, crowds_are_objects: bool) -> None:
-    partial = folder.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(exist_ok=True)
-    try:
-        problems = Problems()
-        records = read_coco(source, problems)
-        if crowds_are_objects:
-            records = (
-                r._replace(crowd=False) if isinstance(r, ObjectRecord) else r for r in records
-            )
-        StoreBuilder(partial, source, problems).build(records, digest)
-        shutil.rmtree(folder, ignore_errors=True)
-        rename(partial, folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _file_digest(path: Path) -> str:

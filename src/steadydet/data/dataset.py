@@ -3,44 +3,42 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from steadydet.core.classes import match_classes
 from steadydet.core.errors import InputError, plural
 from steadydet.core.instances import Ints
 from steadydet.core.problems import Say
 from steadydet.data.cache import cache_folder, open_store
+from steadydet.data.embedded import ImageFile
 from steadydet.data.image_check import check_images, file_keys
 from steadydet.data.locate import ImageLocator, find_images, parse_remap, remapped
+from steadydet.data.options import DataOptions as DataOptions
+from steadydet.data.record_images import RecordImages
 from steadydet.data.store import Store
-from steadydet.formats.layout import Layout
+from steadydet.formats.layout import Data, Layout
+from steadydet.formats.shards import RecordSet, Source, is_record_file, listing
 
 _NAMES_TRIED = 64
 
 
-@dataclass(frozen=True, kw_only=True)
-class DataOptions:
-    images: Path | None = None
-    remap: Sequence[str] = ()
-    cache_dir: Path | None = None
-    crowds_are_objects: bool = False
-
-
 @dataclass(frozen=True)
 class Split:
-    source: Path
+    source: Source
     store: Store
-    locator: ImageLocator
+    locator: ImageLocator | RecordImages
     frames: Ints  # For every image of the store; see `check_images`.
     images: Ints  # The rows of the store that belong to this split.
 
     def __len__(self) -> int:
         return len(self.images)
 
-    def path(self, image: int) -> Path:
+    def path(self, image: int) -> ImageFile:
+        if isinstance(self.locator, RecordImages):
+            return self.locator.image(image)
         return self.locator.path(self.store.image_name(image))
 
     def size(self, image: int) -> tuple[int, int]:
@@ -54,33 +52,38 @@ class Split:
         return f"{plural(len(self), 'image')}, {objects} ({self.source})"
 
 
-def open_labels(source: Path, options: DataOptions, say: Say) -> Store:
-    cache = cache_folder(options.cache_dir)
-    store = open_store(source, cache, say, crowds_are_objects=options.crowds_are_objects)
-    store.problems.report(source, say)
-    return store
+def open_labels(source: Source, options: DataOptions, say: Say) -> Store:
+    return _open(source, options, say)[0]
 
 
-def open_split(source: Path, options: DataOptions, say: Say) -> Split:
+def open_split(source: Source, options: DataOptions, say: Say) -> Split:
     remap = parse_remap(options.remap)
-    store = open_labels(source, options, say)
+    store, records = _open(source, options, say)
+    if records and _holds_its_images(source, records, options, say):
+        return Split(source, store, records, records.frames(), np.arange(len(store)))
+    file = source if isinstance(source, Path) else Path(source.name)
     tried = np.unique(np.linspace(0, len(store) - 1, _NAMES_TRIED).astype(np.int64))
     names = [store.image_name(image) for image in tried]
-    locator = find_images(source, names, options.images, remap, say)
+    locator = find_images(file, names, options.images, remap, say)
     if remap and not any(remapped(store.image_name(image), remap) for image in range(len(store))):
         say(f"{source}: --remap changes none of its paths, which look like {names[0]}.")
-    frames = check_images(store, source, locator, say)
+    frames = check_images(store, file, locator, say)
     return Split(source, store, locator, frames, np.arange(len(store)))
 
 
 def open_for_training(
-    data: Path, val: Path | None, val_share: float, options: DataOptions, say: Say
+    data: Data, val: Data | None, val_share: float, options: DataOptions, say: Say
 ) -> tuple[Split, Split | None]:
-    training = open_split(Layout(data).training_file(), options, say)
-    if val_source := validation_source(data, val):
-        validation = open_split(val_source, options, say)
+    source, val_source = Layout(data).training_file(), validation_source(data, val)
+    training = open_split(source, options, say)
+    if val_source:
+        labels = options.val_labels or options.labels
+        validation = open_split(val_source, replace(options, labels=labels), say)
         _report_shared_images(training, validation, say)
+        _report_other_names(training, validation, say)
         return training, validation
+    if options.val_labels not in (None, options.labels):
+        say(f"No validation set is named, so its label map, {options.val_labels}, has no effect.")
     if val_share == 0:
         say("No validation set and --val-split is 0, so this run is not evaluated.")
         return training, None
@@ -92,7 +95,7 @@ def open_for_training(
     return training, validation
 
 
-def validation_source(data: Path, val: Path | None) -> Path | None:
+def validation_source(data: Data, val: Data | None) -> Source | None:
     if val is not None:
         return Layout(val).scoring_file()
     layout = Layout(data)
@@ -108,13 +111,69 @@ def subset(split: Split, amount: float) -> Split:
 
 
 def _report_shared_images(training: Split, validation: Split, say: Say) -> None:
-    ours, theirs = (file_keys(s.store, s.locator, s.images) for s in (validation, training))
+    ours, theirs = _file_keys(validation), _file_keys(training)
     if len(shared := validation.images[np.isin(ours, theirs)]):
         say(
             f"{validation.source}: {len(shared):,} of its {len(validation):,} images are read from "
             f"training's own files, such as {validation.path(shared[0])}, so its scores will "
             "mislead. If they only share names, give each split a folder named after it."
         )
+
+
+def _file_keys(split: Split) -> Ints:
+    if isinstance(split.locator, RecordImages):
+        return split.locator.keys(split.images)
+    return file_keys(split.store, split.locator, split.images)
+
+
+def _report_other_names(training: Split, validation: Split, say: Say) -> None:
+    """Records name their classes through a label map, and each split may have found its own."""
+    store = validation.store
+    matches = match_classes(store.classes, training.store.classes)
+    used = zip(store.classes, store.class_counts, matches, strict=True)
+    strangers = [repr(category.name) for category, count, match in used if count and match < 0]
+    if strangers and isinstance(validation.locator, RecordImages):
+        say(
+            f"{validation.source} has class names that {training.source} lacks "
+            f"({listing(strangers)}). If they are the same classes, give both one label map "
+            "with --labels."
+        )
+
+
+def _open(source: Source, options: DataOptions, say: Say) -> tuple[Store, RecordImages | None]:
+    records = None
+    if isinstance(source, Path) and not is_record_file(source):
+        if options.labels:
+            say(f"{source} names its own classes, so the label map {options.labels} has no effect.")
+        cache = cache_folder(options.cache_dir)
+        store = open_store(source, cache, say, crowds_are_objects=options.crowds_are_objects)
+    else:
+        from steadydet.data.record_store import open_records  # COCO runs need not load protobuf.
+
+        files = RecordSet(str(source), (source,)) if isinstance(source, Path) else source
+        records = open_records(files, options, say)
+        store = records.store
+    store.problems.report(source, say)
+    return store, records
+
+
+def _holds_its_images(
+    source: Source, records: RecordImages, options: DataOptions, say: Say
+) -> bool:
+    absent = records.absent()
+    if not len(absent):
+        if options.images:
+            say(f"{source} holds its own images, so --images has no effect on it.")
+        return True
+    if options.images and len(absent) == len(records.store):
+        return False
+    fix = "Store each image in image/encoded."
+    if len(absent) == len(records.store):
+        fix = "Name their folder with --images DIR, or export the records with their images."
+    raise InputError(
+        f"{records.image(absent[0])}: the record holds no image ({len(absent):,} of "
+        f"{len(records.store):,} hold none). {fix}"
+    )
 
 
 def hold_out(split: Split, share: float) -> tuple[Split, Split]:

@@ -3,8 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from steadydet.core.errors import first_line
 from steadydet.core.masks import Box
+from steadydet.data.embedded import EmbeddedImage, ImageFile
 from steadydet.data.warp import Warp
 
 _UPRIGHT = {
@@ -41,8 +41,8 @@ class Header(NamedTuple):
         return (self.height, self.width) if self.orientation >= 5 else (self.width, self.height)
 
 
-def read_header(path: Path) -> Header:
-    with _open(path) as image:
+def read_header(path: ImageFile) -> Header:
+    with open_image(path) as image:
         # A PNG may keep EXIF after its pixels, and looking there would decode them all.
         has_exif = image.format != "PNG" or "exif" in image.info
         orientation = image.getexif().get(ExifTags.Base.Orientation) if has_exif else 1
@@ -59,9 +59,9 @@ def _full_size_cost(image: Image.Image) -> int:
     return 4 * copies
 
 
-def decode(path: Path, orientation: int, warp: Warp) -> Image.Image:
+def decode(path: ImageFile, orientation: int, warp: Warp) -> Image.Image:
     """Resample the warp's window once, as RGB. The window is in the frame of `orientation`."""
-    with _open(path) as stored:
+    with open_image(path) as stored:
         width, height = stored.size
         scale = max(warp.scale)
         drafted = stored.draft("RGB", (math.ceil(width * scale), math.ceil(height * scale)))
@@ -101,11 +101,12 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Image.Image]:
+def open_image(path: ImageFile) -> Iterator[Image.Image]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Of large images and odd EXIF, both of which are fine.
-            with Image.open(path) as image:
+            opened = path.open() if isinstance(path, EmbeddedImage) else nullcontext(path)
+            with opened as file, Image.open(file) as image:
                 yield image
     except UnidentifiedImageError:
         raise UnreadableImageError("it is not an image, or its start is damaged") from None

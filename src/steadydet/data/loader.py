@@ -6,10 +6,10 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from steadydet.core.problems import Say
+from steadydet.data.embedded import ImageFile
 from steadydet.data.sample import NO_ROOM, Job, Sample, failed_sample, load_if_room
 from steadydet.data.worker import Result, Worker, WorkerDiedError
 
@@ -53,7 +53,7 @@ class Loader:
                 future.cancel()
 
     def offload(
-        self, function: Callable[[Any], Result], job: object, path: Path
+        self, function: Callable[[Any], Result], job: object, path: ImageFile
     ) -> Future[Result | None]:
         """Have a worker do other work on an image. None means that the caller must do it."""
         return self._threads.submit(self._offload, function, job, path)
@@ -92,13 +92,15 @@ class Loader:
             return failed_sample(job, NO_ROOM)
         return sample or failed_sample(job, "decoding it kills the worker")
 
-    def _offload(self, function: Callable[[Any], Result], job: object, path: Path) -> Result | None:
+    def _offload(
+        self, function: Callable[[Any], Result], job: object, path: ImageFile
+    ) -> Result | None:
         with contextlib.suppress(OSError):
             return self._call(function, job, path, 1) if self.workers else None
         return None
 
     def _call(
-        self, function: Callable[[Any], Result], job: object, path: Path, tries: int
+        self, function: Callable[[Any], Result], job: object, path: ImageFile, tries: int
     ) -> Result | None:
         for attempt in range(tries):
             # Idle workers may have been killed too, and the image must not take the blame.

@@ -12,6 +12,7 @@ from steadydet.core.instances import Floats, Objects, to_xyxy
 from steadydet.core.masks import Mask
 from steadydet.data.box_check import MIN_VISIBLE_SHARE
 from steadydet.data.colour import Colour
+from steadydet.data.embedded import ImageFile
 from steadydet.data.images import UnreadableImageError, decode
 from steadydet.data.store import shared_store
 from steadydet.data.warp import Warp
@@ -24,7 +25,7 @@ _BYTES_PER_BOX = 32
 
 class Job(NamedTuple):
     image: int
-    path: Path
+    path: ImageFile
     orientation: int
     warp: Warp
     colour: Colour = Colour()

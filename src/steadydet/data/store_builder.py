@@ -2,7 +2,7 @@
 
 import json
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
@@ -28,7 +28,7 @@ _CHUNK_OBJECTS = 1 << 18
 class _Links:
     """Numbers ids as they first appear, since an object may come before what it refers to."""
 
-    def __init__(self, source: Path, noun: str) -> None:
+    def __init__(self, source: object, noun: str) -> None:
         self._source, self._noun = source, noun
         self._slots: dict[Id, int] = {}
         self._rows = array("q")  # For each slot, the row that declares it, or -1.
@@ -80,7 +80,14 @@ class _Links:
 
 
 class StoreBuilder:
-    def __init__(self, folder: Path, source: Path, problems: Problems) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        source: object,
+        problems: Problems,
+        place: Callable[[int], str] = object_place,
+    ) -> None:
+        self._place = place  # Names an object by its position.
         self._folder, self._source, self._problems = folder, source, problems
         self._classes: list[ClassRecord] = []
         self._image_links, self._class_links = _Links(source, "image"), _Links(source, "category")
@@ -221,7 +228,7 @@ class StoreBuilder:
 
     def _count(self, kind: str, positions: Ints, faulty: Flags) -> None:
         for position in positions[faulty]:
-            self._problems.add(kind, object_place(position))
+            self._problems.add(kind, self._place(int(position)))
 
 
 def _chunks(length: int) -> Iterator[slice]:

@@ -7,7 +7,21 @@ from pathlib import Path
 
 from steadydet.core.errors import InputError
 from steadydet.formats.coco import looks_like_coco
+from steadydet.formats.remote import Location, Url, location, reading
+from steadydet.formats.shards import (
+    RecordSet,
+    counted_pattern,
+    is_record_file,
+    listing,
+    missing_shards,
+    record_files,
+    require_all_shards,
+    shard_sets,
+    source_of,
+)
+from steadydet.formats.shards import Source as Source
 
+Data = str | Path | Sequence[str | Path]  # Files, folders, patterns or URLs.
 _SPLIT_WORDS = {
     "train": "train", "training": "train", "trainval": "train",
     "val": "val", "valid": "val", "validation": "val", "eval": "val",
@@ -18,61 +32,117 @@ UNNAMED = "unnamed"
 
 
 class Layout:
-    """The label files at a path that names a file, a folder or a pattern."""
+    """The label files that a file, a folder or a pattern names. Several of these are one set."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._files: dict[str, list[Path]] = {}
-        try:
-            self._search(path)
-        except OSError as error:
-            raise InputError(
-                f"{path}: cannot read it ({error.strerror}). Check the path."
-            ) from error
+    def __init__(self, data: Data) -> None:
+        given = [location(part) for part in ([data] if isinstance(data, str | Path) else data)]
+        if not given:
+            raise InputError("No data is named. Give a file, a folder or a pattern with --data.")
+        self.name = listing(given)
+        self._sources: dict[str, list[Source]] = {}
+        # Gaps among the shards of a split matter only when that split is asked for.
+        self._needs_all_shards = False
+        with reading(self.name):
+            if len(given) > 1:
+                self._sources[UNNAMED] = [self._joined(given)]
+            else:
+                self._search(given[0])
 
-    def _search(self, path: Path) -> None:
-        if path.is_file():
-            self._files[UNNAMED] = [path]
-            return
-        if path.is_dir():
-            found = sorted(file for pattern in _PATTERNS for file in path.glob(pattern))
-        else:
-            found = sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207 (may be absolute)
-            if not found:
-                raise InputError(f"{path} does not exist. Check the path.")
-        for file in found:
-            if file.is_file() and looks_like_coco(file):
-                name = file.relative_to(path) if path.is_dir() else Path(*file.parts[-2:])
-                self._files.setdefault(split_of(name), []).append(file)
-        if not self._files:
-            raise InputError(
-                f"{path}: no COCO JSON file in this folder or the folders just inside it. "
-                "Name the label file itself, or export the labels as COCO JSON."
-            )
-
-    def find(self, *splits: str) -> Path | None:
-        """The file of the first of these splits that exists."""
+    def find(self, *splits: str) -> Source | None:
+        """The source of the first of these splits that exists."""
         for split in splits:
-            files = self._files.get(split, [])
-            if len(files) > 1:
+            sources = self._sources.get(split, [])
+            if len(sources) > 1:
                 raise InputError(
-                    f"{self.path} holds several label files that could be meant: "
-                    f"{_listing(files)}. Name the file itself."
+                    f"{self.name} holds several label files that could be meant: "
+                    f"{listing(sources)}. Name the file itself, or a pattern to join TFRecords."
                 )
-            if files:
-                return files[0]
+            if sources:
+                if self._needs_all_shards:
+                    require_all_shards(_files(sources[0]))
+                return sources[0]
         return None
 
-    def training_file(self) -> Path:
+    def training_file(self) -> Source:
         return self._choose("train", UNNAMED, "val", "test")
 
-    def scoring_file(self) -> Path:
+    def scoring_file(self) -> Source:
         return self._choose("val", "test", UNNAMED, "train")
 
-    def _choose(self, *splits: str) -> Path:
-        file = self.find(*splits)
-        assert file is not None  # There is at least one file, and every split was offered.
-        return file
+    def _choose(self, *splits: str) -> Source:
+        source = self.find(*splits)
+        assert source is not None  # There is at least one, and every split was offered.
+        return source
+
+    def _search(self, given: Location) -> None:
+        if given.is_file():
+            self._add(UNNAMED, source_of([given], self.name, _partial_set([given])))
+        elif given.is_dir():
+            self._search_folder(given)
+        else:
+            self._search_pattern(given)
+        if not self._sources:
+            raise InputError(
+                f"{given}: no COCO JSON file or TFRecord in this folder or the folders just inside "
+                "it. Name the label file itself, or export the labels as COCO JSON."
+            )
+
+    def _search_folder(self, folder: Location) -> None:
+        if isinstance(folder, Path):
+            for file in sorted(file for pattern in _PATTERNS for file in folder.glob(pattern)):
+                if file.is_file() and looks_like_coco(file):
+                    self._add(split_of(file.relative_to(folder)), file)
+        if self._sources:
+            return
+        self._needs_all_shards = True
+        for depth, pattern in enumerate(("*", "*/*"), 1):
+            records, _ = record_files(folder.glob(pattern))
+            for name, files in shard_sets(sorted(records, key=str)).items():
+                self._add(_split_at(files[0], depth), source_of(files, name))
+
+    def _search_pattern(self, pattern: Location) -> None:
+        found = _matches(pattern)
+        records, others = record_files(found)
+        for file in sorted(set(found) - set(records), key=str):
+            if isinstance(file, Path) and file.is_file() and looks_like_coco(file):
+                self._add(_split_at(file, 2), file)
+        if self._sources or not records:
+            return
+        self._needs_all_shards = True
+        splits: dict[str, list[Location]] = {}
+        for file in records:
+            splits.setdefault(_split_at(file, 2), []).append(file)
+        if len(splits) == 1 or UNNAMED in splits:
+            self._add(UNNAMED, source_of(records, self.name, _passed_over(others)))
+            return
+        for split, files in splits.items():
+            name = listing(list(shard_sets(files)))
+            self._add(split, source_of(files, name, _passed_over(others)))
+
+    def _joined(self, parts: Sequence[Location]) -> Source:
+        files: list[Location] = []
+        notes: list[str] = []
+        matched: list[Location] = []
+        for part in parts:
+            if part.is_file():
+                records = [part] if isinstance(part, Url) or is_record_file(part) else []
+            else:
+                records, others = record_files(part.glob("*") if part.is_dir() else _matches(part))
+                matched += records
+                notes += _passed_over(others)
+            if not records:
+                raise InputError(
+                    f"{part} is no TFRecord, and only those can be joined. Name one data set."
+                )
+            files += sorted(records, key=str)
+        files = list(dict.fromkeys(files))
+        for members in shard_sets(files).values():
+            if not set(members).isdisjoint(matched):
+                require_all_shards(members)
+        return source_of(files, self.name, notes + _partial_set(files))
+
+    def _add(self, split: str, source: Source) -> None:
+        self._sources.setdefault(split, []).append(source)
 
 
 def split_of(relative: Path) -> str:
@@ -86,5 +156,32 @@ def split_words(split: str) -> list[str]:
     return [word for word, meaning in _SPLIT_WORDS.items() if meaning == split]
 
 
-def _listing(files: Sequence[Path]) -> str:
-    return ", ".join(map(str, files[:4])) + (", ..." if len(files) > 4 else "")
+def _split_at(file: Location, depth: int) -> str:
+    return split_of(Path(*Path(str(file)).parts[-depth:]))
+
+
+def _files(source: Source) -> Sequence[Location]:
+    return source.files if isinstance(source, RecordSet) else [source]
+
+
+def _matches(given: Location) -> Sequence[Location]:
+    pattern = counted_pattern(given)
+    found: Sequence[Location]
+    if isinstance(pattern, Url):
+        found = pattern.matches()
+    else:
+        found = list(map(Path, glob.glob(str(pattern))))  # noqa: PTH207 (may be absolute)
+        if not found and pattern.parent.is_dir():  # The folder's own name may hold brackets.
+            found = list(pattern.parent.glob(pattern.name))
+    if not found:
+        raise InputError(f"{given} does not exist. Check the path.")
+    return sorted(found, key=str)
+
+
+def _partial_set(files: Sequence[Location]) -> list[str]:
+    gaps = missing_shards(file for file in files if not file.name.lower().endswith(".json"))
+    return [f"only the files named are read; {gaps}"] if gaps else []
+
+
+def _passed_over(others: Sequence[Location]) -> list[str]:
+    return [f"files that are no TFRecords are passed over ({listing(others)})"] if others else []

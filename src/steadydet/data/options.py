@@ -1,0 +1,23 @@
+"""How a data set is opened."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from steadydet.core.problems import Say
+
+
+def _show_nothing(line: str) -> None:
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    images: Path | None = None
+    remap: Sequence[str] = ()
+    cache_dir: Path | None = None
+    crowds_are_objects: bool = False
+    labels: str | None = None  # The label map of TFRecords: a path or a URL.
+    val_labels: str | None = None  # That of the validation split, where it differs.
+    masks: bool = True  # False leaves the masks of TFRecords unread.
+    progress: Say = field(default=_show_nothing, compare=False)  # A live line, set very often.

@@ -1,0 +1,120 @@
+"""Which files are TFRecords, and which of them make one set."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from steadydet.core.errors import InputError
+from steadydet.formats.remote import Location, read_head
+from steadydet.formats.tfrecord import SNIFF_BYTES, starts_a_record
+
+_SHARD = re.compile(r"(.*?)([0-9]{1,9})-of-([0-9]{1,9})(\D.*|)")
+_COUNTED = re.compile(r"(.+)@([0-9]{1,5})(\..*|)")
+_RECORD_NAME = re.compile(r"(.*\.(tfrec|(tf)?records?)|.*\d-of-\d+)(\.(gz|gzip|z|zz|zlib))?", re.I)
+# A search opens every other file, and a data set's folders may hold a million of these.
+_OTHER_NAME = re.compile(
+    r"\..*|.*tfevents.*|.*\.data-\d+-of-\d+"
+    r"|.*\.(jpe?g|png|bmp|gif|tiff?|webp|xml|txt|csv|json|pbtxt|config|ya?ml|md|py)",
+    re.I,
+)
+_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class RecordSet:
+    """TFRecord files that are read as one, in this order."""
+
+    name: str = field(compare=False)
+    files: tuple[Location, ...]
+    notes: tuple[str, ...] = field(default=(), compare=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Source = Path | RecordSet  # One local file, of any format, is just its path.
+
+
+def source_of(files: Sequence[Location], name: str, notes: Sequence[str] = ()) -> Source:
+    if len(files) > 1 or notes:
+        return RecordSet(name, tuple(files), tuple(notes))
+    return files[0] if isinstance(files[0], Path) else RecordSet(str(files[0]), (files[0],))
+
+
+def is_record_file(file: Location) -> bool:
+    """By content. A broken file with a record's name counts, so that reading shows the fault."""
+    head = read_head(file, SNIFF_BYTES)
+    if starts_a_record(head):
+        return True
+    is_json = head.decode(json.detect_encoding(head), "replace").lstrip().startswith(("{", "["))
+    return not is_json and bool(_RECORD_NAME.fullmatch(file.name))
+
+
+def record_files(files: Iterable[Location]) -> tuple[list[Location], list[Location]]:
+    """The records among the files of a search, and the others whose names do not explain them."""
+    records: list[Location] = []
+    others: list[Location] = []
+    for file in files:
+        if _OTHER_NAME.fullmatch(file.name) or (isinstance(file, Path) and not file.is_file()):
+            continue
+        is_record = _RECORD_NAME.fullmatch(file.name) or _starts_a_record(file)
+        (records if is_record else others).append(file)
+    return records, others
+
+
+def shard_sets(files: Iterable[Location]) -> dict[str, list[Location]]:
+    """Files by the pattern of their set. One that is no shard is a set of its own."""
+    sets: dict[str, list[Location]] = {}
+    for file in files:
+        name = file.name
+        if shard := _SHARD.fullmatch(name):
+            name = f"{shard[1]}{'?' * len(shard[2])}-of-{shard[3]}{shard[4]}"
+        sets.setdefault(str(file.with_name(name)), []).append(file)
+    return sets
+
+
+def counted_pattern(given: Location) -> Location:
+    """`name@10` stands for `name-?????-of-00010`."""
+    if counted := _COUNTED.fullmatch(given.name):
+        return given.with_name(f"{counted[1]}-?????-of-{int(counted[2]):05}{counted[3]}")
+    return given
+
+
+def missing_shards(files: Iterable[Location]) -> str | None:
+    """A phrase that names the gaps in the first set that has any."""
+    for pattern, members in shard_sets(files).items():
+        shards = [shard for file in members if (shard := _SHARD.fullmatch(file.name))]
+        if not shards:
+            continue
+        start, digits, total, end = shards[0].groups()
+        present = {int(shard[2]) for shard in shards}
+        first = int(int(total) in present and 0 not in present)  # Some writers count from 1.
+        wanted = range(first, first + int(total))
+        if count := len(wanted) - sum(number in wanted for number in present):
+            gaps = islice((number for number in wanted if number not in present), _SHOWN + 1)
+            names = [f"{start}{number:0{len(digits)}}-of-{total}{end}" for number in gaps]
+            return f"{pattern} lacks {count:,} of its {len(wanted):,} shards: {listing(names)}"
+    return None
+
+
+def require_all_shards(files: Iterable[Location]) -> None:
+    if gaps := missing_shards(files):
+        raise InputError(
+            f"{gaps}. Copy them there, or name the files one by one to use only a part."
+        )
+
+
+def listing(files: Sequence[object]) -> str:
+    return ", ".join(map(str, files[:_SHOWN])) + (", ..." if len(files) > _SHOWN else "")
+
+
+def _starts_a_record(file: Location) -> bool:
+    try:
+        return starts_a_record(read_head(file, SNIFF_BYTES))
+    except InputError:  # Nothing says that this file is data.
+        return False
