@@ -27,7 +27,7 @@ def rewritten(line):
         ),
         (
             "train p --sample_1_of_n_eval_examples=4 --nouse_tpu --clone_on_cpu=True",
-            "train p --eval-subset=0.25 --device=cpu",
+            "train --eval-subset=0.25 p --device=cpu",
         ),
         ("train p --checkpoint_every_n=50 --checkpoint_dir=", "train --set=checkpoint.steps=50 p"),
         (

@@ -10,6 +10,7 @@ from steadydet.core.model_names import parse_name
 from steadydet.core.problems import Say
 from steadydet.data.dataset import DataOptions, Split, hold_out, open_split, validation_source
 from steadydet.formats.layout import Layout
+from steadydet.formats.shards import Source
 from steadydet.memory.budget import Budget
 from steadydet.models.spec import ModelSpec, stored_spec
 from steadydet.run.folder import Record, RunFolder, local_weights
@@ -83,7 +84,7 @@ def own_spec(model: str) -> ModelSpec | None:
     return stored_spec(weights) if weights else None
 
 
-def _own_data(run: Path, record: Record, where: DataOptions) -> tuple[Path, DataOptions]:
+def _own_data(run: Path, record: Record, where: DataOptions) -> tuple[Source, DataOptions]:
     if not record.data_digests["val"]:
         raise InputError(f"{run} has no validation set. Name the images to score with --data.")
     config = load_config(run / "config.yaml", {})

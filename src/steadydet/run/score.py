@@ -15,11 +15,12 @@ from steadydet.data.cache import cache_folder
 from steadydet.data.dataset import DataOptions, open_labels
 from steadydet.data.spool import Spool, Spooled
 from steadydet.data.store import Store
+from steadydet.formats.shards import Source
 from steadydet.metrics.scorer import Scorer, report_cap, report_maskless
 
 
 def score_file(
-    source: Path, detections: Path, options: ScoreOptions, where: DataOptions, say: Say
+    source: Source, detections: Path, options: ScoreOptions, where: DataOptions, say: Say
 ) -> Scorer:
     store = open_labels(source, where, say)
     if options.protocol == "coco":
@@ -39,7 +40,7 @@ def score_file(
         ) from error
 
 
-def _score(store: Store, source: Path, spool: Spool, options: ScoreOptions, say: Say) -> Scorer:
+def _score(store: Store, source: Source, spool: Spool, options: ScoreOptions, say: Say) -> Scorer:
     iou_types = _iou_types(store, source, spool, options.iou_type, say)
     if "segm" in iou_types:
         report_maskless(store, source, say)
@@ -65,7 +66,9 @@ def _fill_boxes(own: Spooled) -> Floats:
     return areas
 
 
-def _iou_types(store: Store, source: Path, spool: Spool, asked: str | None, say: Say) -> list[str]:
+def _iou_types(
+    store: Store, source: Source, spool: Spool, asked: str | None, say: Say
+) -> list[str]:
     obstacle = None
     if not store.mask_count:
         obstacle = f"{source} has no masks"
@@ -83,7 +86,7 @@ def _iou_types(store: Store, source: Path, spool: Spool, asked: str | None, say:
 
 
 def _masks_at_image_size(
-    store: Store, source: Path, own: Spooled, path: Path
+    store: Store, source: Source, own: Spooled, path: Path
 ) -> tuple[tuple[int, int], list[Rle]]:
     image, masks = own.image, own.masks
     sizes = ((mask.width, mask.height) for mask in masks if isinstance(mask, Rle))
