@@ -22,23 +22,25 @@ with simulated_gpu(8 * 10**9):
 ONE_STEP_EACH = """
 import json, shutil, sys, steadydet
 data, out, *files = sys.argv[1:]
-outcomes, seen = {}, {}
-for file in files:
-    for as_written in (False, True):
-        options = {"data": data, "val": None, "size": 64, "batch": 1, "steps": 1, "val_split": 0}
-        options |= {"weights": "none", "as_written": as_written, "out": out, "workers": 0}
-        settings = json.dumps(steadydet.translate(file, **options)["config"])
-        problems = steadydet.translate(file, **options)["problems"]
-        if problems or settings not in seen:  # Configs with equal settings share one run.
+options = {"data": data, "size": 64, "batch": 1, "steps": 1, "val_split": 0, "weights": "none"}
+options |= {"out": out, "workers": 0}
+outcomes, seen = dict.fromkeys(files, ""), {}
+for as_written in (False, True):
+    for file in files:
+        translated = steadydet.translate(file, as_written=as_written, **options)
+        config = translated["config"]
+        # Equal settings share one run. As written, so do equal models.
+        model = json.dumps([config[key] for key in ("model", "rcnn", "one_stage")])
+        key = json.dumps([config, translated["problems"]])
+        if key not in seen and not (as_written and model in seen):
             try:
-                summary = steadydet.train(file, quiet=True, **options)
-                outcome = "" if summary["steps"] == 1 > summary["skipped_steps"] else "skipped"
+                summary = steadydet.train(file, as_written=as_written, quiet=True, **options)
+                seen[key] = seen[model] = "its step was not finite" * summary["skipped_steps"]
             except steadydet.SteadydetError as error:
-                outcome = str(error)
+                seen[key] = str(error)
+            print(file, config["model"], seen[key], file=sys.stderr)
             shutil.rmtree(out, ignore_errors=True)
-            if not problems:
-                seen[settings] = outcome
-        outcomes[file] = outcomes.get(file) or (outcome if problems else seen[settings])
+        outcomes[file] = outcomes[file] or seen.get(key, seen.get(model))
 print(json.dumps(outcomes))
 """
 
