@@ -1,7 +1,10 @@
 import gc
+import io
 import os
 import pickle
 import shutil
+import struct
+import zlib
 
 import numpy as np
 import psutil
@@ -12,7 +15,7 @@ from tf_records import encoded, features, write_label_map, write_records
 
 from steadydet import InputError
 from steadydet.core.resize import Resize
-from steadydet.data import mask_pool, record_files, record_masks, record_scan
+from steadydet.data import mask_pool, png_strips, record_files, record_masks, record_scan
 from steadydet.data.batches import plain_job
 from steadydet.data.images import decode
 from steadydet.data.loader import Loader
@@ -65,11 +68,37 @@ def stop_at(count):
 
 def test_run_lengths_equal_pycocotools(monkeypatch):
     monkeypatch.setattr(record_masks, "_STRIP_PIXELS", 20)
+    monkeypatch.setattr(png_strips, "_STRIP_BYTES", 20)
     rng = np.random.default_rng(0)
     for _ in range(500):
         bitmap = rng.random(rng.integers(1, 12, 2)) < rng.choice([0, 0.03, 0.5, 0.95, 1])
-        rle = record_masks.bitmap_to_rle(Image.fromarray(bitmap.astype(np.uint8)))
-        assert rle.counts.decode() == encode(bitmap)["counts"]
+        image = Image.fromarray(bitmap * rng.choice([1, 255]).astype(np.uint8))
+        for strips in ([(0, image)], png_strips.lit_strips(encoded(image), *image.size)):
+            rle = record_masks.strips_to_rle(strips, *image.size)
+            assert rle.counts.decode() == encode(bitmap)["counts"]
+
+
+def test_strips_equal_pillow_under_every_filter(monkeypatch):
+    monkeypatch.setattr(png_strips, "_STRIP_BYTES", 12)
+    rng = np.random.default_rng(0)
+
+    def chunk(kind, data):
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    for _ in range(300):
+        rows = rng.integers(0, 256, (11, 7), np.uint8) * (rng.random((11, 7)) < 0.04)
+        rows[:, 0] = rng.integers(0, 5, 11)
+        packed = zlib.compress(rows.tobytes())
+        png = encoded(Image.new("L", (6, 11)))[:33] + chunk(b"IDAT", packed[:9])
+        png += chunk(b"IDAT", packed[9:]) + chunk(b"IEND", b"")
+        ours = Image.new("L", (6, 11))
+        for top, strip in png_strips.lit_strips(png, 6, 11):
+            ours.paste(strip, (0, top))
+        assert ours.tobytes() == Image.open(io.BytesIO(png)).tobytes()
+        with pytest.raises(ValueError):
+            list(png_strips.lit_strips(png[:-18], 6, 11))
 
 
 def test_workers_load_images_and_masks(source):

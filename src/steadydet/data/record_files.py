@@ -57,7 +57,7 @@ def plain_files(
     origins: Sequence[Location], folder: Path, say: Say, progress: Say
 ) -> Iterator[RecordFile]:
     """One at a time, so that a shard is still in the system's cache when it is indexed."""
-    paths = []
+    paths: list[Path] = []
     for origin in origins:
         # A line for each of a thousand shards would bury the rest.
         paths.append(local_copy(origin, folder, progress if paths else say, progress))

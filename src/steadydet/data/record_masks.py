@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from steadydet.core.instances import Ints
 from steadydet.core.masks import Rle
+from steadydet.core.sizes import MIB
 from steadydet.data.embedded import EmbeddedImage
 from steadydet.data.images import UnreadableImageError, open_image
+from steadydet.data.png_strips import lit_strips
 
+_QUICK_BELOW_BYTES = 2 * MIB  # A larger file is not mostly zeros.
 _STRIP_PIXELS = 1 << 20
 _SHAPE_TOLERANCE = 0.02
 _GREY_MODES = ("1", "L", "I", "I;16")
@@ -52,8 +58,7 @@ def convert_masks(job: MaskJob) -> Converted:
             if job.numerical_size:
                 rle, size = _fitted(_numerical(stored, *job.numerical_size), job.size)
             else:
-                with open_image(stored) as image:
-                    rle, size = _fitted(image, job.size)
+                rle, size = _from_file(stored, job.size)
         except (UnreadableImageError, OSError) as error:
             return Converted(
                 [], [], f"cannot read mask {place}: {error}. Store each as a PNG file."
@@ -72,27 +77,38 @@ def convert_masks(job: MaskJob) -> Converted:
     return Converted(counts, notes)
 
 
-def bitmap_to_rle(image: Image.Image) -> Rle:
-    """Finds where each column changes, inside the mask's box only. Nothing is transposed."""
-    width, height = image.size
-    # Pillow finds no box in 16-bit images.
-    box = (0, 0, width, height) if image.mode == "I;16" else image.getbbox()
-    if box is None:
-        return Rle.from_runs([width * height], height, width)
-    left, top, right, bottom = box
-    step, found = max(_STRIP_PIXELS // (bottom - top), 1), []
-    for x in range(left, right, step):
-        strip = np.asarray(image.crop((x, top, min(x + step, right), bottom)))
-        padded = np.zeros((len(strip) + 2, strip.shape[1]), bool)
-        np.not_equal(strip.view(np.uint8) if strip.dtype == bool else strip, 0, out=padded[1:-1])
-        rows, columns = np.divmod(np.flatnonzero(padded[1:] != padded[:-1]), strip.shape[1])
-        found.append(np.sort((columns + x) * height + rows + top))
-    edges = np.concatenate(found)
-    # A run that ends a column and goes on in the next has no edge there.
+def strips_to_rle(strips: Iterable[tuple[int, Image.Image]], width: int, height: int) -> Rle:
+    """Each strip is a first row and full-width pixels. Rows outside the strips are background."""
+    found = [edges for first, strip in strips for edges in _edges(strip, first, height)]
+    edges = np.sort(np.concatenate([np.zeros(0, np.int64), *found]))
+    # A run that goes on in the next strip, or in the next column, has no edge there.
     twins = np.flatnonzero(edges[1:] == edges[:-1])
     edges = np.delete(edges, np.concatenate([twins, twins + 1]))
     runs = np.diff(edges[edges < width * height], prepend=0, append=width * height)
     return Rle.from_runs(runs, height, width)
+
+
+def _edges(strip: Image.Image, first_row: int, height: int) -> Iterator[Ints]:
+    """Where each column changes. Only the mask's box is looked at, and nothing is transposed."""
+    # Pillow finds no box in 16-bit images.
+    if not (box := (0, 0, *strip.size) if strip.mode == "I;16" else strip.getbbox()):
+        return
+    left, top, right, bottom = box
+    step = max(_STRIP_PIXELS // (bottom - top), 1)
+    for x in range(left, right, step):
+        part = np.asarray(strip.crop((x, top, min(x + step, right), bottom)))
+        padded = np.zeros((len(part) + 2, part.shape[1]), bool)
+        np.not_equal(part.view(np.uint8) if part.dtype == bool else part, 0, out=padded[1:-1])
+        rows, columns = np.divmod(np.flatnonzero(padded[1:] != padded[:-1]), part.shape[1])
+        yield (columns + x) * height + rows + top + first_row
+
+
+def _from_file(stored: EmbeddedImage, size: tuple[int, int]) -> tuple[Rle | None, tuple[int, int]]:
+    if stored.length <= _QUICK_BELOW_BYTES:
+        with stored.open() as file, suppress(ValueError):  # Pillow reads it, or names the fault.
+            return strips_to_rle(lit_strips(file.read(stored.length), *size), *size), size
+    with open_image(stored) as image:
+        return _fitted(image, size)
 
 
 def _fitted(image: Image.Image, size: tuple[int, int]) -> tuple[Rle | None, tuple[int, int]]:
@@ -104,7 +120,7 @@ def _fitted(image: Image.Image, size: tuple[int, int]) -> tuple[Rle | None, tupl
         image = image.convert("L")  # As TensorFlow does.
     if own != size:
         image = image.resize(size, Image.Resampling.NEAREST)
-    return bitmap_to_rle(image), own
+    return strips_to_rle([(0, image)], *size), own
 
 
 def _numerical(stored: EmbeddedImage, width: int, height: int) -> Image.Image:
