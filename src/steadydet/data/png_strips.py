@@ -30,6 +30,8 @@ def lit_strips(png: bytes, width: int, height: int) -> Iterator[tuple[int, Image
     stream, packed = zlib.decompressobj(), b"".join(_pixel_chunks(png))
     step, black = max(_STRIP_BYTES // width, 1), bytes(width)
     above = black
+    # Once glibc has freed a block this large, it stops giving each strip back to the system.
+    np.empty(16 * _STRIP_BYTES, np.uint8)
     try:
         for top in range(0, height, step):
             count = min(step, height - top)
