@@ -102,3 +102,8 @@ def test_a_subsets_interval_allows_for_ap_being_high_on_few_objects():
     )
     assert goal < plain[0]  # The spread alone does not reach the truth.
     assert widened[0] < plain[0] - (plain[0] - goal) / 2 and widened[1] == plain[1]
+
+
+def test_a_gap_that_is_the_same_on_every_image_is_real(labels, tmp_path):
+    files = [finder(tmp_path / f"{chance}.json", 400, chance, 0) for chance in (0, 1)]
+    assert steadydet.compare(*files, labels)["better"] == "b"

@@ -182,7 +182,7 @@ def test_the_evaluator_gives_what_the_reference_loop_reads(seed, cap, capsys):
         first = cap != 100  # pycocotools has no first figure then.
         assert ours.stats.tolist()[first:] == close(theirs.stats.tolist()[first:])
         assert "\n".join(lines[first:]) in printed
-        for key in ("precision", "recall"):
+        for key in ("precision", "recall", "scores"):
             np.testing.assert_allclose(ours.eval[key], theirs.eval[key], rtol=0, atol=1e-12)
 
 
@@ -194,3 +194,14 @@ def test_the_evaluator_refuses_what_it_cannot_honour():
     evaluator.coco_eval["bbox"].params.iouThrs = [0.1, 0.5]
     with pytest.raises(InputError, match="iouThrs cannot be changed"):
         evaluator.update({0: {}})
+
+
+def test_the_evaluator_takes_ground_truth_that_was_built_from_arrays():
+    entry = {"image_id": np.int64(1), "category_id": np.int64(1), "area": torch.tensor(100.0)}
+    truth = {"images": [{"id": 1}], "categories": [{"id": 1}]}
+    truth["annotations"] = [entry | {"bbox": box} for box in ((0, 0, 10, 10), np.full(4, 50))]
+    evaluator = CocoEvaluator(indexed(truth), ["bbox"])
+    evaluator.update({1: HIT})
+    evaluator.accumulate()
+    evaluator.summarize()
+    assert evaluator.coco_eval["bbox"].stats[8] == 0.5

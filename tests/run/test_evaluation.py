@@ -147,3 +147,14 @@ def test_compare_takes_models_and_files_alike(trained, shapes, tmp_path):
     assert same["metrics"]["bbox"]["AP"]["a"] == scores["bbox"]["AP"]
     found.write_text(json.dumps([]))
     assert steadydet.compare(trained, found, shapes / "train", metric="bbox.AP50")["better"] == "a"
+
+
+def test_two_runs_are_compared_on_what_they_held_out(shapes, tmp_path):
+    for seed in (0, 1):
+        changes = {"val_split": 0.3, "protocol": "voc", "steps": 1, "seed": seed}
+        steadydet.train(**tiny.options(shapes / "train", tmp_path / str(seed), **changes))
+    for data in (None, shapes / "train"):
+        result = steadydet.compare(tmp_path / "0", tmp_path / "1", data)
+        assert (result["images"], result["protocol"]) == (4, "voc")
+    with pytest.raises(steadydet.InputError, match="give --data"):
+        steadydet.compare(tmp_path / "0", "found.json")

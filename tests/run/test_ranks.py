@@ -7,9 +7,7 @@ import socket
 import subprocess
 import sys
 import textwrap
-import time
 
-import psutil
 import pytest
 import tiny
 import torch
@@ -155,28 +153,39 @@ def test_two_torchrun_nodes_train_together_with_no_shared_folder(alone, shapes, 
     assert_learned_the_same(tmp_path / "run", reference)
 
 
-def test_a_killed_rank_ends_the_job_which_resumes_on_other_ranks(alone, tmp_path):
-    settings, reference = alone("mask-rcnn", tmp_path)
-    command = tiny.command("train", settings)
-    stall = """
-        import time
+def with_fault(statement):
+    """The command line, in which rank 1 does this in place of its third step."""
+    return textwrap.dedent(f"""
+        import psutil, steadydet
         from steadydet.cli.main import main
         from steadydet.run.training import Training
 
-        real = Training._step
-        Training._step = lambda self: time.sleep(600) if self._record.step == 2 else real(self)
+        def step(self, real=Training._step):
+            if (self._ranks.rank, self._record.step) == (1, 2):
+                {statement}
+            real(self)
+
+        Training._step = step
         main()
-    """
-    leader, other = bare_ranks(
-        [command, [sys.executable, "-c", textwrap.dedent(stall), *command[3:]]]
-    )
-    while not ((tmp_path / "events.jsonl").exists() and len(tiny.events(tmp_path, "step")) == 2):
-        assert leader.poll() is None
-        time.sleep(0.1)
-    psutil.Process(other.pid).kill()
-    _, errors = leader.communicate(timeout=120)
-    assert (leader.returncode, "Traceback" in errors) == (1, False)
-    assert "lost touch" in errors
+    """)
+
+
+def test_another_ranks_error_reaches_the_run_folder(shapes, tmp_path):
+    command = tiny.command("train", tiny.options(shapes, tmp_path))
+    script = with_fault("raise steadydet.DoesNotFitError('no room')")
+    processes = bare_ranks([[sys.executable, "-c", script, *command[3:]]] * 2)
+    assert not any("Traceback" in process.communicate(timeout=240)[1] for process in processes)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["error"], summary["saved_step"]) == ("Rank 1 ended: no room", 2)
+
+
+def test_a_killed_rank_ends_the_job_which_resumes_on_other_ranks(alone, tmp_path):
+    settings, reference = alone("mask-rcnn", tmp_path)
+    command = tiny.command("train", settings)
+    (tmp_path / "dying.py").write_text(with_fault("psutil.Process().kill()"))
+    job = torchrun([tmp_path / "dying.py", *command[3:]], ranks=2)
+    job.communicate(timeout=240)
+    assert job.returncode != 0
     summary = output(torchrun([*command[1:], "--ram=3G"], ranks=3))
     assert tiny.events(tmp_path, "start")[-1]["step"] == 2
     assert summary["peak_ram_bytes"] < summary["ram_budget_bytes"] <= 3 * GIB

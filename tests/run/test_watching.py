@@ -9,9 +9,13 @@ import pytest
 import tiny
 
 import steadydet
+from steadydet.config.schema import Config
+from steadydet.report.events import Events
 from steadydet.run import watch_link
-from steadydet.run.folder import RunFolder
+from steadydet.run.folder import Record, RunFolder
+from steadydet.run.standings import Standings
 from steadydet.run.training import Training
+from steadydet.run.watch_link import Verdict, WatchFolder
 from steadydet.run.watching import Watch
 
 EVERY_STEP = {"checkpoint": {"minutes": 1e-9, "keep": 1}}
@@ -74,6 +78,7 @@ def test_its_scores_are_the_runs_own_and_the_run_stops_evaluating(shapes, tmp_pa
 def test_it_picks_the_best_and_stops_a_run_with_no_validation(shapes, tmp_path, monkeypatch):
     script_scores(monkeypatch, lambda step: 0.9 if step == 2 else 0.1)
     settings = tiny.options(shapes / "train", tmp_path, steps=50, val_split=0, patience=2)
+    settings["eval_every"] = 1
     summary, result = watched(monkeypatch, settings | EVERY_STEP, until_scored, data=shapes)
     assert (summary["status"], result["run_status"]) == ("early_stopped", "early_stopped")
     assert (summary["best_step"], summary["metrics"]["segm"]["AP"]) == (2, 0.9)
@@ -108,9 +113,13 @@ def test_a_watcher_that_dies_hands_evaluation_back(shapes, tmp_path, monkeypatch
     (tmp_path / "watch").mkdir()
     last_words = {"yardstick": RunFolder(tmp_path).read().yardstick, "scoring": 1}
     (tmp_path / "watch" / "watcher.json").write_text(json.dumps(last_words))
+    with monkeypatch.context() as patch:  # What a watcher left long ago is no watcher at all.
+        patch.setattr(watch_link, "SILENT_SECONDS", 600)
+        assert steadydet.train(**settings | {"steps": 3})["evaluations"] == 3
+    monkeypatch.setattr(watch_link, "is_held", lambda lock: True)  # This one hangs.
     real = Training._step
     monkeypatch.setattr(Training, "_step", lambda self: (time.sleep(0.6), real(self)))
-    assert steadydet.train(**settings | {"steps": 3})["evaluations"] == 3
+    assert steadydet.train(**settings | {"steps": 5})["evaluations"] == 5
     assert "The watcher is gone." in [event["message"] for event in tiny.events(tmp_path, "note")]
 
 
@@ -138,3 +147,28 @@ def test_what_cannot_be_watched(trained):
         steadydet.evaluate(max((trained / "checkpoints").glob("step-*")), watch=True)
     with pytest.raises(steadydet.InputError, match="--save-detections"):
         steadydet.evaluate(trained, watch=True, save_detections="x.json")
+
+
+def test_late_and_frequent_scores_do_not_use_up_patience(tmp_path):
+    kept = [50, 52, 54, 80, 100, 160]
+    record = Record(requested={}, resolved={}, data_digests={}, kept=kept, yardstick="ours")
+    standings = Standings(record, Config(data="d"), RunFolder(tmp_path), Events())
+    standings.spacing, files, used = lambda seconds: 20, WatchFolder(tmp_path), []
+    files.path.mkdir()
+    for step, score in ((50, 0.3), (52, 0.2), (54, 0.2), (100, 0.5), (80, 0.4), (160, 0.4)):
+        result = {"metrics": {"bbox": {"AP": score, "AP50": 1}}, "protocol": "coco"}
+        result |= {"images": 1, "estimate": False}
+        files.post(Verdict(step=step, yardstick="ours", seconds=1, result=result))
+        standings.hear_watcher(now=True)
+        used.append(record.evaluations_since_best)
+    assert (used, record.best.step) == ([0, 0, 0, 0, 0, 1], 100)
+
+
+def test_a_watcher_gives_a_stopped_run_time_to_resume(trained, tmp_path):
+    folder = RunFolder(shutil.copytree(trained, tmp_path / "run"))
+    folder.mark("interrupted")
+    watch = Watch(folder.path, print)
+    assert not watch._has_ended(folder.read())
+    for status, ended in (("running", False), ("interrupted", True)):
+        folder.mark(status)
+        assert watch._has_ended(folder.read()) == ended

@@ -170,7 +170,9 @@ def score(
 def compare(
     a: Annotated[str, typer.Argument(metavar="A", help="A model, or a COCO results .json file.")],
     b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
-    data: Annotated[str, option("DATA", "The images to score both on.", DATA, "--data")],
+    data: Annotated[
+        Text, option("DATA", "Default: two runs' validation images.", DATA, "--data")
+    ] = None,
     labels: shared.Labels = None,
     images: shared.Images = None,
     remap: shared.Remap = None,

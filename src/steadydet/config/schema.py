@@ -322,7 +322,7 @@ class EvalOptions(Resources):
 class CompareOptions(Resources):
     max_dets: MaxDets | None = None
     iou_type: Literal["bbox", "segm"] | None = None
-    protocol: Protocol = "coco"
+    protocol: Protocol | None = None
     metric: Annotated[str, AfterValidator(_tested_metric)] | None = None
     crowds_are_objects: bool | None = None
 

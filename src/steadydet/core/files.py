@@ -82,6 +82,17 @@ def parse_versioned_json(text: str | bytes, origin: Path, version: int) -> dict[
     return stored
 
 
+def is_held(lock: Path) -> bool:
+    """It is taken for a moment to find out, so whoever wants it should wait that long."""
+    from filelock import FileLock, Timeout  # It brings asyncio, which workers can do without.
+
+    try:
+        with FileLock(lock, blocking=False):
+            return False
+    except OSError as error:  # In a read-only folder there is no telling.
+        return isinstance(error, Timeout)
+
+
 def make_folder(path: Path, option: str) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)

@@ -76,6 +76,9 @@ def open_for_training(
 ) -> tuple[Split, Split | None]:
     source, val_source = Layout(data).training_file(), validation_source(data, val)
     training = open_split(source, options, say)
+    if val_source == source and options.val_labels in (None, options.labels):
+        say(f"{source} is both the training and the validation set, so its scores will mislead.")
+        return training, training
     if val_source:
         labels = options.val_labels or options.labels
         validation = open_split(val_source, replace(options, labels=labels), say)

@@ -87,13 +87,14 @@ def paired_test(
     tests = {}
     for name in ours:
         difference, gaps = b_figures[name] - a_figures[name], theirs[name] - ours[name]
-        spread = _spread(gaps)
+        # One image shows no spread at all, and so can prove nothing.
+        spread = max(_spread(gaps), 1e-12) if len(a.images) > 1 else 1.0
         tests[name] = {
             "a": a_figures[name],
             "b": b_figures[name],
             "difference": difference,
             "interval": [difference - _Z * spread, difference + _Z * spread],
-            "p_value": 2 * NormalDist().cdf(-abs(difference) / spread) if spread else 1.0,
+            "p_value": 2 * NormalDist().cdf(-abs(difference) / spread),
         }
     return tests
 

@@ -16,7 +16,7 @@ from steadydet.core.instances import Objects
 from steadydet.core.problems import Problems
 from steadydet.formats.coco import read_object
 from steadydet.metrics.arrays import Fields, as_found, check_mask_sizes
-from steadydet.metrics.curves import RECALL_POINTS, coco_curves
+from steadydet.metrics.curves import RECALL_POINTS, coco_curves, scores_at_recall
 from steadydet.metrics.matching import AREA_RANGES, IOU_THRESHOLDS
 from steadydet.metrics.metric import check_cap, checked_id, checked_types
 from steadydet.metrics.scorer import truth_of
@@ -94,7 +94,9 @@ class CocoEvaluator:
             entries = [
                 e | {"segmentation": None} if "bbox" in e and "area" in e else e for e in entries
             ]
-        read = (read_object(e, 0, lambda kind: self._problems.add(kind, place)) for e in entries)
+        read = (
+            read_object(_plain(e), 0, lambda kind: self._problems.add(kind, place)) for e in entries
+        )
         records = [record for record in read if record]
         return Objects(
             xywh=np.array([record.xywh for record in records], np.float64).reshape(-1, 4),
@@ -141,15 +143,18 @@ class _Evaluation:
         params.catIds = sorted(set(params.catIds))
         precision, recall = empty_curves(len(params.catIds))
         precision = np.stack([precision] * len(params.maxDets), axis=-1)
+        scores = precision.copy()
         for row, ranked in enumerate(self.tally.by_class(params.catIds)):
             for column, cap in enumerate(params.maxDets):
-                own, reached = coco_curves(ranked.capped(cap), (cap,))
+                own, reached = coco_curves(capped := ranked.capped(cap), (cap,))
+                scores[:, :, row, :, column] = scores_at_recall(capped)
                 precision[:, :, row, :, column], recall[:, row, :, column] = own, reached[..., 0]
         self.eval = {
             "params": params,
             "counts": list(precision.shape),
             "precision": precision,
             "recall": recall,
+            "scores": scores,
         }
 
     def summarize(self) -> None:
@@ -168,6 +173,15 @@ class _Evaluation:
                 f" {title:<18} ({name[:2]}) @[ IoU={iou:<9} | area={area:>6} | "
                 f"maxDets={cap:>3} ] = {value:0.3f}"
             )
+
+
+def _plain(value: Any) -> Any:
+    """Ground truth that was built in memory holds tuples, arrays and tensors."""
+    if isinstance(value, dict):
+        return {key: _plain(member) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _fixed_params() -> dict[str, Any]:

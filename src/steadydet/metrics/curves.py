@@ -61,6 +61,20 @@ def coco_curves(ranked: Ranked, caps: tuple[int, ...]) -> tuple[Floats, Floats]:
     return precision, recall
 
 
+def scores_at_recall(ranked: Ranked) -> Floats:
+    """[IoU, recall, area]: the score of the detection that reaches each recall, or 0."""
+    scores = np.full((len(IOU_THRESHOLDS), len(RECALL_POINTS), len(AREA_RANGES)), UNDEFINED)
+    lanes = unpack(ranked)
+    for area in range(len(AREA_RANGES)):
+        if positives := np.count_nonzero(counted_objects(ranked, area)):
+            for threshold, hit in enumerate(lanes.hit[:, area]):
+                own = np.append(ranked.scores[lanes.rows[hit]], 0.0)
+                reached = np.arange(1, len(own)) / positives
+                scores[threshold, :, area] = own[reached.searchsorted(RECALL_POINTS)]
+            scores[:, 0, area] = ranked.scores[0] if len(ranked.scores) else 0.0
+    return scores
+
+
 def average_precisions(ranked: Ranked, lanes: Lanes, weights: Ints, protocol: str) -> Floats:
     """AP [threshold, set] over all areas, where set n has image i `weights[n, i]` times.
 

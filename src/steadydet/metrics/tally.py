@@ -45,13 +45,14 @@ class Ranked(NamedTuple):
     images: Ints
     ranks: NDArray[np.uint16]  # Within the image.
     outside: NDArray[np.uint8]  # The area ranges that it is not in.
+    scores: Floats
     lanes: NDArray[np.uint8]  # [detections, hit or matched, 40 bits]
     object_images: Ints
     object_ignored: NDArray[np.uint8]  # The area ranges in which it does not count.
 
     def capped(self, cap: int) -> Ranked:
         kept = self.ranks < cap
-        return self._replace(**{name: getattr(self, name)[kept] for name in self._fields[:4]})
+        return self._replace(**{name: getattr(self, name)[kept] for name in self._fields[:5]})
 
 
 class Tally:
@@ -108,7 +109,7 @@ class Tally:
             objects = np.frombuffer(self._objects, _OBJECT).compress(object_labels == slot)
             rows = np.frombuffer(self._detections, _DETECTION).compress(detection_labels == slot)
             rows = rows.take(np.lexsort((places[rows["image"]], -rows["score"])))
-            columns = rows["rank"], rows["outside"], rows["lanes"]
+            columns = rows["rank"], rows["outside"], rows["score"], rows["lanes"]
             yield Ranked(
                 places[rows["image"]], *columns, places[objects["image"]], objects["ignored"]
             )

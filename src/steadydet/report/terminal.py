@@ -77,4 +77,4 @@ def _step_line(event: Mapping[str, Any]) -> str:
             parts.append(
                 f"{label} {format_bytes(event[f'{kind}_bytes'])} of {format_bytes(budget)}"
             )
-    return "  ".join(parts)
+    return "  ".join(parts) + " a rank" * (event.get("ranks", 1) > 1)

@@ -65,7 +65,8 @@ def scores(result: Mapping[str, Any]) -> str:
     if not metrics:
         return ""
     names = list(next(iter(metrics.values())))
-    overall = [["", *(f"AR{result['max_dets']}" if name == "AR100" else name for name in names)]]
+    at_cap = "ARmax" if result["max_dets"] in (1, 10) else f"AR{result['max_dets']}"
+    overall = [["", *(at_cap if name == "AR100" else name for name in names)]]
     overall += [[KINDS[kind], *map(figure, row.values())] for kind, row in metrics.items()]
     columns = [(kind, name) for kind in metrics for name in ("AP", "AP50")]
     present = [entry for entry in result["per_class"] if entry["objects"]]

@@ -142,7 +142,7 @@ def evaluate(
 def compare(
     a: PathLike,
     b: PathLike,
-    data: Data,
+    data: Data | None = None,
     *,
     labels: PathLike | None = None,
     images: PathLike | None = None,
@@ -162,7 +162,8 @@ def compare(
     sides = {"a": os.fspath(a), "b": os.fspath(b)}
     with Events(quiet=quiet) as events:
         where = _where(images, remap, cache_dir, labels, events)
-        return sides | compare_models(list(sides.values()), _layout(data), where, chosen, events)
+        layout = _layout(data) if data else None
+        return sides | compare_models(list(sides.values()), layout, where, chosen, events)
 
 
 def score(

@@ -1,6 +1,7 @@
 """Save a learner into a run folder, and restore it."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -33,13 +34,13 @@ class Checkpoints:
     def last(self, record: Record) -> str:
         return str(self._folder.checkpoint(record.kept[-1])) if record.kept else "none yet"
 
-    def save(self, record: Record, claimed: int | None, *, required: bool) -> bool:
+    def save(self, record: Record, claim: Callable[[], int | None], *, required: bool) -> bool:
         """Make the folder hold `record`'s step. False if it could not; it then stays as it was.
 
-        The `claimed` step is being scored, and may yet turn out the best.
+        `claim` gives the step that is being scored, which may yet turn out the best.
         """
         try:
-            self._commit(record, claimed)
+            self._commit(record, claim)
         except (OSError, MemoryError) as error:
             message = (
                 f"Could not save step {record.step:,} in {self._folder.path} "
@@ -54,11 +55,11 @@ class Checkpoints:
             self._tried_at = time.monotonic()
         return True
 
-    def _commit(self, record: Record, claimed: int | None) -> None:
+    def _commit(self, record: Record, claim: Callable[[], int | None]) -> None:
         is_new = record.step not in record.kept
         digest = self._write(record.step) if is_new else record.weights_sha256
         newest = sorted({*record.kept, record.step})[-self._settings.keep :]
-        wanted = (claimed, record.best and record.best.step)
+        wanted = (claim(), record.best and record.best.step)
         kept = sorted({*newest, *(step for step in record.kept if step in wanted)})
         self._folder.commit(record.model_copy(update={"kept": kept, "weights_sha256": digest}))
         record.kept, record.weights_sha256 = kept, digest

@@ -17,7 +17,7 @@ from steadydet.memory.budget import ram_budget
 from steadydet.metrics.bootstrap import paired_test
 from steadydet.metrics.scorer import Scorer
 from steadydet.report.events import Events
-from steadydet.run.eval_request import own_spec, read_request, refuse_tiny_budget
+from steadydet.run.eval_request import EvalRequest, own_spec, read_request, refuse_tiny_budget
 from steadydet.run.folder import RunFolder
 from steadydet.run.ranks import Ranks
 from steadydet.run.score import score_file
@@ -28,28 +28,38 @@ _FEW_IMAGES = 30
 
 
 def compare_models(
-    sides: Sequence[str], data: Layout, where: DataOptions, options: CompareOptions, events: Events
+    sides: Sequence[str],
+    data: Layout | None,
+    where: DataOptions,
+    options: CompareOptions,
+    events: Events,
 ) -> dict[str, Any]:
     """Both are scored by the same rules. Where two runs differ in those, the wider one holds."""
     models = [side for side in sides if not side.lower().endswith(".json")]
     caps = [spec.max_dets for spec in map(own_spec, models) if spec]
-    records = [RunFolder(Path(model).expanduser()).read() for model in models]
+    records = list(filter(None, (RunFolder(Path(model).expanduser()).read() for model in models)))
+    splits = {(r.data_digests["val"], r.held_out and r.resolved["val_split"]) for r in records}
+    share_a_split = len(records) == 2 and len(splits) == 1
+    if data is None and not share_a_split:
+        raise InputError("These are not two runs with one validation set, so give --data.")
     uncrowd = options.crowds_are_objects
     if uncrowd is None:
-        uncrowd = any(record.resolved["crowds_are_objects"] for record in records if record)
-    rules: dict[str, Any] = {"protocol": options.protocol}
-    if cap := options.max_dets or max(caps, default=None):
+        uncrowd = any(record.resolved["crowds_are_objects"] for record in records)
+    protocols = {record.resolved["protocol"] for record in records}
+    protocol = options.protocol or (protocols.pop() if len(protocols) == 1 else "coco")
+    rules: dict[str, Any] = {"protocol": protocol}
+    if cap := options.max_dets or max(caps, default=ScoreOptions().max_dets if models else None):
         rules["max_dets"] = cap
-    elif models:
-        rules["max_dets"] = ScoreOptions().max_dets
-    full_metric(options.metric, ("bbox", "segm"), options.protocol)  # Before any long work.
+    full_metric(options.metric, ("bbox", "segm"), protocol)  # Before any long work.
     scorers = {}
     for side in sorted(set(sides), key=lambda side: (side in models, side)):  # Quick ones first.
         if side in models:
             resources = options.model_dump(exclude={"iou_type", "metric"})
             settings = validate(EvalOptions, resources | rules | {"crowds_are_objects": uncrowd})
-            scorers[side] = _score_model(side, data, where, settings, events)
+            request = read_request(side, data, where, settings, events.say, held_out=share_a_split)
+            scorers[side] = _score_model(request, events)
         else:
+            assert data
             scorers[side] = score_file(
                 data.scoring_file(),
                 Path(side).expanduser(),
@@ -60,12 +70,9 @@ def compare_models(
     return _test(scorers[sides[0]], scorers[sides[1]], options, events.say)
 
 
-def _score_model(
-    model: str, data: Layout, where: DataOptions, options: EvalOptions, events: Events
-) -> Scorer:
+def _score_model(request: EvalRequest, events: Events) -> Scorer:
     gc.collect()  # The first model makes room for the second.
-    request = read_request(model, data, where, options, events.say)
-    budget = ram_budget(options.ram, events.say)
+    budget = ram_budget(request.options.ram, events.say)
     refuse_tiny_budget(request, budget)
     make_allocation_predictable()
     from steadydet.run import jobs

@@ -9,8 +9,7 @@ from steadydet.core.errors import InputError
 from steadydet.core.model_names import parse_name
 from steadydet.core.problems import Say
 from steadydet.data.dataset import DataOptions, Split, hold_out, open_split, validation_source
-from steadydet.formats.layout import Layout
-from steadydet.formats.shards import Source
+from steadydet.formats.layout import Layout, Source
 from steadydet.memory.budget import Budget
 from steadydet.models.spec import ModelSpec, stored_spec
 from steadydet.run.folder import Record, RunFolder, local_weights
@@ -32,7 +31,9 @@ def read_request(
     say: Say,
     *,
     watch: bool = False,
+    held_out: bool = False,
 ) -> EvalRequest:
+    """With `held_out`, as when watching, a run's training file stands for what it held out."""
     run = Path(model).expanduser()
     record = RunFolder(run).read() if run.is_dir() else None
     if record:
@@ -52,12 +53,12 @@ def read_request(
         raise InputError(f"{model} is not a run folder, so name the images to score with --data.")
     split = open_split(source, where, say)
     if record and record.data_digests["data"] == split.store.digest:
-        if record.held_out and (watch or data is None):
+        if record.held_out and (watch or held_out or data is None):
             split = hold_out(split, record.resolved["val_split"])[1]
         elif data is not None:
             say(
                 f"{run} was trained on {split.source}, so these scores flatter it. "
-                "Without --data, its validation images are scored."
+                "`eval` without --data scores its validation images."
             )
     return EvalRequest(model, split, options)
 
@@ -88,12 +89,13 @@ def _own_data(run: Path, record: Record, where: DataOptions) -> tuple[Source, Da
     if not record.data_digests["val"]:
         raise InputError(f"{run} has no validation set. Name the images to score with --data.")
     config = load_config(run / "config.yaml", {})
+    labels = config.labels if record.held_out else config.val_labels or config.labels
     where = replace(
         where,
         images=where.images or config.images,
         remap=[*where.remap, *config.remap],
         cache_dir=where.cache_dir or config.cache_dir,
-        labels=where.labels or str(config.val_labels or config.labels or "") or None,
+        labels=where.labels or (str(labels) if labels else None),
     )
     try:
         source = validation_source(config.data, config.val)

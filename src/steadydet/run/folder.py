@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from steadydet.core.errors import InputError
-from steadydet.core.files import make_folder, read_versioned_json, rename, sync, write_json
+from steadydet.core.files import is_held, make_folder, read_versioned_json, rename, sync, write_json
 from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
 
 STATE_FILE = "training.safetensors"
@@ -49,6 +49,7 @@ class Record(BaseModel):
     best: Best | None = None
     evaluations: int = 0
     evaluations_since_best: int = 0
+    counted_step: int = 0  # The last whose score counted toward patience.
     evaluated_step: int = 0
     scored: list[int] = []  # Those of the kept steps that have a score.
     yardstick: str | None = None  # Only scores with this one compare; see `Evaluator`.
@@ -111,11 +112,7 @@ class RunFolder:
                     self.path.rmdir()
 
     def is_locked(self) -> bool:
-        try:
-            with FileLock(self.path / ".lock", blocking=False):
-                return False
-        except OSError as error:  # In a read-only folder there is no telling.
-            return isinstance(error, Timeout)
+        return is_held(self.path / ".lock")
 
     def commit(self, record: Record) -> None:
         """Point at `record`'s checkpoints, then remove all others."""

@@ -60,8 +60,10 @@ def measure_workload(
     ranks: int = 1,
 ) -> Workload:
     canvases, pixels, decode_bytes = [], 0, 0
-    for split in filter(None, (training, scored)):
-        settings = augmentation if augmentation and split is training else Augmentation()
+    for split, is_trained_on in ((training, True), (scored, False)):
+        if split is None:
+            continue
+        settings = augmentation if augmentation and is_trained_on else Augmentation()
         frames = np.unique(split.frames[split.images], axis=0)
         sides, area = frames[:, :2], frames[:, 0] * frames[:, 1]
         fitted = np.array([resize.fitted(*size) for size in sides.tolist()])
@@ -73,7 +75,7 @@ def measure_workload(
         if settings.rotate90 and resize.mode == "fit":
             fitted = np.vstack([fitted, fitted[:, ::-1]])
         # Any two images can meet in a batch; alone, an image has its own shape.
-        mixes = split is training and batch > 1
+        mixes = is_trained_on and batch > 1
         widest = fitted.max(axis=0) if mixes else fitted[fitted.prod(axis=1).argmax()]
         canvases.append(resize.canvas([(int(widest[0]), int(widest[1]))]))
     objects = int(training.object_counts().max()) if training else 0

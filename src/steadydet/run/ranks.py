@@ -10,7 +10,7 @@ import atexit
 import functools
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 Value = TypeVar("Value")
 _LONGEST_WAIT = timedelta(minutes=30)  # A slow rank, or a machine that vanished without a word.
+_LAST_WORD = "steadydet-last-word"
 _LONGEST_TRANSFER = timedelta(minutes=3)
 
 
@@ -102,6 +103,13 @@ class Ranks:
                 distributed.broadcast(dense, 0, group)
                 tensor.detach().copy_(dense)
 
+    def leave_word(self, message: str) -> None:
+        """Why this rank is about to end, for the others to report."""
+        if self.size > 1:
+            with suppress(RuntimeError, ValueError):
+                word = f"Rank {self.rank} ended: {message}"
+                _group("gloo").get_group_store().set(_LAST_WORD, word.encode(errors="replace"))
+
     @contextmanager
     def _exchange(self, tensor: Tensor | None = None) -> Iterator[tuple[Any, Any]]:
         from torch import distributed
@@ -110,6 +118,10 @@ class Ranks:
             on_nccl = tensor is not None and tensor.is_cuda and distributed.is_nccl_available()
             yield distributed, _group("nccl" if on_nccl else "gloo")
         except (RuntimeError, ValueError) as error:
+            with suppress(RuntimeError, ValueError):  # The store may have gone with its rank.
+                store = _group("gloo").get_group_store() if _group.cache_info().currsize else None
+                if store and store.check([_LAST_WORD]):
+                    raise RankLostError(store.get(_LAST_WORD).decode()) from error
             raise RankLostError(
                 f"Rank {self.rank} of {self.size} lost touch with the others "
                 f"({first_line(error).rpartition('] ')[2][:160]}). If one has ended, its own "

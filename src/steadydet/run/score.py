@@ -15,7 +15,7 @@ from steadydet.data.cache import cache_folder
 from steadydet.data.dataset import DataOptions, open_labels
 from steadydet.data.spool import Spool, Spooled
 from steadydet.data.store import Store
-from steadydet.formats.shards import Source
+from steadydet.formats.layout import Source
 from steadydet.metrics.scorer import Scorer, report_cap, report_maskless
 
 

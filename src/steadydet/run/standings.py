@@ -1,7 +1,7 @@
 """A run's scores so far, its own and its watcher's: the best checkpoint, and the patience left."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from steadydet.config.schema import Config
@@ -31,7 +31,9 @@ class Standings:
     def __init__(self, record: Record, config: Config, folder: RunFolder, events: Events) -> None:
         self._record, self._config, self._events = record, config, events
         self._files = WatchFolder(folder.path)
-        self._listener, self._next_listen = Listener(self._files.watcher), 0.0
+        self._listener, self._next_listen = Listener(self._files.watcher, self._files.lock), 0.0
+        # Given what a watcher's score took, the steps that must lie between two that count.
+        self.spacing: Callable[[float], int] = lambda seconds: 1
         self.watched = False
         self.claimed: int | None = None  # The step that the watcher is scoring.
 
@@ -40,7 +42,10 @@ class Standings:
         patience = self._config.patience
         return patience is not None and self._record.evaluations_since_best >= patience
 
-    def note(self, step: int, result: Mapping[str, Any], seconds: float, by: str) -> None:
+    def note(
+        self, step: int, result: Mapping[str, Any], seconds: float, by: str, *, counts: bool
+    ) -> None:
+        """Any score can be the best. One with no gain uses up patience if it `counts`."""
         record = self._record
         kind, figure = full_metric(self._config.metric, result["metrics"], result["protocol"])
         score = result["metrics"][kind][figure]
@@ -54,7 +59,9 @@ class Standings:
         if is_best := step in record.kept and (improved or tied):
             record.best = Best(step=step, score=score, result=dict(result))
         record.evaluations += 1
-        record.evaluations_since_best = 0 if improved else record.evaluations_since_best + 1
+        if improved or (counts and step > record.counted_step):
+            record.evaluations_since_best = 0 if improved else record.evaluations_since_best + 1
+            record.counted_step = max(record.counted_step, step)
         record.scored = [*(s for s in record.scored if s in record.kept), step]
         self._events.emit("evaluation", step=step, best=is_best, seconds=seconds, by=by, **result)
 
@@ -76,7 +83,12 @@ class Standings:
         for verdict in self._files.verdicts():
             is_new = verdict.step in record.kept and verdict.step not in record.scored
             if is_new and verdict.yardstick == record.yardstick:
-                self.note(verdict.step, verdict.result, verdict.seconds, "watcher")
+                counts = verdict.step - record.counted_step >= self.spacing(verdict.seconds)
+                self.note(verdict.step, verdict.result, verdict.seconds, "watcher", counts=counts)
+
+    def latest_claim(self) -> int | None:
+        self.hear_watcher(now=True)
+        return self.claimed
 
     def forget_verdicts(self) -> None:
         """Call once the record is on disk. Until then, a kill would lose them."""

@@ -39,6 +39,7 @@ class Timetable:
         self.eval_seconds = record.eval_seconds or eval_seconds
         self.save_seconds = 0.0
         self._is_fixed = bool(self._config.eval_every) or self._config.eval_pause is not None
+        standings.spacing = self._patience_spacing
         self._warned, self._paused_at = False, time.monotonic()
 
     def next_task(self) -> Task:
@@ -85,6 +86,11 @@ class Timetable:
                 "Evaluation takes over half of the clock at this fixed interval. With "
                 "--eval-share 0.1 in its place, it is held to a tenth."
             )
+
+    def _patience_spacing(self, watchers_seconds: float) -> int:
+        """A watcher scores more often than the run would, which must not shorten its patience."""
+        cost = self.eval_seconds if self._evaluator else watchers_seconds
+        return 1 if self._is_fixed else self._assignment.eval_interval(self.step_seconds, cost)
 
     def _closing_task(self) -> Task:
         record, standings = self._record, self._standings

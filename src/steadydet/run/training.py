@@ -57,7 +57,7 @@ class Training:
         jobs = self._batches.jobs(record.step, self._steps, self._ranks.part)
         self._samples = self._governor.samples(jobs)
         self._unreadable = UnreadableImages(events, record.unreadable_images)
-        self._stop = StopRequest()
+        self._stop, self._beat = StopRequest(), Beat(WatchFolder(folder.path).trainer)
         self._checkpoints = Checkpoints(folder, self._learner, config.checkpoint, events)
         self._standings = Standings(record, config, folder, events)
         times = {key: ready.plan[key] for key in ("step_seconds", "eval_seconds")}
@@ -67,10 +67,10 @@ class Training:
         self._mean_loss, self._steps_timed = 0.0, 0
 
     def run(self) -> dict[str, Any]:
-        beat = Beat(WatchFolder(self._folder.path).trainer)
         self._begin()
-        try:
-            with self._stop, beat if self._ranks.leads else nullcontext():
+        # Signals stay caught while a run that is cut short saves: torchrun sends one just then.
+        with self._stop, self._beat if self._ranks.leads else nullcontext():
+            try:
                 while (task := self._next_task()) is not Task.FINISH:
                     if task is Task.STEP:
                         self._step()
@@ -83,16 +83,15 @@ class Training:
                     elif task is Task.OFFER:
                         self._offer()
                     else:
-                        self._events.terminal.progress("Waiting for the watcher's last score...")
-                        time.sleep(_WAIT_SECONDS)
+                        self._wait_for_watcher()
                 self._save(required=True)
-        except (Interrupted, SteadydetError) as error:
-            raise self._cut_short(error) from error.__cause__
-        finally:
-            self._samples.close()
-            self._governor.close()
-        status = "completed" if self._record.step >= self._steps else "early_stopped"
-        return self._ranks.from_leader(self._end(status))
+            except (Interrupted, SteadydetError) as error:
+                raise self._cut_short(error) from error.__cause__
+            finally:
+                self._samples.close()
+                self._governor.close()
+            status = "completed" if self._record.step >= self._steps else "early_stopped"
+            return self._ranks.from_leader(self._end(status))
 
     def _begin(self) -> None:
         folder, record = self._folder, self._record
@@ -201,6 +200,7 @@ class Training:
             data_wait_seconds=round(waited, 4),
             images_per_second=round(len(batch.jobs) / timetable.step_seconds, 2),
             seconds_left=timetable.seconds_left(),
+            ranks=self._ranks.size,
             ram_bytes=ram,
             ram_budget_bytes=self._place.ram.bytes,
             vram_bytes=self._place.device.take_peak_vram(),
@@ -215,7 +215,9 @@ class Training:
             result = self._evaluator.result(self._evaluator.run(means))
         record.evaluated_step, seconds = record.step, time.perf_counter() - start
         if self._ranks.leads:
-            self._standings.note(record.step, result, seconds, "run")
+            self._standings.note(
+                record.step, result, seconds, "run", counts=record.step < self._steps
+            )
             self._timetable.note_cost(seconds)
         if saved:
             self._save()
@@ -233,6 +235,12 @@ class Training:
         self._timetable.save_seconds = time.perf_counter() - start
         self._timetable.start_pause()
 
+    def _wait_for_watcher(self) -> None:
+        if self._ranks.leads:
+            self._beat.tell(waiting=True)
+        self._events.terminal.progress("Waiting for the watcher's last score...")
+        time.sleep(_WAIT_SECONDS)
+
     @contextmanager
     def _means(self) -> Iterator[Means]:
         with self._learner.averaged() as model:
@@ -249,9 +257,8 @@ class Training:
                 if required:
                     raise self._diverged(f"the weights of step {record.step:,} give no finite loss")
                 return False
-            standings.hear_watcher(now=True)
             self._update_record()
-            if saved := self._checkpoints.save(record, standings.claimed, required=required):
+            if saved := self._checkpoints.save(record, standings.latest_claim, required=required):
                 standings.forget_verdicts()
             return saved
 
@@ -259,6 +266,8 @@ class Training:
         """Save what is whole, and return the error to raise."""
         if isinstance(error, RankLostError):  # A Ctrl-C reaches all ranks, and one goes first.
             error = self._stop.interruption() or error
+        elif isinstance(error, SteadydetError):
+            self._ranks.leave_word(str(error))
         if isinstance(error, Interrupted):
             self._save()
             error.summary = self._end("interrupted")

@@ -7,6 +7,7 @@ few seconds, and counts as gone when that file stops changing.
 from __future__ import annotations
 
 import json
+import math
 import threading
 import time
 import uuid
@@ -16,7 +17,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from steadydet.core.files import write_json
+from steadydet.core.files import is_held, write_json
 
 _BEAT_SECONDS = 2.0
 SILENT_SECONDS = 20.0
@@ -35,6 +36,7 @@ class Verdict(BaseModel):
 class WatchFolder:
     def __init__(self, run: Path) -> None:
         self.path = run / "watch"
+        self.lock = self.path / ".lock"  # The watcher's.
         self.trainer, self.watcher = self.path / "trainer.json", self.path / "watcher.json"
 
     def post(self, verdict: Verdict) -> None:
@@ -84,8 +86,9 @@ class Beat:
 
 
 class Listener:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, lock: Path | None = None) -> None:
+        """A killed process leaves its file, so at first sight it needs `lock` to be held."""
+        self._path, self._lock = path, lock
         self._heard: dict[str, Any] | None = None
         self._changed = time.monotonic()
 
@@ -102,5 +105,6 @@ class Listener:
         except (OSError, ValueError, TypeError):  # It is being replaced.
             heard = self._heard or {}
         if heard != self._heard:
-            self._heard, self._changed = heard, time.monotonic()
+            is_stale = self._heard is None and self._lock and not is_held(self._lock)
+            self._heard, self._changed = heard, -math.inf if is_stale else time.monotonic()
         return None if self.is_silent else heard

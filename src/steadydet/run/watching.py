@@ -15,6 +15,7 @@ from steadydet.run.folder import Record, RunFolder
 from steadydet.run.watch_link import Beat, Listener, Verdict, WatchFolder
 
 _POLL_SECONDS = 0.25
+_FINISHED = ("completed", "early_stopped")
 _LONGEST_WAIT_FOR_A_START = 3600.0
 
 
@@ -24,7 +25,7 @@ class Watch:
         self._files = WatchFolder(run)
         self._trainer = Listener(self._files.trainer)
         self._beat: Beat | None = None
-        self._yardstick = ""
+        self._yardstick, self._saw_it_run = "", False
 
     def wait_for_start(self) -> Record:
         """The two commands can be started in either order."""
@@ -47,9 +48,9 @@ class Watch:
     @contextmanager
     def feeding(self, yardstick: str) -> Iterator[None]:
         """Let the run use our scores, if they measure what its own do."""
-        record = self._record()
+        record, self._trainer = self._record(), Listener(self._files.trainer)
         with ExitStack() as stack:
-            if self._has_ended(record):
+            if record.status in _FINISHED and self._has_ended(record):
                 self._say("The run has ended, so only its last checkpoint is scored.")
             elif record.yardstick not in (None, yardstick):
                 self._say(
@@ -68,7 +69,8 @@ class Watch:
         while True:
             ended = self._has_ended(self._record())  # Before the look for a last checkpoint.
             kept = self._record().kept
-            if kept and kept[-1] != last and (ended or time.monotonic() >= not_before):
+            is_wanted = ended or (self._trainer.listen() or {}).get("waiting")
+            if kept and kept[-1] != last and (is_wanted or time.monotonic() >= not_before):
                 self._claim(last := kept[-1])
                 yield last
                 self._claim(None)
@@ -103,7 +105,7 @@ class Watch:
     def _take_the_post(self, stack: ExitStack) -> bool:
         try:
             self._files.path.mkdir(exist_ok=True)
-            stack.enter_context(FileLock(self._files.path / ".lock", blocking=False))
+            stack.enter_context(FileLock(self._files.lock, timeout=1))
         except Timeout:
             self._say("Another watcher feeds this run, so these scores do not count toward it.")
         except OSError as error:
@@ -123,5 +125,10 @@ class Watch:
     def _has_ended(self, record: Record) -> bool:
         # Some shared drives keep locks to one machine, so a killed run must also fall silent.
         self._trainer.listen()
-        may_have = record.status != "running" or self._trainer.is_silent
+        self._saw_it_run |= record.status == "running"
+        # One that was stopped before we came may be starting again beside us.
+        has_said_so = record.status in _FINISHED or (
+            record.status != "running" and self._saw_it_run
+        )
+        may_have = has_said_so or self._trainer.is_silent
         return may_have and not self.folder.is_locked()
