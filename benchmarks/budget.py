@@ -72,6 +72,22 @@ def split(folder):
     return [verdict(f"micro-batches of 1 and 4 agree to 1e-4 in float32: {gap:.1e}", gap < 1e-4)]
 
 
+def families(folder):
+    """For each other family: the budget that a refusal advises holds, and so does the forecast."""
+    data = both_splits(folder / "data", [(640, 480), (480, 640)] * 2, [8, 8, 8, 2000], scored=1)
+    outcomes = []
+    for model in ("retinanet-r50", "fcos-r18", "ssdlite-mobilenetv3", "faster-rcnn-r50-c4"):
+        options = ["--model", model, "--weights", "none", "--size", 320, "--batch", 2, "--steps", 2]
+        refused = train_within("300M", data, folder / model, *options)
+        advice = re.search(r"Use --ram (\w+)", refused.errors)[1]
+        run = train_within(advice, data, folder / model, *options)
+        assert run.result["steps"] == 2
+        error = events(folder / model, "plan")[0]["ram_bytes"] / MIB / run.peak - 1
+        figures = f"{model} in {advice}: {run.peak:.0f} MiB, forecast {error:+.1%}"
+        outcomes.append(verdict(figures, abs(error) < 0.15))
+    return outcomes
+
+
 def forecast(folder):
     mixed = both_splits(folder / "mixed", [(640, 480), (480, 640), (900, 500)] * 4, [8] * 12)
     large = both_splits(folder / "large", [(4000, 3000)] * 4, [50] * 4)
@@ -169,4 +185,4 @@ def _saving(run):
 
 
 if __name__ == "__main__":
-    run_chosen({b.__name__: b for b in (budgets, split, forecast, flat, kills)}, __doc__)
+    run_chosen({b.__name__: b for b in (budgets, split, families, forecast, flat, kills)}, __doc__)

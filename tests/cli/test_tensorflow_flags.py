@@ -43,6 +43,14 @@ def rewritten(line):
             "eval --checkpoint_dir c --norun_once --sample_1_of_n_eval_examples 2",
             "eval c --watch --subset=0.5",
         ),
+        (
+            "train p --checkpoint_dir=d --data t --val v --set workers=0 --set seed=1",
+            "eval d --watch --data=v --set=workers=0",
+        ),
+        (
+            "eval --checkpoint_dir=d --eval_training_data --data x",
+            "eval d --watch --subset=0.2 --data x",
+        ),
         ("eval run --data d", "eval run --data d"),
     ],
 )

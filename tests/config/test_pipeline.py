@@ -261,3 +261,65 @@ def test_every_real_config_translates_with_a_status_for_each_field(real_data):
     assert (len(files), len(refused)) == (116, 6)
     assert all("kpts" in name or "context" in name for name in refused)
     assert all(name.startswith(("parameterized_metric", "super_categories")) for name in unknown)
+
+
+@pytest.mark.parametrize(
+    ("records", "present"),
+    [
+        (("cars-train.record", "cars-test.record"), "cars-test.record"),
+        (("cars-train.record", "cars-test.record"), "cars-train.record"),
+        (("data/cells.tfrecord", "/content/valid/cells.tfrecord"), "data/cells.tfrecord"),
+        (("train.record-?????-of-00002", "train_old.record"), "train_old.record"),
+    ],
+)
+def test_another_split_is_never_taken_for_a_missing_one(tmp_path, records, present):
+    touch(tmp_path, present, "label_map.pbtxt")
+    (problem,) = steadydet.translate(pipeline(tmp_path, records=records))["problems"]
+    assert f"input_path {records[records[0] == present]} was not found" in problem
+
+
+@pytest.mark.parametrize(
+    ("val", "options"),
+    [
+        ("PATH_TO_BE_CONFIGURED/v.record", {}),
+        ("gone", {"val_split": 0}),
+        ("t.record", {"data": "."}),
+    ],
+)
+def test_a_run_can_do_without_the_evaluation_reader(tmp_path, val, options):
+    touch(tmp_path, "t.record", "label_map.pbtxt")
+    config, _, result = translated(pipeline(tmp_path, records=("t.record", val)), **options)
+    assert (config["val"], result["problems"]) == (None, [])
+
+
+def test_misspelt_and_doubled_fields_are_not_passed_off_as_translated(tmp_path):
+    steps = [
+        "random_horizontal_flip { probabilty: 0 }",
+        "ssd_random_crop {}",
+        "random_crop_image {}",
+    ]
+    steps += ["random_adjust_brightness {}", "random_pixel_value_scale {}"]
+    training = " ".join(f"data_augmentation_options {{ {step} }}" for step in steps)
+    file = pipeline(tmp_path, rate=COSINE + " hold_steps: 3 }", training=training)
+    config, statuses, _ = translated(file)
+    by_name = {path.rpartition(".")[2]: status for path, status in statuses.items()}
+    assert {by_name[name] for name in ("probabilty", "hold_steps", "random_crop_image")} == {
+        "unsupported"
+    }
+    assert (by_name["random_pixel_value_scale"], config["augment.brightness"]) == (
+        "substituted",
+        0.4,
+    )
+
+
+def test_coco_weights_bring_their_model_and_a_bucket_is_no_run_folder(tmp_path):
+    config, _, _ = translated(pipeline(tmp_path, SSD), weights="coco")
+    assert (config["model"], config["one_stage.anchor_size"]) == ("retinanet-r50", None)
+    with pytest.raises(InputError, match="a folder on this machine"):
+        steadydet.translate(pipeline(tmp_path), out="gs://bucket/run")
+
+
+def test_a_config_is_read_from_a_url(tmp_path):
+    fsspec = pytest.importorskip("fsspec")
+    fsspec.filesystem("memory").pipe("/bucket/p.config", pipeline(tmp_path).read_bytes())
+    assert translated("memory://bucket/p.config")[0]["model"] == "mask-rcnn-r50-atrous"

@@ -32,7 +32,9 @@ _NO_EFFECT = {  # The reason, and the value at which there is nothing to say.
     "eval_timeout": (_ENDS, None),
     "max_eval_retries": ("an evaluation that runs out of memory is redone", "0"),
     "hparams_overrides": ("use --set key=value", ""),
-    "verbosity": (_LOGS, None),
+    "num_eval_steps": ("every evaluation covers every image", ""),
+    "throttle_secs": ("evaluation takes a share of the clock; see --eval-share", ""),
+    **dict.fromkeys(("v", "verbosity", "stderrthreshold"), (_LOGS, None)),
     "log_dir": (_LOGS, ""),
     "record_summaries": (_LOGS, "true"),
     "logtostderr": (_LOGS, "true"),
@@ -110,25 +112,27 @@ def _training(flags: dict[str, str]) -> list[str]:
 
 
 def _evaluating(flags: dict[str, str], rest: list[str], say: Say, *, from_train: bool) -> list[str]:
+    on_training = flags.pop("eval_training_data", "") + flags.pop("eval_on_train_data", "")
+    config, names_data = flags.pop("pipeline_config_path", None), False
     if from_train:  # The same line as for training, with one more flag.
-        has_own_data = any(re.match(r"--(data|val)\b", argument) for argument in rest)
-        rest = _without_training_options(rest)
-    else:
-        has_own_data = any(re.match(r"--data\b", argument) for argument in rest)
-    folder = flags.pop("checkpoint_dir", None)
+        if rest and not rest[0].startswith("-"):
+            config, *rest = rest
+        names_data = any(name == "--data" for name, _ in _pairs(rest))
+        rest = _for_eval(rest, "--data" if on_training else "--val")
+    has_data = any(name == "--data" for name, _ in _pairs(rest))
+    folder, model_dir = flags.pop("checkpoint_dir", None), flags.pop("model_dir", None)
+    if folder and "://" in folder:
+        raise InputError(f"--checkpoint_dir {folder}: a run folder must be on this machine.")
     ours = [folder] + ["--watch"] * (not flags.pop("run_once", None)) if folder else []
-    if model_dir := flags.pop("model_dir", None):
-        ours = ours or [model_dir]
-    on_training = [flags.pop(name, None) for name in ("eval_training_data", "eval_on_train_data")]
-    config = flags.pop("pipeline_config_path", None)
-    if any(on_training):
-        if not config:
+    ours = ours or ([model_dir] if model_dir else [])
+    if on_training:
+        if not (config or has_data):
             raise InputError("To score the training images, give --pipeline_config_path or --data.")
         ours += _subset("--subset", flags, "sample_1_of_n_eval_on_train_examples", 5)
     else:
         ours += _subset("--subset", flags, "sample_1_of_n_eval_examples", 1)
-    if config and (any(on_training) or not has_own_data):
-        ours += _data_of(config, rest, "data" if any(on_training) else "val", say)
+    if config and not (has_data or names_data):  # Else the run knows its validation set.
+        ours += _data_of(config, rest, "data" if on_training else "val", say)
     return ours + rest
 
 
@@ -162,12 +166,19 @@ def _pairs(arguments: list[str]) -> list[tuple[str, str | None]]:
     ]
 
 
-def _without_training_options(arguments: list[str]) -> list[str]:
-    """The run folder has them all."""
+def _for_eval(arguments: list[str], scored: str) -> list[str]:
+    """`train`'s options as `eval`'s. Those that are left out are already in the run folder."""
+    from steadydet.config.schema import EvalOptions
+
     kept, pending = [], iter(arguments)
+    renamed = {scored: "--data", "--eval-subset": "--subset"}
     for argument in pending:
-        if argument in _ONLY_FOR_TRAINING:
-            next(pending, None)
-        elif argument.partition("=")[0] not in (*_ONLY_FOR_TRAINING, "--as-written"):
+        name, has_value, value = argument.partition("=")
+        if name not in (*_ONLY_FOR_TRAINING, "--as-written"):
             kept.append(argument)
+        elif name != "--as-written":
+            value = value if has_value else next(pending, "")
+            is_for_eval = name == "--set" and value.partition("=")[0] in EvalOptions.model_fields
+            if name in renamed or is_for_eval:
+                kept.append(f"{renamed.get(name, name)}={value}")
     return kept

@@ -36,7 +36,8 @@ def load_any_config(
     """`files` has the config under "", or else its parts; see `translate_pipeline`."""
     if files and (files.keys() != {""} or is_pipeline(files[""])):
         given = {key: value for key, value in flatten(overrides) if value is not None}
-        validate(Config, {"data": "."} | given)  # Translating relies on them.
+        checked = dict(flatten(validate(Config, {"data": "."} | given).model_dump()))
+        given = {key: checked.get(key) for key in given}
         translation = translate_pipeline(files, given, as_written=as_written)
         return _merged(translation.settings, translation.origins, overrides), translation
     if as_written:

@@ -109,6 +109,13 @@ def is_url(value: object) -> TypeGuard[str]:
     return isinstance(value, str) and bool(re.match(r"[a-z][\w+]+://", value))
 
 
+def _local(value: Any) -> Any:
+    if is_url(value):
+        raise ValueError("this must be a folder on this machine; a mounted bucket will do")
+    return value
+
+
+LocalPath = Annotated[Path, BeforeValidator(_local)]
 _AS_TEXT = PlainSerializer(_as_text, when_used="json")
 Location = Annotated[Path | str, PlainValidator(_location), _AS_TEXT]
 Locations = Annotated[Path | str | tuple[Path | str, ...], PlainValidator(_locations), _AS_TEXT]
@@ -184,6 +191,7 @@ class AugmentConfig(Section):
     vertical_flip: Share = 0.0
     rotate90: Share = 0.0  # Anticlockwise.
     scale: Range = (0.9, 1.1)  # Above 1 the image is cropped back to its size.
+    scale_draw: Literal["log", "uniform"] = "log"
     crop: Annotated[float, Field(gt=0, le=1)] = 1.0  # The least share of each side kept.
     cut: Share = 0.0  # The chance to use only a window, enlarged to the image's size.
     cut_area: Annotated[Range, AfterValidator(_at_most_one)] = (0.1, 1.0)
@@ -269,11 +277,11 @@ class Config(Resources):
     labels: Location | None = None  # A label map.
     val_labels: Location | None = None
     val_split: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    images: Path | None = None
+    images: LocalPath | None = None
     remap: Annotated[tuple[str, ...], BeforeValidator(_list)] = ()
-    cache_dir: Path | None = None
+    cache_dir: LocalPath | None = None
     crowds_are_objects: bool = False  # CVAT marks every brush mask as a crowd.
-    out: Path | None = None
+    out: LocalPath | None = None
 
     model: str | None = None
     weights: Annotated[str, BeforeValidator(_text)] | None = None

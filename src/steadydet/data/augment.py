@@ -21,6 +21,7 @@ class Augmentation:
     vertical_flip: float = 0.0
     rotate90: float = 0.0
     scale: tuple[float, float] = (1.0, 1.0)
+    scale_draw: str = "log"
     crop: float = 1.0
     cut: float = 0.0
     cut_area: tuple[float, float] = (0.1, 1.0)
@@ -52,7 +53,10 @@ class Augmentation:
         if self.cut and rng.random() < self.cut:
             origin, source = self._cut(source, xyxy, rng)
             filled = source * (nominal / source).min() if resize.mode == "fit" else filled
-        zoomed = filled * np.exp(rng.uniform(*np.log(self.scale)))
+        by_log = self.scale_draw == "log"
+        zoomed = filled * (
+            np.exp(rng.uniform(*np.log(self.scale))) if by_log else rng.uniform(*self.scale)
+        )
         output = np.minimum(zoomed * rng.uniform(self.crop, 1, 2), nominal).round().clip(1)
         extent = np.minimum(output / zoomed, 1) * source
         x, y = origin + rng.random(2) * (source - extent)

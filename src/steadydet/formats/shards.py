@@ -10,12 +10,10 @@ from itertools import islice
 from pathlib import Path
 
 from steadydet.core.errors import InputError
+from steadydet.core.shard_names import RECORD_NAME, SHARD, as_pattern
 from steadydet.formats.remote import Location, read_head
 from steadydet.formats.tfrecord import SNIFF_BYTES, starts_a_record
 
-_SHARD = re.compile(r"(.*?)([0-9]{1,9})-of-([0-9]{1,9})(\D.*|)")
-_COUNTED = re.compile(r"(.+)@([0-9]{1,5})(\..*|)")
-_RECORD_NAME = re.compile(r"(.*\.(tfrec|(tf)?records?)|.*\d-of-\d+)(\.(gz|gzip|z|zz|zlib))?", re.I)
 # A search opens every other file, and a data set's folders may hold a million of these.
 _OTHER_NAME = re.compile(
     r"\..*|.*tfevents.*|.*\.data-\d+-of-\d+"
@@ -52,7 +50,7 @@ def is_record_file(file: Location) -> bool:
     if starts_a_record(head):
         return True
     is_json = head.decode(json.detect_encoding(head), "replace").lstrip().startswith(("{", "["))
-    return not is_json and bool(_RECORD_NAME.fullmatch(file.name))
+    return not is_json and bool(RECORD_NAME.fullmatch(file.name))
 
 
 def record_files(files: Iterable[Location]) -> tuple[list[Location], list[Location]]:
@@ -62,7 +60,7 @@ def record_files(files: Iterable[Location]) -> tuple[list[Location], list[Locati
     for file in files:
         if _OTHER_NAME.fullmatch(file.name) or (isinstance(file, Path) and not file.is_file()):
             continue
-        is_record = _RECORD_NAME.fullmatch(file.name) or _starts_a_record(file)
+        is_record = RECORD_NAME.fullmatch(file.name) or _starts_a_record(file)
         (records if is_record else others).append(file)
     return records, others
 
@@ -72,23 +70,21 @@ def shard_sets(files: Iterable[Location]) -> dict[str, list[Location]]:
     sets: dict[str, list[Location]] = {}
     for file in files:
         name = file.name
-        if shard := _SHARD.fullmatch(name):
+        if shard := SHARD.fullmatch(name):
             name = f"{shard[1]}{'?' * len(shard[2])}-of-{shard[3]}{shard[4]}"
         sets.setdefault(str(file.with_name(name)), []).append(file)
     return sets
 
 
 def counted_pattern(given: Location) -> Location:
-    """`name@10` stands for `name-?????-of-00010`."""
-    if counted := _COUNTED.fullmatch(given.name):
-        return given.with_name(f"{counted[1]}-?????-of-{int(counted[2]):05}{counted[3]}")
-    return given
+    pattern = as_pattern(given.name)
+    return given if pattern == given.name else given.with_name(pattern)
 
 
 def missing_shards(files: Iterable[Location]) -> str | None:
     """A phrase that names the gaps in the first set that has any."""
     for pattern, members in shard_sets(files).items():
-        shards = [shard for file in members if (shard := _SHARD.fullmatch(file.name))]
+        shards = [shard for file in members if (shard := SHARD.fullmatch(file.name))]
         if not shards:
             continue
         start, digits, total, end = shards[0].groups()

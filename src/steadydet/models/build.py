@@ -128,7 +128,7 @@ def _check_backbone(name: ModelName, weights: Weights) -> None:
 
 def _transfer(model: Detector, weights: Weights, say: Say) -> None:
     source = spec_of(weights)
-    tensors = dict(weights.tensors)
+    tensors, kept = dict(weights.tensors), None
     if source.masks and not model.spec.masks:
         tensors = {key: value for key, value in tensors.items() if not key.startswith(MASK_LAYERS)}
     if source.classes != model.spec.classes:
@@ -139,7 +139,7 @@ def _transfer(model: Detector, weights: Weights, say: Say) -> None:
         for key in tensors.keys() & fresh.keys():
             if key.startswith(model.class_layers):
                 tensors[key] = _class_rows(fresh[key], tensors[key], slots, counts, by_anchor)
-        say(
+        kept = (
             f"Kept everything from {weights.path} but the last layers' rows for "
             f"{plural(counts[0] - len(slots), 'new class')}; {len(slots) - background:,} that it "
             "knows keep theirs."
@@ -156,8 +156,10 @@ def _transfer(model: Detector, weights: Weights, say: Say) -> None:
         raise InputError(
             f"{weights.path} does not match {model.spec.name} ({fault}). "
             f"Remove the {source.parsed_name.section}.* settings that change its shape, or "
-            "choose other --weights."
+            f"choose other --weights. With a pipeline.config, add --model {model.spec.name}."
         )
+    if kept:
+        say(kept)
 
 
 def _inherited_slots(

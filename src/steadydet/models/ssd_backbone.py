@@ -50,6 +50,11 @@ class StockMaps(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self._frugal = False
+        if (spec.channels, spec.maps) != (256, 6):
+            raise InputError(
+                "These weights fix one_stage.channels and one_stage.maps. Remove those settings, "
+                "or start from --weights imagenet."
+            )
         if spec.stock_body == "vgg":
             if spec.size != _VGG_SIZE:
                 raise InputError(
@@ -63,6 +68,8 @@ class StockMaps(nn.Module):
             features = mobilenet_v3_large(norm_layer=norm, reduced_tail=reduced).features
             stock = SSDLiteFeatureExtractorMobileNet(features, _STRIDE_32_BLOCK, norm)
             self.channels = [672, features[-1].out_channels, *_EXTRA_CHANNELS[:4]]
+        stem = stock.features[:16] if spec.stock_body == "vgg" else stock.features[0][:4]
+        stem.requires_grad_(not spec.freeze_stem)
         self.features, self.extra, self._forward = stock.features, stock.extra, type(stock).forward
 
     @property

@@ -44,12 +44,17 @@ def stock_spec(tensors: Tensors) -> ModelSpec | None:
 def _recognise(tensors: Tensors) -> tuple[str, int, dict[str, Any]]:
     if "backbone.scale_weight" in tensors:
         settings: dict[str, Any] = {"stock_body": "vgg", "nms_iou": 0.45, "candidates": 400}
+        settings["freeze_stem"] = False
         settings |= {"mean": (0.48235, 0.45882, 0.40784), "std": (1 / 255,) * 3}
         return "ssd-vgg16", len(tensors[f"{_HEAD}module_list.0.weight"]) // 4, settings
     if (last := tensors.get(f"{_HEAD}module_list.1.1.weight")) is not None:
         settings = {"stock_body": {480: "reduced", 960: "full"}[last.shape[1]], "norm_eps": 1e-3}
         settings |= {"head_norm": "frozen", "mean": (0.5,) * 3, "std": (0.5,) * 3}
-        return "ssdlite-mobilenetv3", len(last) // 6, settings | {"score_threshold": 0.001}
+        return (
+            "ssdlite-mobilenetv3",
+            len(last) // 6,
+            settings | {"score_threshold": 0.001, "freeze_stem": False},
+        )
     third_stage = {key.split(".")[3] for key in tensors if key.startswith("backbone.body.layer3.")}
     bottleneck = "backbone.body.layer3.0.conv3.weight" in tensors
     backbone = _BLOCKS_IN_THIRD_STAGE[len(third_stage), bottleneck]

@@ -11,11 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from steadydet.config.load import flatten, load_any_config, parse_assignments, validate
-from steadydet.config.schema import CompareOptions, Config, EvalOptions, Resources, ScoreOptions
+from steadydet.config.schema import (
+    CompareOptions,
+    Config,
+    EvalOptions,
+    Resources,
+    ScoreOptions,
+    is_url,
+)
 from steadydet.config.translation import Translation
 from steadydet.core.errors import InputError
+from steadydet.data.cache import cache_folder
 from steadydet.data.dataset import DataOptions
+from steadydet.data.record_files import local_copy
 from steadydet.formats.layout import Layout
+from steadydet.formats.remote import Url
 from steadydet.memory.allocator import make_allocation_predictable
 from steadydet.memory.budget import Budget, ram_budget
 from steadydet.report.events import Events
@@ -273,7 +283,12 @@ def _layout(data: Data) -> Layout:
 def _config(
     file: PathLike | None, options: Mapping[str, Any], settings: Settings
 ) -> tuple[Config, Translation | None]:
-    options, files = dict(options), {} if file is None else {"": Path(file).expanduser()}
+    options, files = dict(options), {}
+    if is_url(file):
+        cache = cache_folder(_path(options.get("cache_dir")))
+        files[""] = local_copy(Url(file), cache, lambda line: None, lambda line: None)
+    elif file is not None:
+        files[""] = Path(file).expanduser()
     for part in options.pop("config_part", None) or ():  # The old train.py's three files.
         files[part.partition("=")[0]] = Path(part.partition("=")[2]).expanduser()
     as_written = bool(options.pop("as_written", False))

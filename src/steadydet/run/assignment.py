@@ -31,7 +31,7 @@ from steadydet.run.ranks import Ranks
 _MAY_CHANGE = {
     *Resources.model_fields.keys() - {"precision"},
     *("micro_batch", "steps", "epochs", "checkpoint.minutes", "checkpoint.keep"),
-    *("checkpoint.steps", "labels", "val_labels"),
+    *("checkpoint.steps", "schedule.total_steps", "labels", "val_labels"),
     *("data", "val", "images", "remap", "cache_dir", "out"),
 }
 _SHORTEST_EVAL_INTERVAL = 10

@@ -174,6 +174,8 @@ def local_weights(source: Path) -> Path | None:
         raise InputError(
             f"{source} holds no checkpoint. Name a run folder that has saved one, "
             "a checkpoint folder or a weights file."
+            + " TensorFlow's checkpoints cannot be loaded."
+            * any(source.glob("*.index"))
         )
     return folder.checkpoint(record.best.step if record.best else record.kept[-1]) / WEIGHTS_FILE
 

@@ -29,6 +29,7 @@ class Ledger:
     def __init__(self, overrides: Mapping[str, Any]) -> None:
         self.overrides, self.result = overrides, Translation()
         self.verdicts: dict[int, _Verdict] = {}  # By the entry's identity.
+        self.read: set[int] = set()
         self.fallbacks: dict[int, _Verdict] = {}
 
     def put(self, setting: str, value: Any) -> None:
@@ -90,6 +91,7 @@ class Block:
         return next(reversed(self.all(name, type(default))), default)
 
     def all(self, name: str, kind: type[Value]) -> list[Value]:
+        self.ledger.read.update(map(id, self._named(name)))
         return [self._convert(entry, kind) for entry in self._named(name)]
 
     def paths(self, name: str) -> list[str]:
@@ -120,10 +122,15 @@ class Block:
             self.mark("kept" if kept else "translated", f"{setting} = {_shown(value)}", *names)
 
     def mark(self, status: Status, note: str, *names: str) -> None:
-        """These fields and all inside them; with no names, the whole block."""
+        """These fields and all inside them; with no names, the whole block.
+
+        A value that was never read, such as a misspelt one, is not taken along as translated.
+        """
         for entry in self._chosen(names):
             for _, leaf in _leaves([entry], ""):
-                self.ledger.verdicts.setdefault(id(leaf), _Verdict(status, note, entry.name))
+                is_unread = isinstance(leaf.value, Scalar) and id(leaf) not in self.ledger.read
+                if names or status != "translated" or not is_unread:
+                    self.ledger.verdicts.setdefault(id(leaf), _Verdict(status, note, entry.name))
 
     def mark_if_empty(self, status: Status, note: str) -> None:
         if not self._entries:

@@ -24,10 +24,13 @@ _RCNN_FIELDS = (  # Theirs, ours, and their default.
 _NORMS = (
     "pretrained batch norm is frozen and new layers use GroupNorm, so that a batch can be split."
 )
+_BOX_LOSS = "the weight is kept, but it weighs torchvision's form of the box loss."
 _REGION_CHANNELS = 2048
 
 
 def translate_rcnn(model: Block, name: ModelName) -> None:
+    names = ("first_stage_localization_loss_weight", "second_stage_localization_loss_weight")
+    model.mark("substituted", _BOX_LOSS, *names)
     for theirs, ours, default in _RCNN_FIELDS:
         model.carry(theirs, f"rcnn.{ours}", default)
     extractor, anchors = model.sub("feature_extractor"), model.sub("first_stage_anchor_generator")
@@ -63,6 +66,7 @@ def translate_rcnn(model: Block, name: ModelName) -> None:
 def translate_ssd(model: Block, name: ModelName) -> None:
     extractor, loss = model.sub("feature_extractor"), model.sub("loss")
     predictor, matcher = model.sub("box_predictor").choice(), model.sub("matcher").choice()
+    loss.mark("substituted", _BOX_LOSS, "localization_weight")
     loss.carry("classification_weight", "one_stage.class_weight", 1.0)
     loss.carry("localization_weight", "one_stage.box_weight", 1.0)
     model.mark("substituted", _NORMS, "freeze_batchnorm")

@@ -1,7 +1,9 @@
 """The input readers, and eval_config."""
 
+import os
+
 from steadydet.config.tfod.blocks import Block
-from steadydet.config.tfod.paths import PathFinder
+from steadydet.config.tfod.paths import PathFinder, is_placeholder
 from steadydet.config.translation import Status
 
 _OTHER_TASKS = {
@@ -94,17 +96,25 @@ def _translate_paths(training: Block, scored: Block) -> None:
     ledger = training.ledger
     finder = PathFinder(training.file, ledger.overrides.get("remap") or (), ledger.result.notes)
     records, val_records = (reader.sub("tf_record_input_reader") for reader in (training, scored))
-    is_replaced = "data" in ledger.overrides
+    is_replaced, written = "data" in ledger.overrides, val_records.paths("input_path")
+    for path in (*records.paths("input_path"), *written):
+        finder.reserve(path)
     _translate_path(finder, records, "input_path", "data", required=True)
     _translate_path(finder, training, "label_map_path", "labels", required=not is_replaced)
-    if is_replaced and records.paths("input_path") == val_records.paths("input_path") != []:
-        val_records.put("val", ledger.overrides["data"], "input_path")
+    given = ledger.overrides.get("data") or ()
+    is_folder = any(map(os.path.isdir, given if isinstance(given, list | tuple) else [given]))
+    if is_folder or "val_split" in ledger.overrides:
+        val_records.mark("not-needed", "--data or --val-split decides.", "input_path")
+    elif is_replaced and records.paths("input_path") == written != []:
+        val_records.put("val", given, "input_path")
     else:
-        _translate_path(finder, val_records, "input_path", "val", required=not is_replaced)
+        # TensorFlow trains without opening this reader, so working projects leave it unfilled.
+        required = not (is_replaced or any(map(is_placeholder, written)))
+        _translate_path(finder, val_records, "input_path", "val", required=required)
     if scored.paths("label_map_path") in ([], training.paths("label_map_path")):
         scored.mark("kept", "it is the training reader's.", "label_map_path")
-    elif "labels" in ledger.overrides:
-        scored.mark("not-needed", "an option sets labels.", "label_map_path")
+    elif "labels" in ledger.overrides or not ledger.value("val"):
+        scored.mark("not-needed", "the training set's label map serves.", "label_map_path")
     else:
         _translate_path(finder, scored, "label_map_path", "val_labels", required=not is_replaced)
 
@@ -126,10 +136,13 @@ def _translate_path(
             "translated", f"it was not found; --{setting} or --remap can say where it is.", field
         )
         block.put(setting, written if field == "input_path" else written[-1], field)
+        missing = written[found.index(None)]
+        moved = finder.remapped(missing)
+        where = f"at {moved}, where --remap puts it" if moved else "there or beside the config"
+        without = " Or hold out training images with --val-split 0.1." * (setting == "val")
         ledger.result.problems.append(
-            f"{block.file}: {field} {written[found.index(None)]} was not found, there or beside "
-            f"the config. Name it with --{setting.removeprefix('val_')}, or rewrite the start of "
-            "such paths with --remap OLD=NEW."
+            f"{block.file}: {field} {missing} was not found, {where}. Name it with "
+            f"--{setting.removeprefix('val_')}, or rewrite its start with --remap OLD=NEW.{without}"
         )
     else:
-        block.mark("substituted", "it was not found, so it is left out, and --data decides.", field)
+        block.mark("substituted", "it was not found, so the run does without it.", field)

@@ -42,7 +42,8 @@ def translate_model(model: Block, training: Block, *, as_written: bool) -> bool:
     if model.get("number_of_stages", 2) == 1 or model.get("first_stage_only", False):
         model.refuse("region proposals alone", "number_of_stages", "first_stage_only")
     chosen = model.ledger.overrides.get("model")
-    own_recipe = not as_written and (bool(chosen) or _fine_tunes_a_detector(training))
+    wants_coco = model.ledger.overrides.get("weights") == "coco"
+    own_recipe = not as_written and (bool(chosen) or wants_coco or _fine_tunes_a_detector(training))
     name = _choose_model(model, chosen, own_recipe)
     _choose_weights(training, name, own_recipe)
     model.mark("not-needed", "the classes are the label map's.", "num_classes")

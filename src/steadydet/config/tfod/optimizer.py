@@ -118,11 +118,13 @@ def _translate_schedule(block: Block, own_recipe: bool) -> None:
         shape[key] = [own / peak for own in rate] if isinstance(rate, list) else rate / peak
     for key, value in shape.items():
         block.put(f"schedule.{key}", value, "")
-    total, steps = shape.get("total_steps"), ledger.value("steps")
-    if total and steps and steps > total:
-        ledger.result.notes.append(
-            f"The rate is 0 after step {total:,} (total_steps), but the run has {steps:,} steps."
-        )
+    total, steps, notes = shape.get("total_steps"), ledger.value("steps"), ledger.result.notes
+    if "epochs" in ledger.overrides:
+        notes += [f"The rate is 0 after step {total:,} (total_steps)."] if total else []
+    elif total and steps and steps > total:
+        notes.append(f"The rate is 0 after step {total:,} (total_steps), before the run ends.")
+    elif steps and steps <= shape.get("warmup_steps", 0):
+        notes.append(f"The run ends within its warm-up of {shape['warmup_steps']:,} steps.")
     block.mark("translated", f"schedule.name = {shape['name']}, with these values")
 
 

@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from steadydet.core.shard_names import RECORD_NAME, SHARD, as_pattern
+
 _DRIVERS = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs"}
 _USUAL_FOLDERS = ("data", "annotations", "dataset", "training", "records", "tfrecords")
 _PLACEHOLDER = re.compile(r"PATH_TO_BE_CONFIGURED|\$\{|YOUR_")
-_LOOKS_LIKE_RECORDS = re.compile(r"-\d+-of-\d+|\.(tf)?records?(\.gz)?$")
-_SHARD = re.compile(r"-(\d+)-of-")
 
 
 class PathFinder:
@@ -22,26 +22,30 @@ class PathFinder:
         self._remap = [rule.replace("\\", "/").partition("=")[::2] for rule in rules]
         self._notes, self._taken = notes, dict[str, str]()
 
-    def find(self, written: str) -> str | None:
-        """A path, a pattern or a URL. A guess gets a line, and never serves for two paths."""
-        path = re.sub(r"(?<=[^:/])/{2,}", "/", written.replace("\\", "/"))
+    def reserve(self, written: str) -> None:
+        """A file that is where one path says is never taken as a guess for another."""
+        if exact := self._exact(_plain(written)):
+            self._taken[os.path.abspath(exact)] = _plain(written)
+
+    def remapped(self, written: str) -> str | None:
+        path = _plain(written)
         for old, new in self._remap:
             if old and (path + "/").startswith(old.rstrip("/") + "/"):
-                moved = os.path.expanduser(new).rstrip("/") + path[len(old.rstrip("/")) :]
-                return moved if "://" in moved or _exists(moved) else None
-        is_url = "://" in path and not _PLACEHOLDER.search(path)
-        if is_url and _has_driver(path):
-            return path
-        for plain in (os.path.expanduser(path), os.path.join(self._roots[0], path)):  # noqa: PTH118
-            if not is_url and _exists(plain):
-                return plain
+                return os.path.expanduser(new).rstrip("/") + path[len(old.rstrip("/")) :]
+        return None
+
+    def find(self, written: str) -> str | None:
+        """A path, a pattern or a URL. A guess gets a line, and never serves for two paths."""
+        path = _plain(written)
+        if (exact := self._exact(path)) or self.remapped(path):
+            return exact
         found = next(
             (own for own in self._guesses(path) if self._taken.get(own, path) == path), None
         )
         if found and found not in self._taken:
             self._taken[found] = path
             self._notes.append(f"{written} is read from {found}. --remap OLD=NEW names another.")
-        return found or (path if is_url else None)
+        return found or (path if _is_address(path) else None)
 
     def _guesses(self, path: str) -> Iterator[str]:
         """The longest end of the path that is found near the config; then its name alone."""
@@ -55,23 +59,44 @@ class PathFinder:
                 yield str(place / name)
             elif _exists(pattern := str(Path(glob.escape(str(place)), name))):
                 yield pattern
-        # Records are often sharded or renamed after the config was written.
-        stem = re.split(r"[-.?*]", name)[0]
-        for place in places if stem and _LOOKS_LIKE_RECORDS.search(name.replace("?", "0")) else ():
-            kin = [file.name for file in place.glob(f"{glob.escape(stem)}*") if file.is_file()]
+        # Records are often sharded, or given another ending, after the config was written.
+        stem = re.sub(r"(\..*|-[?*\d]+-of-.*|@.*)", "", name)
+        is_records = stem and RECORD_NAME.fullmatch(as_pattern(name).replace("?", "0"))
+        for place in places if is_records else ():
+            names = [file.name for file in place.glob(f"{glob.escape(stem)}[-_.]*")]
             kin = [
-                own
-                for own in kin
-                if _LOOKS_LIKE_RECORDS.search(own) and not own[len(stem)].isalpha()
+                n
+                for n in names
+                if RECORD_NAME.fullmatch(n) and (SHARD.fullmatch(n) or n[len(stem)] == ".")
             ]
-            sets = {_SHARD.sub(lambda shard: f"-{'?' * len(shard[1])}-of-", own) for own in kin}
+            sets = {SHARD.sub(lambda m: f"{m[1]}{'?' * len(m[2])}-of-{m[3]}{m[4]}", n) for n in kin}
             if len(sets) == 1 and place.is_relative_to(self._roots[0]):
                 yield str(place / kin[0] if len(kin) == 1 else Path(glob.escape(str(place)), *sets))
 
+    def _exact(self, path: str) -> str | None:
+        if moved := self.remapped(path):
+            return moved if "://" in moved or _exists(moved) else None
+        if _is_address(path):
+            return path if _has_driver(path) else None
+        plain = (os.path.expanduser(path), str(self._roots[0] / path))
+        return next(filter(_exists, plain), None)
+
+
+def is_placeholder(path: str) -> bool:
+    return bool(_PLACEHOLDER.search(path))
+
+
+def _plain(written: str) -> str:
+    return re.sub(r"(?<=[^:/])/{2,}", "/", written.replace("\\", "/"))
+
+
+def _is_address(path: str) -> bool:
+    return "://" in path and not is_placeholder(path)
+
 
 def _exists(pattern: str) -> bool:
-    sharded = re.sub(r"@(\d{1,5})$", lambda count: f"-?????-of-{int(count[1]):05}", pattern)
-    return os.path.isfile(pattern) or any(map(os.path.isfile, glob.iglob(sharded)))  # noqa: PTH207
+    found = glob.iglob(as_pattern(pattern))  # noqa: PTH207 (may be absolute)
+    return os.path.isfile(pattern) or any(map(os.path.isfile, found))
 
 
 def _has_driver(url: str) -> bool:

@@ -72,7 +72,8 @@ def _translate_training(training: Block) -> None:
     training.carry("batch_size", "batch", 32)
     if training.get("num_steps", 0):
         training.carry("num_steps", "steps", 0)
-    training.mark("substituted", "a run needs an end, so it has the default length.", "num_steps")
+    note = "a run needs an end: the reader's num_epochs, or else the default length."
+    training.mark("substituted", note, "num_steps")
     training.mark("not-needed", "no box is ever cut.", "max_number_of_boxes")
     training.mark("not-needed", "--precision auto uses what the hardware has.", "use_bfloat16")
     training.mark("not-needed", "it concerns TensorFlow's own machinery.", *_TENSORFLOWS_OWN)
