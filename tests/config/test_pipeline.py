@@ -323,3 +323,11 @@ def test_a_config_is_read_from_a_url(tmp_path):
     fsspec = pytest.importorskip("fsspec")
     fsspec.filesystem("memory").pipe("/bucket/p.config", pipeline(tmp_path).read_bytes())
     assert translated("memory://bucket/p.config")[0]["model"] == "mask-rcnn-r50-atrous"
+
+
+def test_other_data_needs_no_driver_for_the_configs_bucket(tmp_path, monkeypatch):
+    monkeypatch.setattr(paths, "_has_driver", lambda url: False)
+    file = pipeline(tmp_path, records=("gs://b/t.record", "gs://b/v.record"), labels="gs://b/m")
+    assert translated(file)[0]["val"] == "gs://b/v.record"
+    config, _, _ = translated(file, data="mine.record")
+    assert config["val"] is config["labels"] is None

@@ -126,7 +126,10 @@ def _translate_path(
     if setting in ledger.overrides or not written:
         block.mark("not-needed", f"an option sets {setting}." if written else "it is empty.", field)
         return
-    found = [finder.find(path) for path in (written if field == "input_path" else written[-1:])]
+    found = [
+        finder.find(path, required=required)
+        for path in (written if field == "input_path" else written[-1:])
+    ]
     if None not in found:
         block.put(
             setting, found if field == "input_path" else found[0], field, kept=found == written

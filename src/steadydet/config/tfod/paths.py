@@ -34,7 +34,7 @@ class PathFinder:
                 return os.path.expanduser(new).rstrip("/") + path[len(old.rstrip("/")) :]
         return None
 
-    def find(self, written: str) -> str | None:
+    def find(self, written: str, *, required: bool) -> str | None:
         """A path, a pattern or a URL. A guess gets a line, and never serves for two paths."""
         path = _plain(written)
         if (exact := self._exact(path)) or self.remapped(path):
@@ -45,7 +45,8 @@ class PathFinder:
         if found and found not in self._taken:
             self._taken[found] = path
             self._notes.append(f"{written} is read from {found}. --remap OLD=NEW names another.")
-        return found or (path if _is_address(path) else None)
+        # An address with no driver is kept only so that opening it says what to install.
+        return found or (path if required and _is_address(path) else None)
 
     def _guesses(self, path: str) -> Iterator[str]:
         """The longest end of the path that is found near the config; then its name alone."""
