@@ -5,31 +5,27 @@ torch is imported only after the options, the data and the budget have been chec
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from steadydet.config.load import flatten, load_any_config, parse_assignments, validate
+from steadydet.config.load import validate
 from steadydet.config.schema import (
     CompareOptions,
     Config,
     EvalOptions,
     Resources,
     ScoreOptions,
-    is_url,
 )
 from steadydet.config.translation import Translation
 from steadydet.core.errors import InputError
-from steadydet.data.cache import cache_folder
-from steadydet.data.dataset import DataOptions
-from steadydet.data.record_files import local_copy
-from steadydet.formats.layout import Layout
-from steadydet.formats.remote import Url
 from steadydet.memory.allocator import make_allocation_predictable
 from steadydet.memory.budget import Budget, ram_budget
 from steadydet.report.events import Events
+from steadydet.run import arguments
 from steadydet.run import demo as demo_parts
+from steadydet.run.arguments import Data, PathLike, Settings
 from steadydet.run.assignment import Assignment, read_assignment, refuse_unlike_ranks, run_folder
 from steadydet.run.comparison import compare_models
 from steadydet.run.eval_request import read_request, refuse_tiny_budget
@@ -38,10 +34,6 @@ from steadydet.run.forecast import refuse_unless_torch_fits, torch_fits
 from steadydet.run.ranks import Ranks
 from steadydet.run.score import score_file
 from steadydet.run.watching import Watch
-
-PathLike = str | os.PathLike[str]
-Data = PathLike | Sequence[PathLike]  # Files, folders, patterns or URLs.
-Settings = Mapping[str, Any] | Sequence[str] | None
 
 
 def train(
@@ -57,7 +49,7 @@ def train(
     """
     started, ranks = time.perf_counter(), Ranks.from_environment()
     with _events(quiet, ranks) as events:
-        settings = _runnable_config(config, options, set, events)
+        settings = arguments.runnable_config(config, options, set, events)
         folder = run_folder(settings)
         with folder.locked() if ranks.leads else nullcontext():
             assignment, ram = _checked(settings, folder, ranks, events)
@@ -75,7 +67,7 @@ def plan(
     """
     ranks = Ranks.from_environment()
     with _events(quiet, ranks) as events:
-        settings = _runnable_config(config, options, set, events)
+        settings = arguments.runnable_config(config, options, set, events)
         assignment, ram = _checked(settings, None, ranks, events)
         from steadydet.run import jobs
 
@@ -86,7 +78,7 @@ def translate(
     config: PathLike | None = None, *, set: Settings = None, **options: Any
 ) -> dict[str, Any]:
     """The settings that `train` would take from the same arguments, and each field's fate."""
-    settings, translation = _config(config, options, set)
+    settings, translation = arguments.config_of(config, options, set)
     translation = translation or Translation()
     return {
         "config": settings.model_dump(mode="json"),
@@ -128,9 +120,12 @@ def evaluate(
     given: dict[str, Any] = {"ram": ram, "vram": vram, "device": device, "precision": precision}
     given |= {"max_dets": max_dets, "size": size, "protocol": protocol, "subset": subset}
     given |= {"interval": interval or None}
-    options, ranks = validate(EvalOptions, _overrides(given, set)), Ranks.from_environment()
+    options, ranks = (
+        validate(EvalOptions, arguments.overrides(given, set)),
+        Ranks.from_environment(),
+    )
     with _events(quiet, ranks) as events:
-        where = _where(images, remap, cache_dir, labels, events)
+        where = arguments.data_options(images, remap, cache_dir, labels, events)
         run = record = None
         if watch:
             ranks.refuse_several("eval --watch")
@@ -139,14 +134,16 @@ def evaluate(
             run = Watch(Path(model).expanduser(), events.say)
             record = run.wait_for_start()
         budget = _budget(options, ranks, events)
-        layout = _layout(data) if data else None
+        layout = arguments.layout_of(data) if data else None
         request = read_request(os.fspath(model), layout, where, options, events.say, watch=watch)
         refuse_tiny_budget(request, budget, record.model if record else None)
         from steadydet.run import jobs
 
         if run and record:
             return jobs.watch(request, run, record, budget, events)
-        return jobs.evaluate(request, _path(save_detections), budget, ranks, events)[0]
+        return jobs.evaluate(
+            request, arguments.optional_path(save_detections), budget, ranks, events
+        )[0]
 
 
 def compare(
@@ -168,11 +165,11 @@ def compare(
     `max_dets`, `protocol`, `iou_type`, `ram`, `vram`, `device` and `precision`.
     """
     Ranks.from_environment().refuse_several("compare")
-    chosen = validate(CompareOptions, _overrides(options, set))
+    chosen = validate(CompareOptions, arguments.overrides(options, set))
     sides = {"a": os.fspath(a), "b": os.fspath(b)}
     with Events(quiet=quiet) as events:
-        where = _where(images, remap, cache_dir, labels, events)
-        layout = _layout(data) if data else None
+        where = arguments.data_options(images, remap, cache_dir, labels, events)
+        layout = arguments.layout_of(data) if data else None
         return sides | compare_models(list(sides.values()), layout, where, chosen, events)
 
 
@@ -190,9 +187,12 @@ def score(
 ) -> dict[str, Any]:
     """Score a COCO results file. Needs neither the images nor torch."""
     given = {"iou_type": iou_type, "max_dets": max_dets, "protocol": protocol}
-    options = validate(ScoreOptions, _overrides(given, None))
+    options = validate(ScoreOptions, arguments.overrides(given, None))
     with Events(quiet=quiet) as events:
-        source, where = _layout(data).scoring_file(), _where(None, None, cache_dir, labels, events)
+        source, where = (
+            arguments.layout_of(data).scoring_file(),
+            arguments.data_options(None, None, cache_dir, labels, events),
+        )
         if isinstance(data, str | os.PathLike) and os.path.isdir(data):
             events.say(f"Scoring against {source}.")
         scorer = score_file(source, Path(detections).expanduser(), options, where, events.say)
@@ -211,10 +211,10 @@ def demo(
     """Generate a small segmentation set, train on it, and save pictures of the predictions."""
     started = time.perf_counter()
     Ranks.from_environment().refuse_several("demo")
-    folder = RunFolder(_path(out) or Path("runs/demo"))
+    folder = RunFolder(arguments.optional_path(out) or Path("runs/demo"))
     options = {"ram": ram, "vram": vram, "device": device, "cache_dir": cache_dir}
     options |= {"data": folder.path / "data", "out": folder.path}
-    settings, _ = _config(None, options, demo_parts.SETTINGS)
+    settings, _ = arguments.config_of(None, options, demo_parts.SETTINGS)
     with Events(quiet=quiet) as events, folder.locked():
         demo_parts.write_data(folder.path / "data", events.say)
         assignment, budget = _checked(settings, folder, Ranks(), events)
@@ -257,67 +257,3 @@ def _checked(
     refuse_unless_torch_fits(ram, assignment.name, assignment.workload(), assignment.weight_copies)
     refuse_unlike_ranks(assignment)
     return assignment, ram
-
-
-def _where(
-    images: PathLike | None,
-    remap: Sequence[str] | None,
-    cache_dir: PathLike | None,
-    labels: PathLike | None,
-    events: Events,
-) -> DataOptions:
-    return DataOptions(
-        images=_path(images),
-        remap=[remap] if isinstance(remap, str) else remap or (),
-        cache_dir=_path(cache_dir),
-        labels=None if labels is None else os.path.expanduser(labels),
-        progress=events.terminal.progress,
-    )
-
-
-def _layout(data: Data) -> Layout:
-    paths = [data] if isinstance(data, str | os.PathLike) else data
-    return Layout([os.path.expanduser(path) for path in paths])
-
-
-def _config(
-    file: PathLike | None, options: Mapping[str, Any], settings: Settings
-) -> tuple[Config, Translation | None]:
-    options, files = dict(options), {}
-    if is_url(file):
-        cache = cache_folder(_path(options.get("cache_dir")))
-        files[""] = local_copy(Url(file), cache, lambda line: None, lambda line: None)
-    elif file is not None:
-        files[""] = Path(file).expanduser()
-    for part in options.pop("config_part", None) or ():  # The old train.py's three files.
-        files[part.partition("=")[0]] = Path(part.partition("=")[2]).expanduser()
-    as_written = bool(options.pop("as_written", False))
-    return load_any_config(files, _overrides(options, settings), as_written=as_written)
-
-
-def _runnable_config(
-    file: PathLike | None, options: Mapping[str, Any], settings: Settings, events: Events
-) -> Config:
-    config, translation = _config(file, options, settings)
-    if translation:
-        if translation.problems:
-            raise InputError("\n".join(translation.problems))
-        heading = "Of the config, these fields are not as written (`steadydet config` lists all):"
-        events.say("\n".join([heading, *translation.summary()]))
-        for note in translation.notes:
-            events.say(note)
-    return config
-
-
-def _overrides(options: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
-    if not isinstance(settings, Mapping):
-        settings = parse_assignments([settings] if isinstance(settings, str) else settings or ())
-    given = {key: value for key, value in flatten(options) if value is not None}
-    nested = dict(flatten(settings))
-    if twice := given.keys() & nested.keys():
-        raise InputError(f"{min(twice)} is given both as an option and with --set. Keep one.")
-    return given | nested
-
-
-def _path(value: PathLike | None) -> Path | None:
-    return None if value is None else Path(value).expanduser()
