@@ -6,10 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from steadydet.config.load import flatten, load_any_config, parse_assignments
-from steadydet.config.schema import (
-    Config,
-    is_url,
-)
+from steadydet.config.schema import Config, is_url
 from steadydet.config.translation import Translation
 from steadydet.core.errors import InputError
 from steadydet.data.cache import cache_folder
