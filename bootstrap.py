@@ -51,7 +51,8 @@ def main(arguments: "list[str]") -> int:
         sys.exit(__doc__)
     set_up("[dev]" if arguments[0] in ("test", "lint") else "")
     if arguments[0] == "test":
-        return run("pytest", *arguments[1:], folder=ROOT)
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models gain more from two processes.
+        return run("pytest", "--numprocesses=2", *arguments[1:], folder=ROOT)
     if arguments[0] == "lint":
         return max(run(*check, folder=ROOT) for check in CHECKS)
     if os.name == "posix":  # Become the command, so that signals reach it.

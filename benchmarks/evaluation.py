@@ -8,7 +8,8 @@ from budget import SMALL
 from generate import blobs, both_splits
 from outside import events, measure, run_chosen, steadydet, verdict
 
-STEPS, COST_IN_STEPS = 1300, 55
+STEPS = 1300
+COST_IN_STEPS = 66  # The short run overstates an image's cost by about a quarter.
 ORACLE = """
 import contextlib, json, sys
 from pycocotools.coco import COCO
@@ -51,6 +52,7 @@ def share(folder):
     )
     print(f"an evaluation costs {cost:.0f} steps; they came at {[e['step'] for e in evaluations]}")
     return [
+        verdict("it costs about 50 steps", 45 <= cost <= 60),
         verdict(f"at most 12% of the clock: {part:.1%}; at its highest {worst:.1%}", worst <= 0.12),
         verdict(f"each covers all {images} images", {e["images"] for e in evaluations} == {images}),
     ]

@@ -177,8 +177,9 @@ def test_images_shared_with_training_are_announced(root):
     make(root, "train/_annotations.coco.json", "train")
     make(root, "valid/_annotations.coco.json", "valid")
     assert training(root)[2] == []
-    for options in ({"images": root / "train"}, {"val": root / "train"}):
-        assert "2 of its 2 images are read from training's own" in training(root, **options)[2][-1]
+    said = training(root, images=root / "train")[2][-1]
+    assert "2 of its 2 images are read from training's own" in said
+    assert "both the training and the validation set" in training(root, val=root / "train")[2][-1]
 
 
 def test_an_entry_without_a_name(root):

@@ -103,5 +103,5 @@ def unknown_model(text: str) -> InputError:
     return InputError(
         f"Unknown model {text!r}.{did_you_mean(text, _KNOWN_NAMES)} A name is a family "
         f"({', '.join(_VARIANTS)}), a dash, and a backbone ({', '.join(_BACKBONES)}, or a timm "
-        "model's name). docs/models.md has the variants."
+        "model's name), like mask-rcnn-r50. docs/models.md has the variants."
     )
