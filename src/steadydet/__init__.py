@@ -3,6 +3,7 @@
 The names in `__all__`, here and in `steadydet.metrics`, are the public surface.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError
@@ -24,14 +25,24 @@ __all__ = [
     "train",
     "translate",
 ]
+_HOMES = {  # The others are in run.api.
+    "Dataset": "data.public_dataset",
+    "check": "run.check",
+    "convert": "run.convert",
+    "Detections": "run.detections",
+    "Model": "run.loaded_model",
+    "load": "run.loaded_model",
+    "predict": "run.predict",
+    "export": "run.export",
+    "write_report": "run.reporting",
+    "monitor": "run.monitor",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Loader workers import this package too, and must stay small.
-    if name in __all__:
-        from steadydet.run import api
-
-        return getattr(api, name)
+    if name in __all__ or name in _HOMES:
+        return getattr(importlib.import_module(f"steadydet.{_HOMES.get(name, 'run.api')}"), name)
     raise AttributeError(f"module 'steadydet' has no attribute {name!r}")
 
 

@@ -1,35 +1,16 @@
 """The commands. Each passes its options to the public function of the same name."""
 
-import json
-import sys
-from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import steadydet
 from steadydet.cli import options as shared
 from steadydet.cli import results
+from steadydet.cli.app import app, run_verb
 from steadydet.cli.options import DATA, EVALUATION, MODEL, RUN, Text, option, switch
-from steadydet.report.terminal import write
-from steadydet.run.ranks import Ranks
 
 _FLAGS = "The flags of the TF Object Detection API's scripts work too: see docs/tensorflow.md."
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-app.info.context_settings = {"help_option_names": ["-h", "--help"]}
-
-
-@app.callback(invoke_without_command=True)
-def root(
-    context: typer.Context,
-    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
-) -> None:
-    """Train and evaluate detectors and instance segmenters inside a stated memory budget."""
-    if version:
-        write(sys.stdout, f"steadydet {steadydet.__version__}\n")
-        raise typer.Exit
-    if context.invoked_subcommand is None:
-        write(sys.stdout, context.get_help())
 
 
 @app.command()
@@ -42,7 +23,7 @@ def demo(
     as_json: shared.Json = False,
 ) -> None:
     """Generate a small data set, train on it, and save pictures of the predictions."""
-    _run(steadydet.demo, locals(), results.training)
+    run_verb(steadydet.demo, locals(), results.training)
 
 
 @app.command("config", help="Show how a config is translated, field by field.")
@@ -107,11 +88,11 @@ def train(
     as_json: shared.Json = False,
 ) -> None:
     if context.info_name == "plan":
-        _run(steadydet.plan, locals(), results.plan)
+        run_verb(steadydet.plan, locals(), results.plan, on_ranks=True)
     elif context.info_name == "config":
-        _run(steadydet.translate, locals(), results.translation)
+        run_verb(steadydet.translate, locals(), results.translation)
     else:
-        _run(steadydet.train, locals(), results.training)
+        run_verb(steadydet.train, locals(), results.training, on_ranks=True)
 
 
 @app.command("eval", epilog=_FLAGS)
@@ -147,7 +128,7 @@ def evaluate(
     as_json: shared.Json = False,
 ) -> None:
     """Score a model on a data set: COCO box and mask AP at the original resolution."""
-    _run(steadydet.evaluate, locals(), results.scores)
+    run_verb(steadydet.evaluate, locals(), results.scores, on_ranks=True)
 
 
 @app.command()
@@ -163,7 +144,7 @@ def score(
     as_json: shared.Json = False,
 ) -> None:
     """Score a file of detections."""
-    _run(steadydet.score, locals(), results.scores)
+    run_verb(steadydet.score, locals(), results.scores)
 
 
 @app.command()
@@ -191,23 +172,10 @@ def compare(
     as_json: shared.Json = False,
 ) -> None:
     """Test whether one model is really better than another, on the same images."""
-    _run(steadydet.compare, locals(), results.comparison)
+    run_verb(steadydet.compare, locals(), results.comparison)
 
 
 @app.command()
 def doctor(as_json: shared.Json = False) -> None:
     """Show RAM, limits and GPUs, and whether this torch build can drive them."""
-    _run(steadydet.doctor, locals(), results.machine)
-
-
-def _run(
-    verb: Callable[..., dict[str, Any]],
-    arguments: dict[str, Any],
-    describe: Callable[[dict[str, Any]], str],
-) -> None:
-    result = verb(**{k: v for k, v in arguments.items() if k not in ("as_json", "context")})
-    if (
-        verb in (steadydet.score, steadydet.doctor, steadydet.translate)
-        or Ranks.from_environment().leads
-    ):
-        write(sys.stdout, (json.dumps(result) if arguments["as_json"] else describe(result)) + "\n")
+    run_verb(steadydet.doctor, locals(), results.machine)

@@ -1,27 +1,35 @@
 """The entry point: run a command, and turn its failure into a message and an exit status."""
 
 import json
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import typer
 
-from steadydet.cli import results
-from steadydet.cli.commands import app
+from steadydet.cli import (  # noqa: F401 (importing a module adds its commands)
+    commands,
+    data_commands,
+    model_commands,
+    monitor_command,
+    report_command,
+    results,
+)
+from steadydet.cli.app import app
 from steadydet.cli.tfod_flags import rewrite
 from steadydet.core.errors import DoesNotFitError, SteadydetError
 from steadydet.report.terminal import Terminal, write
 from steadydet.report.text import printable
+from steadydet.run.ranks import Ranks
 from steadydet.run.stop import Interrupted
 
 
 def run(arguments: Sequence[str]) -> int:
-    leads = os.environ.get("RANK", "0") == "0" or "MASTER_ADDR" not in os.environ
-    as_json = "--json" in arguments and leads  # Other ranks leave standard output to the first.
+    leads, as_json = True, "--json" in arguments
     command = typer.main.get_command(app)
     try:
+        leads = Ranks.from_environment().leads
+        as_json &= leads  # Other ranks leave standard output to the first.
         arguments = rewrite(arguments, Terminal(quiet=not leads).line)
         with command.make_context("steadydet", arguments) as context:
             command.invoke(context)
