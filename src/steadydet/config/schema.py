@@ -259,6 +259,16 @@ class CheckpointConfig(Section):
     keep: PositiveInt = 2  # The newest ones; the best is kept too.
 
 
+class ReportConfig(Section):
+    """Where a run shows itself, beside the terminal and `events.jsonl`."""
+
+    html: bool = True  # Off, `steadydet report` still draws it afterwards.
+    minutes: PositiveFloat = 2.0  # The least time between two drawings of report.html.
+    tensorboard: bool = True
+    mlflow: bool = False
+    wandb: bool = False
+
+
 class Resources(Section):
     """What every command that runs a model takes."""
 
@@ -309,6 +319,7 @@ class Config(Resources):
     rcnn: RcnnConfig = RcnnConfig()
     one_stage: OneStageConfig = OneStageConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    report: ReportConfig = ReportConfig()
 
     @model_validator(mode="after")
     def _one_length(self) -> Config:

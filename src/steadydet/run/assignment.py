@@ -12,7 +12,7 @@ from typing import Any
 
 from steadydet.config.load import flatten, validate
 from steadydet.config.model_settings import refuse_foreign_settings
-from steadydet.config.schema import NAMED_WEIGHTS, Config, Resources
+from steadydet.config.schema import NAMED_WEIGHTS, Config, ReportConfig, Resources
 from steadydet.core.errors import InputError, plural
 from steadydet.core.model_names import ModelName, parse_name
 from steadydet.core.problems import Say
@@ -33,6 +33,7 @@ _MAY_CHANGE = {
     *("micro_batch", "steps", "epochs", "checkpoint.minutes", "checkpoint.keep"),
     *("checkpoint.steps", "schedule.total_steps", "labels", "val_labels"),
     *("data", "val", "images", "remap", "cache_dir", "out"),
+    *(f"report.{name}" for name in ReportConfig.model_fields),
 }
 _SHORTEST_EVAL_INTERVAL = 10
 _SGD_RATES = {"mask-rcnn": 0.02, "faster-rcnn": 0.02, "retinanet": 0.01, "fcos": 0.01}

@@ -4,7 +4,7 @@ import hashlib
 import math
 import time
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
@@ -47,14 +47,25 @@ class Means(NamedTuple):
     stop: StopRequest
 
 
+# Yields each image's row and its detections, in order. A generator is closed when done.
+Detect = Callable[[Means, Split, Ints], Iterator[tuple[int, SoftDetections]]]
+
+
 class Evaluator:
     """Making one checks that the model and the split go together, and says what will be scored."""
 
     def __init__(
-        self, spec: ModelSpec, split: Split, protocol: str, amount: float | None, events: Events
+        self,
+        spec: ModelSpec,
+        split: Split,
+        protocol: str,
+        amount: float | None,
+        events: Events,
+        *,
+        detect: Detect | None = None,
     ) -> None:
         self.split, self._total = subset(split, amount) if amount else split, len(split)
-        self._spec, self._events = spec, events
+        self._spec, self._events, self._detect = spec, events, detect or self._detect_whole
         store, say = split.store, events.say
         self._labels = np.array(match_classes(spec.classes, store.classes), np.int64)
         self._report_classes(say)
@@ -135,6 +146,24 @@ class Evaluator:
             job, future = pending.popleft()
             return future.result() or governor.survive(partial(score_image, job), Phase.SCORING)
 
+        detections = self._detect(means, split, images)
+        try:
+            for image, found in detections:
+                job = ScoringJob(scoring, image, found)
+                pending.append((job, governor.loader.offload(score_image, job, split.path(image))))
+                governor.review(Phase.EVALUATION)
+                while len(pending) > 2 * governor.pace.workers:
+                    yield oldest()
+        finally:
+            if isinstance(detections, Generator):
+                detections.close()
+        while pending:
+            yield oldest()
+
+    def _detect_whole(
+        self, means: Means, split: Split, images: Ints
+    ) -> Iterator[tuple[int, SoftDetections]]:
+        governor = means.governor
         jobs = (plain_job(split, int(image), self._spec.resizing) for image in images)
         with closing(governor.samples(jobs)) as samples:
             for sample in samples:
@@ -145,13 +174,7 @@ class Evaluator:
                     found = governor.survive(work, Phase.EVALUATION)
                 else:
                     means.unreadable.note(sample, split, "its objects count as missed")
-                job = ScoringJob(scoring, sample.job.image, found)
-                pending.append((job, governor.loader.offload(score_image, job, sample.job.path)))
-                governor.review(Phase.EVALUATION)
-                while len(pending) > 2 * governor.pace.workers:
-                    yield oldest()
-        while pending:
-            yield oldest()
+                yield sample.job.image, found
 
     def _report_classes(self, say: Say) -> None:
         store, source, known = self.split.store, self.split.source, set(self._labels.tolist())
