@@ -103,9 +103,11 @@ def read_weights(path: Path) -> Weights:
     )
 
 
-def write_weights(path: Path, tensors: dict[str, Tensor], spec: ModelSpec) -> str:
-    """Returns the file's SHA-256."""
-    return write_tensors(path, tensors, {SPEC_KEY: spec.model_dump_json()})
+def write_weights(
+    path: Path, tensors: dict[str, Tensor], spec: ModelSpec, notes: Mapping[str, str] | None = None
+) -> str:
+    """Returns the file's SHA-256. `notes` join its metadata."""
+    return write_tensors(path, tensors, {SPEC_KEY: spec.model_dump_json(), **(notes or {})})
 
 
 def _read_safetensors(path: Path) -> Weights:
