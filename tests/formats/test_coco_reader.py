@@ -118,7 +118,7 @@ def test_an_image_without_a_size_takes_its_masks(tmp_path):
         ({"segmentation": [[1, 2, 3, 4], SQUARE]}, "under 3 points", [[2, 3, 10, 20]], [200]),
         ({"segmentation": [[*SQUARE, 1e9, 0]]}, "impossible", [[2, 3, 10, 20]], [200]),
         ({"bbox": [2, 3, 0, 5]}, "no width or height", [[2, 3, 0, 5]], [200]),
-        ({"bbox": [9, 9, -2, -5]}, "no width or height", [[9, 9, -2, -5]], [200]),
+        ({"bbox": [9, 9, -2, -5]}, "inverted", [[9, 9, -2, -5]], [200]),
         ({"bbox": [40, 3, 5, 5]}, "outside their image", [[40, 3, 5, 5]], [200]),
         ({"bbox": [39, 3, 50, 5]}, "outside their image", [[39, 3, 50, 5]], [200]),
         ({"bbox": [30, 3, 15, 5]}, "clipped in training", [[30, 3, 15, 5]], [200]),

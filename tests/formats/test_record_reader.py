@@ -67,7 +67,8 @@ def test_flags_and_areas(read):
     given = features([BOX] * 3, area=[7.0, 0.0, -1.0], weight=[1.0] * 3, **flags)
     store, said = read(given)
     objects = store.objects(0, masks=False)
-    assert (objects.areas.tolist(), said) == ([7, 300, 300], [])
+    assert objects.areas.tolist() == [7, 300, 300]
+    assert ["duplicate objects" in line for line in said] == [True]
     assert (objects.crowd.tolist(), objects.difficult.tolist()) == ([1, 1, 0], [0, 0, 1])
     assert read(given, crowds_are_objects=True)[0].crowd_count == 0
 
@@ -109,7 +110,7 @@ def turned():
     [
         (features([BOX, (math.nan, 0, 1, 1)]), "no usable box.*1: record 1 object 1", 2),
         (features([(0.5, 0.5, 1.2, 1)]), "past the image's edge.*record 1 object 0", 2),
-        (features([(0.5, 0.5, 0.2, 1)]), "no width or height", 2),
+        (features([(0.5, 0.5, 0.2, 1)]), "inverted", 2),
         (features(image={"width": 400}), "keep their real size.*1: record 1", 2),
         (features(image={"encoded": turned()}), "EXIF orientations are ignored", 2),
         (features(weight=[0.5]), "weight other than 1", 2),

@@ -1,10 +1,12 @@
 """Faults that do not stop a run: counted by kind, with the first places where each occurs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 
 Say = Callable[[str], None]  # Where a lower layer sends a line for the user.
-_PLACES_KEPT = 3
+_PLACES_KEPT = 100
+_PLACES_SHOWN = 3
 
 
 @dataclass
@@ -14,12 +16,14 @@ class Problems:
 
     def add(self, kind: str, place: str) -> None:
         """`kind` says what is wrong and what is done about it."""
-        self.counts[kind] = self.counts.get(kind, 0) + 1
-        places = self.places.setdefault(kind, [])
-        if len(places) < _PLACES_KEPT:
-            places.append(place)
+        self.add_many(kind, 1, [place])
+
+    def add_many(self, kind: str, count: int, places: Iterable[str]) -> None:
+        self.counts[kind] = self.counts.get(kind, 0) + count
+        kept = self.places.setdefault(kind, [])
+        kept.extend(islice(places, _PLACES_KEPT - len(kept)))
 
     def report(self, origin: object, say: Say) -> None:
         for kind, count in self.counts.items():
-            more = ", ..." if count > _PLACES_KEPT else ""
-            say(f"{origin}: {kind} ({count:,}: {', '.join(self.places[kind])}{more}).")
+            shown = ", ".join(self.places[kind][:_PLACES_SHOWN])
+            say(f"{origin}: {kind} ({count:,}: {shown}{', ...' * (count > _PLACES_SHOWN)}).")

@@ -5,7 +5,33 @@ import numpy as np
 from steadydet.core.instances import Flags, Floats, Ints
 
 MIN_VISIBLE_SHARE = 0.2  # Less of an object than this is neither a target nor background.
+SHARES_AS_PIXELS = "boxes that look normalised (0 to 1) in a format of pixels are taken as pixels"
+_SMALLEST_IMAGE = 8  # In a smaller one, a box may well lie inside the first pixel.
+_MIXERS = np.array([pow(0x9E3779B97F4A7C15, n, 1 << 64) for n in range(1, 7)], np.uint64)
 _EDGE_TOLERANCE = 1.0  # Exporters round boxes past the edge by up to a pixel.
+
+
+def shape_problems(xywh: Floats, sizes: Ints) -> dict[str, Flags]:
+    """As `edge_problems`, for the faults that show without the image's size."""
+    least = xywh[:, 2:].min(axis=1)
+    is_tiny = (sizes[:, 0] > 0) & (sizes.max(axis=1) < _SMALLEST_IMAGE)
+    is_share = (np.abs(xywh) <= 1).all(axis=1) & (least > 0) & (least < 1)
+    return {
+        "boxes with no width or height are not trained on": least == 0,
+        "inverted boxes, with a negative width or height, are not trained on": least < 0,
+        SHARES_AS_PIXELS: is_share & ~is_tiny,
+    }
+
+
+def repeated(images: Ints, labels: Ints, xywh: Floats) -> Flags:
+    """The objects that have the image, class and box of an earlier one."""
+    rows = np.column_stack([images, labels, xywh + 0.0])
+    bits = rows.view(np.uint64)
+    # Sorting one hash is several times quicker than sorting by six columns.
+    order = np.argsort((bits ^ bits >> np.uint64(32)) @ _MIXERS, kind="stable")
+    rows, found = rows[order], np.zeros(len(rows), bool)
+    found[order[1:]] = (rows[1:] == rows[:-1]).all(axis=1)
+    return found
 
 
 def edge_problems(xywh: Floats, sizes: Ints) -> dict[str, Flags]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +11,10 @@ import numpy as np
 from steadydet.core.classes import match_classes
 from steadydet.core.errors import InputError, plural
 from steadydet.core.instances import Ints
-from steadydet.core.problems import Say
+from steadydet.core.problems import Problems, Say
 from steadydet.data.cache import cache_folder, open_store
 from steadydet.data.embedded import ImageFile
-from steadydet.data.image_check import check_images, file_keys
+from steadydet.data.image_check import MISSING, check_images, file_keys
 from steadydet.data.locate import ImageLocator, find_images, parse_remap, remapped
 from steadydet.data.options import DataOptions as DataOptions
 from steadydet.data.record_images import RecordImages
@@ -32,6 +32,7 @@ class Split:
     locator: ImageLocator | RecordImages
     frames: Ints  # For every image of the store; see `check_images`.
     images: Ints  # The rows of the store that belong to this split.
+    problems: Problems = field(default_factory=Problems)  # Of the images; see also the store's.
 
     def __len__(self) -> int:
         return len(self.images)
@@ -39,7 +40,7 @@ class Split:
     def path(self, image: int) -> ImageFile:
         if isinstance(self.locator, RecordImages):
             return self.locator.image(image)
-        return self.locator.path(self.store.image_name(image))
+        return self.locator.at(self.store, image)
 
     def size(self, image: int) -> tuple[int, int]:
         return int(self.frames[image, 0]), int(self.frames[image, 1])
@@ -56,9 +57,14 @@ def open_labels(source: Source, options: DataOptions, say: Say) -> Store:
     return _open(source, options, say)[0]
 
 
-def open_split(source: Source, options: DataOptions, say: Say) -> Split:
+def open_split(source: Source, options: DataOptions, say: Say, *, tolerant: bool = False) -> Split:
+    """If `tolerant`, an image that cannot be used is a problem, and is not among `images`."""
     remap = parse_remap(options.remap)
     store, records = _open(source, options, say)
+    if records and tolerant and len(absent := records.absent()):
+        are_elsewhere = options.images and len(absent) == len(store)
+        if not are_elsewhere:
+            return _without(absent, source, records, say)
     if records and _holds_its_images(source, records, options, say):
         return Split(source, store, records, records.frames(), np.arange(len(store)))
     file = source if isinstance(source, Path) else Path(source.name)
@@ -67,8 +73,17 @@ def open_split(source: Source, options: DataOptions, say: Say) -> Split:
     locator = find_images(file, names, options.images, remap, say)
     if remap and not any(remapped(store.image_name(image), remap) for image in range(len(store))):
         say(f"{source}: --remap changes none of its paths, which look like {names[0]}.")
-    frames = check_images(store, file, locator, say)
-    return Split(source, store, locator, frames, np.arange(len(store)))
+    frames, problems = check_images(store, source, locator, say, tolerant=tolerant)
+    return Split(source, store, locator, frames, np.flatnonzero(frames[:, 0]), problems)
+
+
+def _without(absent: Ints, source: Source, records: RecordImages, say: Say) -> Split:
+    problems, frames = Problems(), records.frames()
+    for image in absent:
+        problems.add(MISSING, str(records.image(image)))
+    problems.report(source, say)
+    frames[absent] = 0
+    return Split(source, records.store, records, frames, np.flatnonzero(frames[:, 0]), problems)
 
 
 def open_for_training(
@@ -154,6 +169,7 @@ def _open(source: Source, options: DataOptions, say: Say) -> tuple[Store, Record
         from steadydet.data.record_store import open_records  # COCO runs need not load protobuf.
 
         files = RecordSet(str(source), (source,)) if isinstance(source, Path) else source
+        assert isinstance(files, RecordSet)
         records = open_records(files, options, say)
         store = records.store
     store.problems.report(source, say)

@@ -19,15 +19,25 @@ from steadydet.data.images import Header, UnreadableImageError, read_header
 from steadydet.data.locate import ImageLocator
 from steadydet.data.store import Store
 
+MISSING = "missing images stop training"
+UNREADABLE = "corrupt images stop training"
+WRONG_SIZE = "images that are not the size their labels declare stop training"
 _ANNOUNCE_ABOVE_IMAGES = 5_000
 
 
-def check_images(store: Store, source: Path, locator: ImageLocator, say: Say) -> Ints:
+class _UnusableError(Exception):
+    """Its arguments: the kind of problem, a few words on this case, and a message with the fix."""
+
+
+def check_images(
+    store: Store, source: object, locator: ImageLocator, say: Say, *, tolerant: bool = False
+) -> tuple[Ints, Problems]:
     """For each image: its labels' width and height, the orientation to apply, and its decode cost.
 
-    Headers are read once, and again only when a file's size or time changes.
+    Headers are read once, and again only when a file's size or time changes. An image that is
+    missing, unreadable or of another size is an error, or if `tolerant` a problem and a row of 0.
     """
-    name = f"frames-{_fingerprint(store, source, locator)}"
+    name = f"frames-{_fingerprint(store, source, locator, tolerant)}"
     if locator.dropped:
         _refuse_folding(store, source, locator)
     notes = store.folder / f"{name}.json"
@@ -41,17 +51,24 @@ def check_images(store: Store, source: Path, locator: ImageLocator, say: Say) ->
         problems = Problems()
         frames = np.zeros((len(store), 4), np.int64)
         for image in range(len(store)):
-            frames[image] = _frame(store, source, locator, image, problems)
+            try:
+                frames[image] = _frame(store, locator.at(store, image), image, problems)
+            except _UnusableError as fault:
+                kind, detail, message = fault.args
+                if not tolerant:
+                    raise InputError(f"{source}, {store.image_place(image)}: {message}") from None
+                problems.add(kind, f"{store.image_place(image)}: {detail}")
         column = f"{name}-{os.getpid()}"
         with suppress(OSError):  # A read-only or full cache only costs reading the headers again.
-            write_column(store.folder, column, frames)
-            sync(store.folder / f"{column}.q")
-            write_json(notes, {"column": column, "problems": asdict(problems)})
+            if frames[:, 0].all():
+                write_column(store.folder, column, frames)
+                sync(store.folder / f"{column}.q")
+                write_json(notes, {"column": column, "problems": asdict(problems)})
     problems.report(source, say)
-    return frames
+    return frames, problems
 
 
-def _refuse_folding(store: Store, source: Path, locator: ImageLocator) -> None:
+def _refuse_folding(store: Store, source: object, locator: ImageLocator) -> None:
     """Dropping stale folders from the names must not turn two images into one file."""
     keys = file_keys(store, locator, np.arange(len(store)))
     order = np.argsort(keys, kind="stable")
@@ -59,55 +76,57 @@ def _refuse_folding(store: Store, source: Path, locator: ImageLocator) -> None:
         first, second = (store.image_name(image) for image in order[place : place + 2])
         if first != second:
             raise InputError(
-                f"{source}, images[{order[place + 1]}]: {first} and {second} would both be read "
-                f"from {locator.path(first)}. Restore their folders, name the folder above them "
-                "with --images DIR, or rewrite paths with --remap OLD=NEW."
+                f"{source}, {store.image_place(order[place + 1])}: {first} and {second} would "
+                f"both be read from {locator.path(first)}. Restore their folders, name the folder "
+                "above them with --images DIR, or rewrite paths with --remap OLD=NEW."
             )
 
 
 def file_keys(store: Store, locator: ImageLocator, images: Ints) -> Ints:
     """Numbers that are equal, within this process, for images that are read from one path."""
-    paths = (locator.path(store.image_name(image)) for image in images)
+    paths = (locator.at(store, image) for image in images)
     return np.fromiter((hash(os.path.normpath(path)) for path in paths), np.int64)
 
 
-def _fingerprint(store: Store, source: Path, locator: ImageLocator) -> str:
+def _fingerprint(store: Store, source: object, locator: ImageLocator, tolerant: bool) -> str:
     digest = hashlib.sha256(repr(locator).encode())
     missing, first_missing = 0, 0
     for image in range(len(store)):
-        if not (name := store.image_name(image)):
+        if not (store.image_name(image) or tolerant):
             raise InputError(f'{source}, images[{image}] has no "file_name". Add it.')
         try:
-            status = locator.path(name).stat()
+            status = locator.at(store, image).stat()
             digest.update(b"%d %d," % (status.st_size, status.st_mtime_ns))
         except (OSError, ValueError):
             first_missing = first_missing if missing else image
             missing += 1
-    if missing:
+            digest.update(b"missing,")
+    if missing and not tolerant:
         name = store.image_name(first_missing)
         fix = "Put the file there, or remove its entry."
         if missing > 1:
             fix = "Name the image folder with --images DIR, or rewrite paths with --remap OLD=NEW."
         raise InputError(
-            f"{source}, images[{first_missing}]: the image {name} is missing; it is not at "
-            f"{locator.path(name)} ({missing:,} of {len(store):,} missing). {fix}"
+            f"{source}, {store.image_place(first_missing)}: the image {name} is missing; it is not "
+            f"at {locator.at(store, first_missing)} ({missing:,} of {len(store):,} missing). {fix}"
         )
     return digest.hexdigest()[:24]
 
 
-def _frame(
-    store: Store, source: Path, locator: ImageLocator, image: int, problems: Problems
-) -> tuple[int, int, int, int]:
+def _frame(store: Store, path: Path, image: int, problems: Problems) -> tuple[int, int, int, int]:
     name = store.image_name(image)
-    path, place = locator.path(name), f"{source}, images[{image}]"
+    if not os.path.isfile(path):
+        raise _UnusableError(MISSING, path, f"{path} is no file. Put the image there.")
     try:
         header = read_header(path)
     except UnreadableImageError as error:
-        raise InputError(
-            f"{place}: cannot read the image {path}: {error}. Replace it, or remove its entry."
-        ) from None
+        message = f"cannot read the image {path}: {error}. Replace it, or remove its entry."
+        raise _UnusableError(UNREADABLE, f"{path} ({error})", message) from None
     given, stored = store.declared_size(image), (header.width, header.height)
     declared = given or header.upright_size()
+    if given is None and store.has_shares:
+        message = f"{path} could not be read when its labels were. Repeat the command."
+        raise _UnusableError(UNREADABLE, path, message)
     if given is None:  # The store could not check these boxes.
         boxes = store.objects(image, masks=False).xywh
         for kind, faulty in edge_problems(boxes, np.array(declared)).items():
@@ -123,7 +142,8 @@ def _frame(
         return *declared, header.orientation, header.bytes_per_pixel
     if declared == stored:
         return *declared, 1, header.bytes_per_pixel
-    raise InputError(f"{place}: {_size_mismatch(path, declared, header)}")
+    detail = f"{path} is {header.width} x {header.height}, not {declared[0]} x {declared[1]}"
+    raise _UnusableError(WRONG_SIZE, detail, _size_mismatch(path, declared, header))
 
 
 def _size_mismatch(path: Path, declared: tuple[int, int], header: Header) -> str:

@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from steadydet.core.errors import InputError
 from steadydet.core.problems import Say
+from steadydet.data.store import Store
 from steadydet.formats.layout import UNNAMED, split_of, split_words
 
 Remap = tuple[tuple[str, str], ...]
@@ -20,6 +21,9 @@ class ImageLocator(NamedTuple):
     root: Path
     dropped: int
     remap: Remap
+
+    def at(self, store: Store, image: int) -> Path:
+        return store.image_path(image) or self.path(store.image_name(image))
 
     def path(self, name: str) -> Path:
         if path := remapped(name, self.remap):

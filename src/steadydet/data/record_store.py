@@ -27,14 +27,23 @@ from steadydet.data.record_images import PLACES, RecordImages
 from steadydet.data.record_journal import Journal, Scanned, Summary
 from steadydet.data.record_scan import Scanner
 from steadydet.data.store_builder import StoreBuilder
-from steadydet.formats.records import ClassRecord, ImageRecord, ObjectRecord, Record, id_key
+from steadydet.formats.records import (
+    ClassRecord,
+    ImageRecord,
+    LeftOut,
+    ObjectRecord,
+    Record,
+    id_key,
+    place_of,
+    position_of,
+)
 from steadydet.formats.remote import location
 from steadydet.formats.shards import RecordSet
 from steadydet.formats.tf_classes import Classes, mapped_classes
 from steadydet.formats.tf_detection import ClassTag
 
 _RECORDS_VERSION = 1  # Of the journals, and of how they become a store.
-_OBJECT_BITS = 24  # An object's position is its image's row, then its place in the record.
+_OBJECT_PLACE = "{image} object {number}"
 
 
 def open_records(source: RecordSet, options: DataOptions, say: Say) -> RecordImages:
@@ -70,7 +79,7 @@ def open_records(source: RecordSet, options: DataOptions, say: Say) -> RecordIma
     stream = _Stream(journals, summaries, classes, masks, options.crowds_are_objects)
 
     def build(target: Path) -> None:
-        builder = StoreBuilder(target, source, stream.problems, stream.object_place)
+        builder = StoreBuilder(target, source, stream.problems, _OBJECT_PLACE)
         builder.build(stream.records(target), digest)
 
     key = f"r{_RECORDS_VERSION}-{digest[:24]}{'-masks' * masks}"
@@ -111,17 +120,13 @@ class _Stream:
         for row, (file, entry) in enumerate(self._entries()):
             labels = entry.labels
             name = (labels.filename if has_names else "") or str(ids[row])
-            yield ImageRecord(ids[row], name, *entry.size)
+            yield ImageRecord(ids[row], name, *entry.size, self._record_place(row))
             offset, length = labels.image or (0, 0)
             places.extend((file, entry.frame.number, offset, length, entry.bytes_per_pixel))
             for kind in labels.notes + entry.mask_notes * self._masks:
                 self.problems.add(kind, self._record_place(row))
             yield from self._objects(entry, row, ids[row])
         places.flush()
-
-    def object_place(self, position: int) -> str:
-        row, place = divmod(position, 1 << _OBJECT_BITS)
-        return f"{self._record_place(row)} object {place}"
 
     def _record_place(self, row: int) -> str:
         file = bisect_right(self._starts, row) - 1
@@ -154,18 +159,19 @@ class _Stream:
             seen.add(text)
         return range(len(given)), has_names
 
-    def _objects(self, entry: Scanned, row: int, image_id: Id) -> Iterator[ObjectRecord]:
+    def _objects(self, entry: Scanned, row: int, image_id: Id) -> Iterator[Record]:
         (width, height), boxes = entry.size, entry.labels.boxes
         # In single precision, as TensorFlow has it, most whole pixels come back whole.
         shares = np.array([box.xyxy for box in boxes], np.float32).reshape(-1, 4)
         with np.errstate(all="ignore"):
             corners = (shares * np.array([width, height] * 2, np.float32)).tolist()
         for place, (box, (x0, y0, x1, y1)) in enumerate(zip(boxes, corners, strict=True)):
-            position, class_id = row << _OBJECT_BITS | place, self._classes.ids[box.tag]
+            position, class_id = position_of(row, place), self._classes.ids[box.tag]
             if class_id is None or not math.isfinite(x0 + y0 + x1 + y1):
                 which = "of the background class" if class_id is None else "with no usable box"
                 kind = f"objects {which} are left out of training and scoring"
-                self.problems.add(kind, self.object_place(position))
+                self.problems.add(kind, place_of(position, _OBJECT_PLACE, self._record_place(row)))
+                yield LeftOut("background" if class_id is None else class_id)
                 continue
             counts = entry.masks[place] if self._masks and entry.masks else b""
             yield ObjectRecord(

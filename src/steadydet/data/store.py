@@ -10,8 +10,9 @@ from steadydet.core.classes import Category, Id
 from steadydet.core.instances import Ints, Objects
 from steadydet.core.problems import Problems
 from steadydet.data.columns import Blobs, read_column, unpack_mask
+from steadydet.formats.records import place_of
 
-STORE_VERSION = 1
+STORE_VERSION = 2
 CROWD, DIFFICULT = 1, 2  # An object's flags.
 
 
@@ -27,6 +28,10 @@ class Store:
         self.digest: str = meta["digest"]
         self.classes = [Category(*entry) for entry in meta["classes"]]
         self.class_counts: list[int] = meta["class_counts"]
+        # By name, and with the faulty objects that were left out.
+        self.listed_counts: dict[str, int] = meta["listed_counts"]
+        # If so, an image with no size has its boxes and polygons as shares of it, from 0 to 1.
+        self.has_shares: bool = meta["has_shares"]
         self.mask_count: int = meta["masks"]
         self.crowd_count: int = meta["crowds"]
         self.problems = Problems(**meta["problems"])
@@ -42,6 +47,8 @@ class Store:
         self._labels = read_column(folder, "labels", "q")
         self._flags = read_column(folder, "flags", "B")
         self._masks = Blobs(folder, "masks")
+        self._places, self._paths = Blobs(folder, "image_origins"), Blobs(folder, "image_paths")
+        self._positions, self._wording = read_column(folder, "positions", "q"), meta["wording"]
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -58,6 +65,20 @@ class Store:
 
     def image_name(self, image: int) -> str:
         return self._names[image].decode(errors="surrogatepass")
+
+    def image_place(self, image: int) -> str:
+        """Where the labels list this image, for messages."""
+        return self._places[image].decode(errors="surrogatepass") or f"images[{image}]"
+
+    def object_place(self, image: int, index: int) -> str:
+        """Where the labels list that one of `objects(image)`."""
+        position = int(self._positions[self._rows[self._offsets[image] + index]])
+        return place_of(position, self._wording, self.image_place(image))
+
+    def image_path(self, image: int) -> Path | None:
+        """The image's file, if it was paired with its label file while indexing."""
+        path = self._paths[image]
+        return self.folder / path.decode(errors="surrogatepass") if path else None
 
     def declared_size(self, image: int) -> tuple[int, int] | None:
         """Width and height by the image's entry, or else by one of its masks."""

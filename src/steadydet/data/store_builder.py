@@ -2,6 +2,7 @@
 
 import json
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import chain
@@ -13,16 +14,34 @@ from steadydet.core.classes import MAX_CLASSES, Id, id_order
 from steadydet.core.errors import InputError, brief
 from steadydet.core.files import sync, write_json
 from steadydet.core.instances import Flags, Ints
+from steadydet.core.limits import MAX_OBJECTS_PER_IMAGE, too_many_objects
 from steadydet.core.masks import Rle
 from steadydet.core.problems import Problems
-from steadydet.data.box_check import edge_problems
-from steadydet.data.columns import BlobWriter, ColumnWriter, pack_mask, read_column, write_column
+from steadydet.data.box_check import edge_problems, repeated, shape_problems
+from steadydet.data.columns import (
+    Blobs,
+    BlobWriter,
+    ColumnWriter,
+    pack_mask,
+    read_column,
+    write_column,
+)
 from steadydet.data.store import CROWD, DIFFICULT, STORE_VERSION
-from steadydet.formats.coco import object_place
-from steadydet.formats.records import ClassRecord, ImageRecord, ObjectRecord, Record, id_key
+from steadydet.formats.coco import OBJECT_PLACE, object_place
+from steadydet.formats.records import (
+    NUMBER_BITS,
+    ClassRecord,
+    ImageRecord,
+    LeftOut,
+    ObjectRecord,
+    Record,
+    id_key,
+    place_of,
+)
 
 _OBJECTS_AT_ONCE = 256
-_CHUNK_OBJECTS = 1 << 18
+_CHUNK_OBJECTS = 1 << 16
+_NOMINAL_SIDE = 1000  # Shares are checked as if their image had this size.
 
 
 class _Links:
@@ -85,13 +104,15 @@ class StoreBuilder:
         folder: Path,
         source: object,
         problems: Problems,
-        place: Callable[[int], str] = object_place,
+        wording: str = OBJECT_PLACE,
     ) -> None:
-        self._place = place  # Names an object by its position.
+        self._wording = wording  # Of an object's place; see `place_of`.
         self._folder, self._source, self._problems = folder, source, problems
         self._classes: list[ClassRecord] = []
         self._image_links, self._class_links = _Links(source, "image"), _Links(source, "category")
         self._ids, self._names = BlobWriter(folder, "image_ids"), BlobWriter(folder, "image_names")
+        self._places = BlobWriter(folder, "image_origins")
+        self._paths = BlobWriter(folder, "image_paths")
         self._sizes = ColumnWriter(folder, "image_sizes", "q")
         self._xywh = ColumnWriter(folder, "xywh", "d")
         self._areas = ColumnWriter(folder, "areas", "d")
@@ -100,8 +121,13 @@ class StoreBuilder:
         # Per object: position, image slot, class slot, and an RLE's width and height.
         self._scratch = ColumnWriter(folder, "scratch", "q")
         self._mask_count = self._crowd_count = 0
+        self._per_slot = np.zeros(0, np.int32)  # The objects of each image so far.
+        self._left_out: Counter[Id] = Counter()
 
-    def build(self, records: Iterable[Record], digest: str) -> None:
+    def build(
+        self, records: Iterable[Record], digest: str | Callable[[], str], *, shares: bool = False
+    ) -> None:
+        """`digest` may be known only after the records. For `shares`, see `Store.has_shares`."""
         waiting: list[ObjectRecord] = []
         for record in records:
             if isinstance(record, ObjectRecord):
@@ -110,6 +136,8 @@ class StoreBuilder:
                     self._add_objects(waiting)
             elif isinstance(record, ImageRecord):
                 self._add_image(record)
+            elif isinstance(record, LeftOut):
+                self._left_out[id_key(record.class_id)] += 1
             else:
                 self._add_class(record)
         self._add_objects(waiting)
@@ -118,16 +146,19 @@ class StoreBuilder:
                 column.flush()
         if not self._image_links.declared:
             raise InputError(f"{self._source} lists no images. Export the data set again.")
-        classes, counts = self._link_objects()
+        classes, counts = self._link_objects(shares)
         (self._folder / "scratch.q").unlink()
-        files = sorted(self._folder.iterdir())
+        files = sorted(filter(Path.is_file, self._folder.iterdir()))
         for file in files:
             sync(file)
         meta = {
             "version": STORE_VERSION,
-            "digest": digest,
+            "digest": digest if isinstance(digest, str) else digest(),
             "classes": [(entry.id, entry.name) for entry in classes],
             "class_counts": counts,
+            "listed_counts": self._listed_counts(classes, counts),
+            "has_shares": shares and not read_column(self._folder, "image_sizes", "q").all(),
+            "wording": self._wording,
             "masks": self._mask_count,
             "crowds": self._crowd_count,
             "problems": asdict(self._problems),
@@ -135,28 +166,41 @@ class StoreBuilder:
         }
         write_json(self._folder / "meta.json", meta)
 
+    def _listed_counts(self, classes: list[ClassRecord], counts: list[int]) -> dict[str, int]:
+        names = {_link(entry): entry.name for entry in self._classes}
+        listed: Counter[str] = Counter()
+        for entry, count in zip(classes, counts, strict=True):
+            listed[entry.name] += count
+        for link, count in self._left_out.items():
+            listed[names.get(link, str(link))] += count
+        return dict(listed)
+
     def _add_class(self, record: ClassRecord) -> None:
         if len(self._classes) == MAX_CLASSES:
             raise InputError(
                 f"{self._source} has over {MAX_CLASSES:,} classes, which is the limit. "
                 "Merge or remove some."
             )
-        self._class_links.declare(record.id)
+        self._class_links.declare(_link(record))
         self._classes.append(record)
 
     def _add_image(self, record: ImageRecord) -> None:
         self._image_links.declare(record.id)
         self._ids.append(json.dumps(record.id).encode())
         self._names.append(record.name.encode(errors="surrogatepass"))
+        self._places.append(record.place.encode(errors="surrogatepass"))
+        self._paths.append(record.path.encode(errors="surrogatepass"))
         self._sizes.extend((record.width, record.height))
 
     def _add_objects(self, records: list[ObjectRecord]) -> None:
         if not records:
             return
         positions, images, labels, xywh, areas, crowd, masks, difficult = zip(*records, strict=True)
+        slots = self._image_links.use_all(images, positions)
+        self._refuse_crowding(np.array(slots), positions)
         links = [
             positions,
-            self._image_links.use_all(images, positions),
+            slots,
             self._class_links.use_all(labels, positions),
             [mask.width if type(mask) is Rle else 0 for mask in masks],
             [mask.height if type(mask) is Rle else 0 for mask in masks],
@@ -172,9 +216,19 @@ class StoreBuilder:
         self._crowd_count += sum(crowd)
         records.clear()
 
-    def _link_objects(self) -> tuple[list[ClassRecord], list[int]]:
+    def _refuse_crowding(self, slots: Ints, positions: Sequence[int]) -> None:
+        if slots.max() >= len(self._per_slot):
+            self._per_slot = np.pad(self._per_slot, (0, int(slots.max()) + 1))
+        np.add.at(self._per_slot, slots, np.int32(1))
+        if (counts := self._per_slot[slots]).max() > MAX_OBJECTS_PER_IMAGE:
+            self._places.flush()
+            place = next(self._object_places([positions[int(counts.argmax())]]))
+            raise too_many_objects(f"{self._source}, {place}")
+
+    def _link_objects(self, shares: bool) -> tuple[list[ClassRecord], list[int]]:
         folder = self._folder
         scratch = read_column(folder, "scratch", "q").reshape(-1, 5)
+        write_column(folder, "positions", np.ascontiguousarray(scratch[:, 0]))
         labels = self._class_links.rows()[scratch[:, 2]]
         counts = np.bincount(labels, minlength=len(self._classes))
         kept = self._real_classes(counts)
@@ -184,24 +238,27 @@ class StoreBuilder:
         del labels
         images = self._image_links.rows()[scratch[:, 1]]
         per_image = np.bincount(images, minlength=self._image_links.declared)
-        write_column(folder, "object_offsets", np.concatenate([[0], per_image.cumsum()]))
+        offsets = np.concatenate([[0], per_image.cumsum()])
+        write_column(folder, "object_offsets", offsets)
         write_column(folder, "object_rows", np.argsort(images, kind="stable"))
         # pycocotools puts the id "10" before "9", and that order breaks ties between scores.
         ranks = self._image_links.id_ranks(as_text=self._image_links.all_text)
         write_column(folder, "image_id_ranks", ranks)
-        self._check_geometry(scratch, images)
+        self._check_geometry(scratch, images, shares)
+        self._check_repeats(scratch, offsets)
         return [self._classes[row] for row in kept], counts[kept].tolist()
 
     def _real_classes(self, counts: Ints) -> list[int]:
         """The rows of the classes in id order, less an unused parent such as Roboflow adds."""
-        rows = np.argsort(self._class_links.id_ranks()).tolist()
+        by_id = {id_key(entry.id): row for row, entry in enumerate(self._classes)}
+        rows = [by_id[key] for key in id_order(by_id)]
         if len(rows) < 2 or counts[rows[0]]:
             return rows
         first, *others = [self._classes[row] for row in rows]
         is_parent = first.parent == "none" and all(entry.parent == first.name for entry in others)
         return rows[1:] if is_parent else rows
 
-    def _check_geometry(self, scratch: Ints, images: Ints) -> None:
+    def _check_geometry(self, scratch: Ints, images: Ints, shares: bool) -> None:
         image_sizes = read_column(self._folder, "image_sizes", "q").reshape(-1, 2).copy()
         boxes = read_column(self._folder, "xywh", "d").reshape(-1, 4)
         for part in _chunks(len(images)):
@@ -220,15 +277,37 @@ class StoreBuilder:
                     f"{rle_sizes[row, ::-1].tolist()}, but its image's [height, width] is "
                     f"{sizes[row, ::-1].tolist()}. Encode the mask at the image's size."
                 )
-            empty = boxes[part, 2:].min(axis=1) <= 0
-            self._count("boxes with no width or height are not trained on", positions, empty)
-            for kind, faulty in edge_problems(boxes[part], sizes).items():
+            xywh = boxes[part]
+            if shares:
+                xywh = xywh * np.where(sizes[:, :1], 1, _NOMINAL_SIDE)
+                sizes = np.where(sizes, sizes, _NOMINAL_SIDE)
+            for kind, faulty in (shape_problems(xywh, sizes) | edge_problems(xywh, sizes)).items():
                 self._count(kind, positions, faulty)
         write_column(self._folder, "image_sizes", image_sizes)
 
+    def _check_repeats(self, scratch: Ints, offsets: Ints) -> None:
+        boxes = read_column(self._folder, "xywh", "d").reshape(-1, 4)
+        by_image = read_column(self._folder, "object_rows", "q")
+        cuts = offsets[offsets.searchsorted(np.arange(0, offsets[-1], _CHUNK_OBJECTS))]
+        for rows in np.split(by_image, cuts[1:]):  # Each part holds whole images.
+            positions, images, labels = scratch[rows, :3].T
+            kind = "duplicate objects, with another's class and box, are kept"
+            self._count(kind, positions, repeated(images, labels, boxes[rows]))
+
     def _count(self, kind: str, positions: Ints, faulty: Flags) -> None:
-        for position in positions[faulty]:
-            self._problems.add(kind, self._place(int(position)))
+        if faulty.any():
+            places = self._object_places(map(int, positions[faulty]))
+            self._problems.add_many(kind, int(faulty.sum()), places)
+
+    def _object_places(self, positions: Iterable[int]) -> Iterator[str]:
+        origins = Blobs(self._folder, "image_origins")
+        for position in positions:
+            origin = origins[position >> NUMBER_BITS] if "{image}" in self._wording else b""
+            yield place_of(position, self._wording, origin.decode(errors="surrogatepass"))
+
+
+def _link(entry: ClassRecord) -> Id:
+    return id_key(entry.id if entry.link is None else entry.link)
 
 
 def _chunks(length: int) -> Iterator[slice]:

@@ -14,8 +14,9 @@ from steadydet.core.masks import MAX_PIXELS, Mask, Polygons, Rle, checked_areas
 from steadydet.core.problems import Problems, Say
 from steadydet.formats import coco_fields as fields
 from steadydet.formats.json_stream import JsonStream, Single, open_json
-from steadydet.formats.records import ClassRecord, ImageRecord, ObjectRecord, Record
+from steadydet.formats.records import ClassRecord, ImageRecord, LeftOut, ObjectRecord, Record
 
+OBJECT_PLACE = "annotations[{number}]"
 _SNIFF_BYTES = 1 << 18
 _LISTS = ("images", "annotations", "categories")
 _OPENS_A_LIST = re.compile(r'"(images|annotations|categories)"\s*:\s*\[')
@@ -66,7 +67,7 @@ def read_coco(path: Path, problems: Problems) -> Iterator[Record]:
 
 
 def object_place(position: int) -> str:
-    return f"annotations[{position}]"
+    return OBJECT_PLACE.format(number=position)
 
 
 def _read_list(stream: JsonStream, path: Path, key: str, problems: Problems) -> Iterator[Record]:
@@ -85,17 +86,17 @@ def _read_list(stream: JsonStream, path: Path, key: str, problems: Problems) -> 
             continue
         try:
             fields.require_object(entry := part.value)
-            record: Record | None
+            record: Record
             if key == "annotations":
-                record = read_object(entry, position, note)
+                found = read_object(entry, position, note)
+                record = found or LeftOut(fields.identifier(entry, "category_id"))
             else:
                 record = _image(entry) if key == "images" else _class(entry)
         except ValueError as error:
             raise InputError(
                 f"{path}, {key}[{position}]: {error}. Correct or remove that entry."
             ) from None
-        if record is not None:
-            yield record
+        yield record
         position += 1
 
 

@@ -19,7 +19,8 @@ from steadydet.formats.shards import (
     shard_sets,
     source_of,
 )
-from steadydet.formats.shards import Source as Source
+from steadydet.formats.sources import LabelSet
+from steadydet.formats.sources import Source as Source
 
 Data = str | Path | Sequence[str | Path]  # Files, folders, patterns or URLs.
 _SPLIT_WORDS = {
@@ -62,6 +63,14 @@ class Layout:
                     require_all_shards(_files(sources[0]))
                 return sources[0]
         return None
+
+    def splits(self) -> dict[str, Source]:
+        """Every split, training's first. One that is named twice comes once."""
+        found: dict[str, Source] = {}
+        for split in dict.fromkeys(["train", "val", "test", *self._sources]):
+            if (source := self.find(split)) and source not in found.values():
+                found[split] = source
+        return found
 
     def training_file(self) -> Source:
         return self._choose("train", UNNAMED, "val", "test")
@@ -145,6 +154,12 @@ class Layout:
         self._sources.setdefault(split, []).append(source)
 
 
+def format_name(source: Source) -> str:
+    if isinstance(source, LabelSet):
+        return source.format
+    return "coco" if isinstance(source, Path) and not is_record_file(source) else "tfrecord"
+
+
 def split_of(relative: Path) -> str:
     for word in reversed(re.findall(r"[a-z]+", str(relative).lower())):
         if word in _SPLIT_WORDS:
@@ -161,6 +176,8 @@ def _split_at(file: Location, depth: int) -> str:
 
 
 def _files(source: Source) -> Sequence[Location]:
+    if isinstance(source, LabelSet):
+        return []
     return source.files if isinstance(source, RecordSet) else [source]
 
 

@@ -5,11 +5,14 @@ from typing import NamedTuple
 from steadydet.core.classes import Id
 from steadydet.core.masks import Box, Mask
 
+NUMBER_BITS = 32
+
 
 class ClassRecord(NamedTuple):
     id: Id
     name: str
     parent: str | None
+    link: Id | None = None  # What objects call it, where its id is known only after them.
 
 
 class ImageRecord(NamedTuple):
@@ -17,10 +20,12 @@ class ImageRecord(NamedTuple):
     name: str
     width: int  # 0 where the file does not say.
     height: int
+    place: str = ""  # Where the labels list it, for messages.
+    path: str = ""  # Its file, if that is known: absolute, or inside the store.
 
 
 class ObjectRecord(NamedTuple):
-    position: int  # Among the file's objects, for messages.
+    position: int  # For messages: see `position_of`.
     image_id: Id
     class_id: Id
     xywh: Box
@@ -30,7 +35,22 @@ class ObjectRecord(NamedTuple):
     difficult: bool = False
 
 
-Record = ClassRecord | ImageRecord | ObjectRecord
+class LeftOut(NamedTuple):
+    """An object that the file lists and the store cannot hold. It is only counted."""
+
+    class_id: Id
+
+
+Record = ClassRecord | ImageRecord | ObjectRecord | LeftOut
+
+
+def position_of(image_row: int, number: int) -> int:
+    """`number` is a line, or a count of objects. COCO has only that, and image row 0."""
+    return image_row << NUMBER_BITS | number
+
+
+def place_of(position: int, wording: str, image_place: str) -> str:
+    return wording.format(image=image_place, number=position & (1 << NUMBER_BITS) - 1)
 
 
 def id_key(value: Id) -> Id:

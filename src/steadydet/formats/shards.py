@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
 from steadydet.core.errors import InputError
 from steadydet.core.shard_names import RECORD_NAME, SHARD, as_pattern
 from steadydet.formats.remote import Location, read_head
+from steadydet.formats.sources import RecordSet as RecordSet
+from steadydet.formats.sources import Source as Source
 from steadydet.formats.tfrecord import SNIFF_BYTES, starts_a_record
 
 # A search opens every other file, and a data set's folders may hold a million of these.
@@ -21,21 +22,6 @@ _OTHER_NAME = re.compile(
     re.I,
 )
 _SHOWN = 4
-
-
-@dataclass(frozen=True)
-class RecordSet:
-    """TFRecord files that are read as one, in this order."""
-
-    name: str = field(compare=False)
-    files: tuple[Location, ...]
-    notes: tuple[str, ...] = field(default=(), compare=False)
-
-    def __str__(self) -> str:
-        return self.name
-
-
-Source = Path | RecordSet  # One local file, of any format, is just its path.
 
 
 def source_of(files: Sequence[Location], name: str, notes: Sequence[str] = ()) -> Source:

@@ -1,0 +1,15 @@
+"""How large an input may be. Each limit is far above real use, and is listed in docs/data.md."""
+
+from steadydet.core.errors import InputError
+from steadydet.core.sizes import MIB
+
+MAX_OBJECTS_PER_IMAGE = 100_000
+MAX_RECORD_CHARACTERS = 16 * MIB  # Of a line, a JSON element or an XML element.
+MAX_DEPTH = 64
+
+
+def too_many_objects(place: object) -> InputError:
+    return InputError(
+        f"{place}: one image has over {MAX_OBJECTS_PER_IMAGE:,} objects, which is the limit. "
+        "Cut it into tiles."
+    )
