@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import typer
@@ -25,7 +26,8 @@ from steadydet.run.stop import Interrupted
 
 
 def run(arguments: Sequence[str]) -> int:
-    leads, as_json = True, "--json" in arguments
+    # What follows "--" belongs to the command that `monitor` runs.
+    leads, as_json = True, "--json" in takewhile("--".__ne__, arguments)
     command = typer.main.get_command(app)
     try:
         leads = Ranks.from_environment().leads

@@ -47,6 +47,41 @@ def find_gpus() -> list[Gpu]:
     return gpus
 
 
+class GpuLoad(NamedTuple):
+    number: int
+    used: int  # By all programs.
+    total: int
+    busy_percent: int | None
+    bytes_by_pid: dict[int, int]  # Empty on Windows. In a container the pids may be the host's.
+
+
+class GpuMeter:
+    """For repeated readings, since opening the driver can take a second."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            self._count = pynvml.nvmlDeviceGetCount()
+
+    def read(self) -> list[GpuLoad]:
+        loads = []
+        for index in range(self._count):
+            with contextlib.suppress(pynvml.NVMLError):
+                handle, busy = pynvml.nvmlDeviceGetHandleByIndex(index), None
+                memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+                with contextlib.suppress(pynvml.NVMLError):  # Not every GPU says.
+                    busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
+                users = {user.pid: user.bytes for user in _users(handle) if user.bytes}
+                loads.append(GpuLoad(index, memory.total - memory.free, memory.total, busy, users))
+        return loads
+
+    def close(self) -> None:
+        if self._count:
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlShutdown()
+
+
 def _describe(index: int) -> Gpu:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     memory = pynvml.nvmlDeviceGetMemoryInfo(handle)

@@ -1,0 +1,113 @@
+"""A series of any length in bounded memory, and whether it keeps growing."""
+
+from array import array
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steadydet.core.sizes import MIB
+
+Series = NDArray[np.float64]
+
+_MOST_POINTS = 1024
+_FEWEST_POINTS = 8
+_ENDING = 0.15  # The share of a run that may be the program's shutdown.
+# Where the judged stretch starts. The second finds a late leak, and the third one of few steps.
+_STARTS = (0.5, 0.75, 0.2)
+_LAST_MOMENTS = (0.9, 0.97, 0.99)
+_LEAST_BYTES, _LEAST_SHARE = 4 * MIB, 0.01  # Allocators drift by less.
+
+
+class Trace:
+    """When it is full, neighbouring points merge, and keep their lowest and highest value."""
+
+    def __init__(self) -> None:
+        self._points = array("d")  # Time, low and high, in turn.
+        self._step = 0.0
+        self.first = self.last = self.latest = self.peak = 0.0
+
+    def add(self, time: float, value: float) -> None:
+        if not self._points:
+            self.first = time
+        self.last, self.latest, self.peak = time, value, max(self.peak, value)
+        if len(self._points) >= 3 * _MOST_POINTS:
+            self._step = 2 * self.seconds / _MOST_POINTS
+            points, self._points = self._points, array("d")
+            for start in range(0, len(points), 3):
+                self._merge(*points[start : start + 3])
+        self._merge(time, value, value)
+
+    @property
+    def seconds(self) -> float:
+        return self.last - self.first
+
+    def columns(self) -> Series:
+        """Times, lows and highs."""
+        return np.array(self._points).reshape(-1, 3).T
+
+    def recent_peak(self) -> float:
+        times, _, highs = self.columns()
+        return float(highs[times >= min(self.last - self.seconds / 4, times[-1])].max())
+
+    def _merge(self, time: float, low: float, high: float) -> None:
+        points = self._points
+        if self._step and points and time // self._step == points[-3] // self._step:
+            points[-2], points[-1] = min(points[-2], low), max(points[-1], high)
+        else:
+            points.extend((time, low, high))
+
+
+def growth(trace: Trace, killed: bool = False) -> float:
+    """Bytes a second, or 0 unless both its troughs and its peaks keep rising to the end.
+
+    So start-up, a single jump and a sawtooth are not growth. Nor is a burst at the end, unless
+    the program was `killed` in it.
+    """
+    times, lows, highs = trace.columns()
+    if len(times) < _FEWEST_POINTS:
+        return 0.0
+    ending = np.count_nonzero(times >= times[-1] - _ENDING * (times[-1] - times[0]))
+    at_top = highs[-ending:] >= highs[-ending:].max() - _jitter(highs)
+    peak = len(times) - ending + int(at_top.argmax()) + 1
+    stretches = [(start, peak) for start in _STARTS] + [(_STARTS[0], len(times) - ending)]
+    stretches += [(start, peak) for start in _LAST_MOMENTS if killed]
+    rates = (_steady_rise(times[:end], lows[:end], highs[:end], start) for start, end in stretches)
+    return next(filter(None, rates), 0.0)
+
+
+def _steady_rise(times: Series, lows: Series, highs: Series, start: float) -> float:
+    first, early = np.searchsorted(times, times[0] + np.array([start, 0.4]) * np.ptp(times))
+    # Peaks count from before the middle, or one long tooth would pass for growth.
+    ceiling = np.maximum.accumulate(highs[min(first, early) :])[max(first - early, 0) :]
+    times, lows = times[first:], lows[first:]
+    if len(times) < _FEWEST_POINTS // 2:
+        return 0.0
+    floor = np.minimum.accumulate(lows[::-1])[::-1]
+    rate = _slope_beneath(times, lows)
+    rise = rate * np.ptp(times)
+    if rise < max(_LEAST_BYTES, _LEAST_SHARE * floor[-1], 4 * _jitter(lows)):
+        return 0.0
+    thirds = np.linspace(times[0], times[-1], 4)
+    gains = [np.diff(np.interp(thirds, times, edge)) for edge in (floor, ceiling)]
+    levels_off = all(gain[0] > 3 * gain[-1] for gain in gains)
+    return rate if np.min(gains) >= rise / 9 and not levels_off else 0.0
+
+
+def _jitter(values: Series) -> float:
+    return float(np.median(np.abs(np.diff(values, 2))))
+
+
+def _slope_beneath(times: Series, values: Series) -> float:
+    """Of the highest line under the points. It runs through the troughs of teeth and stairs."""
+    hull: list[tuple[float, float]] = []
+    for point in zip(times.tolist(), values.tolist(), strict=True):
+        while len(hull) > 1 and _slope(hull[-2], hull[-1]) >= _slope(hull[-1], point):
+            hull.pop()
+        hull.append(point)
+    middle = (times[0] + times[-1]) / 2
+    after = next(index for index, (time, _) in enumerate(hull) if time > middle)
+    return _slope(hull[after - 1], hull[after])
+
+
+def _slope(earlier: tuple[float, float], later: tuple[float, float]) -> float:
+    return (later[1] - earlier[1]) / (later[0] - earlier[0])
