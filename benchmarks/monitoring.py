@@ -10,7 +10,7 @@ from functools import partial
 
 from outside import MIB, run_chosen, verdict
 
-RATE = 4 * MIB  # A second.
+RATE = 10 * MIB  # A second.
 SCRIPT = """
 import mmap, os, sys, time
 import torch
@@ -21,7 +21,7 @@ kind, rate, epochs, seconds, pid_file = sys.argv[1], *map(int, sys.argv[2:5]), s
 
 class Pictures(Dataset):
     def __init__(self):
-        self.labels = [bytes(400) for _ in range(400_000 if kind == "copying" else 1)]
+        self.labels = [bytes(400) for _ in range(800_000 if kind == "copying" else 1)]
         self.kept, self.start, self.read = [], None, 0
 
     def __len__(self):
@@ -75,7 +75,7 @@ def grows(folder, kind, epochs, seconds, expected, cause=None):
         verdict(f"the verdict is {expected}: {result['verdict']}", result["verdict"] == expected),
         verdict(f"it names only {culprit}: {named}", named == [culprit]),
         verdict(
-            f"its rate is within 20% of {RATE / MIB:.2f} MiB/s: {rate / MIB:.2f}",
+            f"its rate is within 20% of {RATE / MIB:.0f} MiB/s: {rate / MIB:.2f}",
             abs(rate / RATE - 1) <= 0.2,
         ),
     ]

@@ -35,6 +35,7 @@ LEAKING = {  # By half a MiB a second.
     "under a sawtooth": lambda t, p: 500 + 4 * (t % p) + t / 2,
     "under evaluations": lambda t, p: 500 + 700 * (t % p < 8) + t / 2,
     "once an epoch": lambda t, p: 500 + t // p * p / 2,
+    "with a stall": lambda t, p: 500 + (350 if 350 < t < 400 + p else t) / 2,
     "late": lambda t, p: 500 + max(t - 420, 0) / 2,
     "until a slow shutdown": lambda t, p: min(t / 150, 1) * 2000 + min(t, 520) / 2,
     "until shutdown": lambda t, p: (500 + t / 2) * min((600 - t) / 30, 1),
@@ -96,10 +97,10 @@ def test_a_worker_that_is_replaced_each_epoch_never_reaches_the_limit(epoch):
 
 def test_a_slow_leak_shows_beside_workers_that_come_and_go():
     def members(t):
-        return [("main", 1, 1000 + t / 5)] + [("w", 2 + t // 40, 900)] * (t % 40 < 33)
+        return [("main", 1, 1000 + t / 2)] + [("w", 2 + t // 40, 900)] * (t % 40 < 33)
 
     (found,) = verdict_of(members)["growing"]
-    assert (found["process"], found["bytes_per_second"]) == ("main", pytest.approx(MIB / 5, 0.01))
+    assert (found["process"], found["bytes_per_second"]) == ("main", pytest.approx(MIB / 2, 0.01))
 
 
 @pytest.mark.parametrize(("inherited", "left"), [(2000, None), (9000, (8192 - 1598) / 2)])

@@ -31,7 +31,8 @@ class Reading(NamedTuple):
 class Usage:
     """One role's use of one kind of memory, through all the processes that have had the role."""
 
-    def __init__(self) -> None:
+    def __init__(self, whole: Trace) -> None:
+        self._whole = whole
         self.trace, self._life, self._with_inherited = Trace(), Trace(), Trace()
         self.pid = self.lives = self.inherited = self._first_inherited = 0
         self.shared = Trace()
@@ -55,9 +56,9 @@ class Usage:
     def finding(self, now: float, killed: bool) -> dict[str, Any] | None:
         present = now - self.trace.last <= max(_SHUTDOWN_SHARE * now, _SHUTDOWN_SECONDS)
         lasting = killed or self.trace.seconds >= min(_NOTABLE_SHARE * now, _NOTABLE_SECONDS)
-        if present and lasting and (rate := growth(self.trace, killed)):
+        if present and lasting and (rate := growth(self.trace, self._whole.peak, killed)):
             cause = "copy-on-write" if self._copies(rate, killed) else None
-            cause = "shared memory" if growth(self.shared, killed) > rate / 2 else cause
+            cause = "shared memory" if growth(self.shared, killed=killed) > rate / 2 else cause
             return {"bytes_per_second": rate, "cause": cause, "freed_on_exit": False}
         lives, seconds = list(self._recent), self._growing_seconds
         if rate := self._life_rate():
@@ -70,14 +71,14 @@ class Usage:
         return {"bytes_per_second": rate, "cause": cause, "freed_on_exit": True}
 
     def _life_rate(self) -> float:
-        return growth(self._life) if self._life.seconds >= _SHORTEST_LIFE else 0.0
+        return growth(self._life, self._whole.peak) if self._life.seconds >= _SHORTEST_LIFE else 0.0
 
     def _copies(self, rate: float, killed: bool = False) -> bool:
         """Its own pages grow only as the inherited ones shrink."""
         copied = self._first_inherited - self.inherited
         return (
             copied > rate * self._life.seconds / 2
-            and growth(self._with_inherited, killed) < rate / 2
+            and growth(self._with_inherited, killed=killed) < rate / 2
         )
 
 
@@ -146,10 +147,10 @@ class Timeline:
                 if not (gone := [role for role in usages if role not in present]):
                     continue  # It still counts in the total.
                 del usages[min(gone, key=lambda role: usages[role].trace.peak)]
-            usages.setdefault(member.role, Usage()).add(self.seconds, member)
+            usages.setdefault(member.role, Usage(self.totals[kind])).add(self.seconds, member)
 
     def _findings(self, kind: str, killed: bool) -> list[dict[str, Any]]:
-        found = []
+        found, total = [], self.totals[kind]
         for role, usage in self.usages[kind].items():
             if finding := usage.finding(self.seconds, killed):
                 most = usage.inherited if finding["cause"] == "copy-on-write" else None
@@ -158,7 +159,7 @@ class Timeline:
         # Processes may pile up, each of them flat; and a driver may not say who holds a GPU.
         ours_is_known = kind != RAM and self.usages[kind]
         explained = ours_is_known or any(not own["freed_on_exit"] for own in found)
-        if not explained and (rate := growth(self.totals[kind], killed)):
+        if not explained and (rate := growth(total, total.peak, killed)):
             who = {"memory": kind, "process": None, "pid": None, "lives": None}
             how = {"bytes_per_second": rate, "cause": None, "freed_on_exit": False}
             found.append(who | how | {"at_most_bytes": None})

@@ -70,7 +70,8 @@ class ProcessTree:
             )
         self._known = known
         held = sum(pages.proportional + pages.shared for pages, _, _ in found.values())
-        return list(members.values()), held
+        # A fork made during this reading has taken its share of pages away unseen.
+        return list(members.values()), max([held, *(own.ram for own in members.values())])
 
     def _processes(self) -> list[psutil.Process]:
         """Parents first. One whose parent has ended is still followed."""

@@ -15,7 +15,8 @@ _ENDING = 0.15  # The share of a run that may be the program's shutdown.
 # Where the judged stretch starts. The second finds a late leak, and the third one of few steps.
 _STARTS = (0.5, 0.75, 0.2)
 _LAST_MOMENTS = (0.9, 0.97, 0.99)
-_LEAST_BYTES, _LEAST_SHARE = 4 * MIB, 0.01  # Allocators drift by less.
+# Heaps drift as they fragment: by a share of a process, and by a little of the whole program.
+_OWN_SHARE, _WHOLE_SHARE, _DRIFT_BYTES = 0.01, 0.03, (8 * MIB, 64 * MIB)
 
 
 class Trace:
@@ -57,11 +58,11 @@ class Trace:
             points.extend((time, low, high))
 
 
-def growth(trace: Trace, killed: bool = False) -> float:
+def growth(trace: Trace, whole: float = 0.0, killed: bool = False) -> float:
     """Bytes a second, or 0 unless both its troughs and its peaks keep rising to the end.
 
     So start-up, a single jump and a sawtooth are not growth. Nor is a burst at the end, unless
-    the program was `killed` in it.
+    the program was `killed` in it. `whole` is what all its processes hold.
     """
     times, lows, highs = trace.columns()
     if len(times) < _FEWEST_POINTS:
@@ -71,21 +72,26 @@ def growth(trace: Trace, killed: bool = False) -> float:
     peak = len(times) - ending + int(at_top.argmax()) + 1
     stretches = [(start, peak) for start in _STARTS] + [(_STARTS[0], len(times) - ending)]
     stretches += [(start, peak) for start in _LAST_MOMENTS if killed]
-    rates = (_steady_rise(times[:end], lows[:end], highs[:end], start) for start, end in stretches)
+    drift = max(np.clip(_WHOLE_SHARE * whole, *_DRIFT_BYTES), _OWN_SHARE * highs[peak - 1])
+    rates = (
+        _steady_rise(times[:end], lows[:end], highs[:end], start, drift) for start, end in stretches
+    )
     return next(filter(None, rates), 0.0)
 
 
-def _steady_rise(times: Series, lows: Series, highs: Series, start: float) -> float:
+def _steady_rise(times: Series, lows: Series, highs: Series, start: float, drift: float) -> float:
     first, early = np.searchsorted(times, times[0] + np.array([start, 0.4]) * np.ptp(times))
     # Peaks count from before the middle, or one long tooth would pass for growth.
     ceiling = np.maximum.accumulate(highs[min(first, early) :])[max(first - early, 0) :]
-    times, lows = times[first:], lows[first:]
+    times, lows, highs = times[first:], lows[first:], highs[first:]
     if len(times) < _FEWEST_POINTS // 2:
         return 0.0
     floor = np.minimum.accumulate(lows[::-1])[::-1]
-    rate = _slope_beneath(times, lows)
+    # One dip or spike can tilt any one of these.
+    overall = np.ptp(floor + ceiling) / 2 / np.ptp(times)
+    rate = float(np.median([_slope_beneath(times, lows), -_slope_beneath(times, -highs), overall]))
     rise = rate * np.ptp(times)
-    if rise < max(_LEAST_BYTES, _LEAST_SHARE * floor[-1], 4 * _jitter(lows)):
+    if rise < max(drift, 4 * _jitter(lows)):
         return 0.0
     thirds = np.linspace(times[0], times[-1], 4)
     gains = [np.diff(np.interp(thirds, times, edge)) for edge in (floor, ceiling)]
