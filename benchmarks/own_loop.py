@@ -1,0 +1,85 @@
+"""What each DataLoader worker adds over an epoch, beside torchvision's CocoDetection.
+
+Arguments: the numbers of images and polygons, which default to a third of COCO's train set.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from generate import coco_sized
+from outside import measure, verdict
+
+import steadydet
+
+KINDS, WORKERS = ("steadydet", "CocoDetection"), 2
+# It reads every label but no pixels: decoding is the same work for both, and nearly all the time.
+EPOCH = """
+import gc, pickle, sys, time
+from pathlib import Path
+import torch.utils.data, torchvision, steadydet
+
+class Ours(steadydet.Dataset):
+    def __getitem__(self, index):
+        return len(self.target(index)["masks"])
+
+class Theirs(torchvision.datasets.CocoDetection):
+    def __getitem__(self, index):
+        # A worker pickles its items to send them, which touches every object.
+        target = self._load_target(self.ids[index])
+        return len(pickle.loads(pickle.dumps(target)))
+
+def settle(worker):
+    gc.collect()  # Sooner or later one runs, and makes a forked worker copy torch's own objects.
+
+if __name__ == "__main__":
+    kind, labels, workers, start = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
+    sys.stdout = sys.stderr
+    if kind == "steadydet":
+        dataset = Ours(labels, masks="rle", cache_dir=labels.parent / "cache")
+    else:
+        dataset = Theirs(labels.parent, labels)
+    loader = torch.utils.data.DataLoader(
+        dataset, 256, shuffle=True, collate_fn=sum, num_workers=workers, worker_init_fn=settle,
+        multiprocessing_context=start if workers else None, persistent_workers=workers > 0,
+    )
+    print([sum(loader), time.time()], file=sys.__stdout__)
+    time.sleep(1.5)
+"""
+
+
+def after_an_epoch(script, kind, labels, polygons, start):
+    """MiB held by the loop and its workers, which are still alive."""
+    run = measure([sys.executable, script, kind, labels, WORKERS * bool(start), start])
+    count, ended = run.result
+    assert count == polygons
+    return next(held for at, held, _ in run.trace if at > ended)
+
+
+def main(images=40_000, polygons=290_000):
+    with tempfile.TemporaryDirectory() as name:
+        (script := Path(name, "epoch.py")).write_text(EPOCH)
+        few = coco_sized(Path(name, "few"), 600, 600), 600
+        many = coco_sized(Path(name, "many"), images, polygons), polygons
+        for labels, _ in (few, many):  # Index them, as a first run does.
+            steadydet.Dataset(labels, cache_dir=labels.parent / "cache")
+        cost = {
+            (kind, start): after_an_epoch(script, kind, *many, start)
+            - after_an_epoch(script, kind, *few, start)
+            for kind in KINDS
+            for start in ("", "fork", "spawn")
+        }
+    for kind in KINDS:
+        print(f"{kind}: with no workers, the labels hold {cost[kind, '']:.0f} MiB")
+    outcomes = []
+    for start in ("fork", "spawn"):
+        ours, theirs = ((cost[kind, start] - cost[kind, ""]) / WORKERS for kind in KINDS)
+        target = f"{start}: labels add to a worker under a twentieth of what CocoDetection's do"
+        outcomes.append(
+            verdict(f"{target}: {ours:+.1f} MiB, against {theirs:+.0f} MiB", ours < theirs / 20)
+        )
+    sys.exit(not all(outcomes))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,72 @@
+"""Where a split's images are, and their frames, as one memory-mapped column in the cache."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from steadydet.core.files import rename, sync
+from steadydet.data.cache import writing_to
+from steadydet.data.columns import Blobs, BlobWriter
+from steadydet.data.dataset import Split
+from steadydet.data.embedded import EmbeddedImage, ImageFile
+
+_TABLE_VERSION = 1
+
+
+class Entry(NamedTuple):
+    image: int  # Its row in the store.
+    file: ImageFile
+    width: int
+    height: int
+    orientation: int
+
+
+class ImageTable:
+    def __init__(self, folder: Path) -> None:
+        self._entries = Blobs(folder, "entries")
+
+    def __getitem__(self, index: int) -> Entry:
+        image, (path, *inside), frame = json.loads(self._entries[index])
+        return Entry(image, EmbeddedImage(Path(path), *inside) if inside else Path(path), *frame)
+
+
+def save_table(split: Split) -> Path:
+    """The folder is named by its content, so processes that make it at once agree."""
+    parent, digest = split.store.folder, hashlib.sha256()
+    for entry in _entries(split):
+        digest.update(entry)
+    folder = parent / f"table-v{_TABLE_VERSION}-{digest.hexdigest()[:24]}"
+    if folder.is_dir():
+        return folder
+    with writing_to(parent.parent):
+        scratch = Path(tempfile.mkdtemp(".partial", dir=parent))
+        try:
+            (partial := scratch / "table").mkdir()  # The scratch folder is private to its user.
+            column = BlobWriter(partial, "entries")
+            for entry in _entries(split):
+                column.append(entry)
+            column.flush()
+            for file in partial.iterdir():
+                sync(file)
+            rename(partial, folder)
+        except OSError:
+            if not folder.is_dir():
+                raise
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+    return folder
+
+
+def _entries(split: Split) -> Iterator[bytes]:
+    for image in map(int, split.images):
+        file = split.path(image)
+        place: list[object] = [str(file)]
+        if isinstance(file, EmbeddedImage):
+            place = [str(file.file), file.offset, file.length, file.place, file.name]
+        yield json.dumps([image, place, split.frames[image, :3].tolist()]).encode()
