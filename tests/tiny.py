@@ -16,6 +16,10 @@ _SMALL_RCNN = {"channels": 16, "box_features": 32, "rois": 32, "anchor_size": 8}
 _SMALL_RCNN |= {"train_proposals": 64, "proposals": 32}
 _SMALL_SINGLE_MAP = _SMALL_RCNN | {"rpn_channels": 16, "mask_size": 15, "mask_convs": 2}
 _SMALL_HEAD = {"channels": 16, "head_convs": 2, "score_threshold": 0.001}
+_SMALL_DETR = {"channels": 16, "queries": 30, "encoder_layers": 1, "decoder_layers": 2}
+_SMALL_DETR |= {"encoder_ffn": 32, "decoder_ffn": 32, "encoder_heads": 2, "decoder_heads": 2}
+_SMALL_RTDETR = _SMALL_DETR | {"encoder_channels": 16, "denoising": 12, "most_denoised": 24}
+FROZEN = {"backbone_norm": "frozen", "head_norm": "frozen"}
 FAMILIES = {
     "mask-rcnn": {"model": "mask-rcnn-test_resnet", "rcnn": _SMALL_RCNN},
     "faster-rcnn": {"model": "faster-rcnn-test_resnet", "rcnn": _SMALL_RCNN},
@@ -23,6 +27,8 @@ FAMILIES = {
     "retinanet": {"model": "retinanet-test_resnet", "one_stage": _SMALL_HEAD | {"anchor_size": 12}},
     "fcos": {"model": "fcos-test_resnet", "one_stage": _SMALL_HEAD},
     "ssdlite": {"model": "ssdlite-test_resnet", "one_stage": {"channels": 64, "maps": 3}},
+    "rtdetr": {"model": "rtdetr-test_resnet", "detr": _SMALL_RTDETR | FROZEN},
+    "detr": {"model": "detr-test_resnet", "detr": _SMALL_DETR | {"backbone_norm": "frozen"}},
 }
 CLASSES = [Category(1, "disc"), Category(2, "square"), Category(3, "triangle")]
 
@@ -46,7 +52,7 @@ def events(run, kind):
 
 def model(family="mask-rcnn", name=None, classes=CLASSES, start=None, **settings):
     chosen = FAMILIES[family]
-    settings = chosen.get("rcnn", chosen.get("one_stage")) | {"size": (64, 96)} | settings
+    settings = chosen[parse_name(chosen["model"]).section] | {"size": (64, 96)} | settings
     spec = training_spec(parse_name(name or chosen["model"]), classes, start, settings)
     return build(spec, start, 0, lambda message: None)
 
@@ -68,6 +74,7 @@ def batch(object_counts, seed=0, width=96, height=64):
             has_mask=torch.ones(count, dtype=torch.bool),
             ignored_xyxy=random_boxes(rng, index % 2, width, height),
             seed=index,
+            batch_objects=tuple(object_counts),
         )
         for index, count in enumerate(object_counts)
     ]

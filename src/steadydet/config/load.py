@@ -18,7 +18,7 @@ from steadydet.core.files import whole_file
 from steadydet.core.sizes import MIB
 
 Settings = TypeVar("Settings", bound=BaseModel)
-_PATH_KEYS = ("data", "val", "labels", "val_labels", "images", "cache_dir", "out")
+_PATH_KEYS = ("data", "val", "labels", "val_labels", "images", "val_images", "cache_dir", "out")
 _LENGTHS = ("steps", "epochs")
 _MAX_FILE_BYTES = MIB
 _MAX_VALUES = 10_000  # YAML aliases can make a small file huge.

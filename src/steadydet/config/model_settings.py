@@ -1,6 +1,6 @@
 """Which settings each model family heeds. One that it would ignore is refused."""
 
-from steadydet.config.schema import Config, RcnnConfig
+from steadydet.config.schema import Config, DetrConfig, EvalOptions, RcnnConfig
 from steadydet.core.errors import InputError
 from steadydet.core.model_names import ModelName
 
@@ -10,20 +10,40 @@ _FOCAL = _ALL | {"levels", "head_convs", "focal_alpha", "focal_gamma"}
 _ANCHORS = {"anchor_size", "anchor_scales", "anchor_ratios", "positive_iou", "negative_iou"}
 _SSD = _ALL | {"anchor_ratios", "positive_iou", "maps", "box_scales", "small_first_boxes"}
 _ONE_STAGE = {"retinanet": _FOCAL | _ANCHORS | {"box_loss"}, "fcos": _FOCAL}
+_RTDETR_V2 = DetrConfig.model_fields.keys() - {"background_weight"}
+_RTDETR_ONLY = {"encoder_channels", "expansion", "points", "sampling", "eval_layer", "auxiliary"}
+_RTDETR_ONLY |= {"denoising", "most_denoised", "label_noise", "box_noise", "head_norm"}
+_RTDETR_ONLY |= {
+    "focal_alpha",
+    "focal_gamma",
+    "cost_alpha",
+    "cost_gamma",
+    "num_classes",
+    "class_ids",
+}
+_FAMILIES = _ONE_STAGE | {
+    "detr": DetrConfig.model_fields.keys() - _RTDETR_ONLY,
+    "rtdetr": _RTDETR_V2 - {"sampling"},
+    "rtdetrv2": _RTDETR_V2,
+}
 
 
 def heeded_settings(name: ModelName) -> set[str]:
-    keys = set(RcnnConfig.model_fields) if name.is_rcnn else _ONE_STAGE.get(name.family, _SSD)
+    keys = set(RcnnConfig.model_fields) if name.is_rcnn else _FAMILIES.get(name.family, _SSD)
     return {f"{name.section}.{key}" for key in keys}
 
 
-def refuse_foreign_settings(config: Config, name: ModelName) -> None:
+def refuse_foreign_settings(config: Config | EvalOptions, name: ModelName) -> None:
     heeded = heeded_settings(name)
-    for section in ("rcnn", "one_stage"):
+    for section in sorted({"rcnn", "one_stage", "detr"} & type(config).model_fields.keys()):
         for key in getattr(config, section).model_dump(exclude_none=True):
             if f"{section}.{key}" not in heeded:
                 twin = f"{name.section}.{key}"
-                fix = f"Set {twin} instead." if twin in heeded else "Remove it."
+                fix = (
+                    f"Set {twin} instead."
+                    if twin in heeded and isinstance(config, Config)
+                    else "Remove it."
+                )
                 raise InputError(f"{name.text} has no setting {section}.{key}. {fix}")
-    if name.is_ssd and config.resize == "fit":
+    if not name.pads and config.resize == "fit":
         raise InputError(f"{name.text} needs images of one shape. Use resize=stretch.")

@@ -63,6 +63,17 @@ def _at_most_one(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
+def _at_least_one(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] < 1 or pair[1] > 64:
+        raise ValueError("these are multiples of the image's sides, from 1 to 64")
+    return pair
+
+
+def _triple(value: Any) -> Any:
+    parts = _numbers(value)
+    return [parts[0]] * 3 if len(parts) == 1 else parts
+
+
 def _pattern(value: str) -> str:
     try:
         re.compile(value)
@@ -137,6 +148,10 @@ Levels = Annotated[
     BeforeValidator(_pair),
 ]
 Pattern = Annotated[str, AfterValidator(_pattern)]
+Level = Annotated[int, Field(ge=0, le=255)]
+Layers = Annotated[int, Field(ge=1, le=32)]
+BatchScale = Annotated[float, Field(ge=0.1, le=4)]
+Stoppable = Literal["colour", "zoom_out", "iou_crop", "flip"]
 MaxDets = Annotated[int, Field(ge=1, le=65_535)]
 Protocol = Literal["coco", "voc07", "voc"]
 MetricName = Annotated[str, AfterValidator(_metric)]
@@ -146,6 +161,12 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class GroupConfig(Section):
+    pattern: Pattern  # Searched in each parameter's name.
+    lr_factor: NonNegativeFloat = 1.0
+    weight_decay: NonNegativeFloat | None = None
 
 
 class OptimizerConfig(Section):
@@ -158,6 +179,10 @@ class OptimizerConfig(Section):
     eps: PositiveFloat | None = None
     clip_norm: NonNegativeFloat = 10.0  # 0 turns clipping off.
     ema_decay: Annotated[float, Field(ge=0, lt=1)] = 0.999  # 0 turns EMA off.
+    ema_warmup: Count | None = None  # In updates, as RT-DETR has it.
+    groups: tuple[GroupConfig, ...] | None = (
+        None  # In place of the backbone's and the biases' rules.
+    )
 
 
 class ScheduleConfig(Section):
@@ -176,6 +201,7 @@ class ScheduleConfig(Section):
     staircase: bool = True
     boundaries: Annotated[tuple[Count, ...], BeforeValidator(_numbers)] = ()  # For "manual".
     factors: Annotated[tuple[NonNegativeFloat, ...], BeforeValidator(_numbers)] = ()
+    in_epochs: bool = False  # The unit of total_steps, decay_steps and boundaries.
 
     @model_validator(mode="after")
     def _rates_in_order(self) -> ScheduleConfig:
@@ -201,7 +227,24 @@ class AugmentConfig(Section):
     contrast: Share = 0.1
     saturation: Share = 0.1
     hue: Annotated[float, Field(ge=0, le=0.5)] = 0.01  # In turns.
+    colour_chance: Share = 1.0  # Of each of those four changes.
     grey: Share = 0.0
+    shuffle_channels: Share = 0.0
+    zoom_out: Share = 0.0  # The chance to place the image on a larger, plain background.
+    zoom_out_sides: Annotated[Range, AfterValidator(_at_least_one)] = (1.0, 4.0)
+    fill: Annotated[tuple[Level, Level, Level], BeforeValidator(_triple)] = (0, 0, 0)
+    iou_crop: Share = 0.0  # The chance of SSD's crop, which keeps the objects centred in it.
+    iou_crop_sides: Annotated[Range, AfterValidator(_at_most_one)] = (0.3, 1.0)
+    iou_crop_overlaps: Annotated[Shares, Field(min_length=1)] = (0, 0.1, 0.3, 0.5, 0.7, 0.9, 1)
+    stop_epoch: Count | None = None  # From here on, counted from 0, those in `stopped` are off.
+    stop_sample: Count | None = None
+    stopped: Annotated[tuple[Stoppable, ...], BeforeValidator(_numbers)] = (
+        "colour",
+        "zoom_out",
+        "iou_crop",
+    )
+    batch_scales: Annotated[tuple[BatchScale, ...], BeforeValidator(_numbers)] = ()  # Of `size`.
+    batch_scales_stop_epoch: Count | None = None
 
 
 class HeadConfig(Section):
@@ -253,6 +296,51 @@ class OneStageConfig(HeadConfig):
     small_first_boxes: bool | None = None  # Three boxes on the first map, one of them small.
 
 
+class DetrConfig(Section):
+    """Overrides of the named model's own values, for DETR and RT-DETR."""
+
+    queries: Annotated[int, Field(ge=1, le=20_000)] | None = None
+    channels: Width | None = None  # Of the decoder.
+    encoder_layers: Layers | None = None
+    encoder_channels: Width | None = None
+    encoder_ffn: Width | None = None
+    encoder_heads: Layers | None = None
+    expansion: Annotated[float, Field(ge=0.125, le=4)] | None = None  # In the encoder's blocks.
+    decoder_layers: Layers | None = None
+    decoder_ffn: Width | None = None
+    decoder_heads: Layers | None = None
+    points: Layers | None = None  # That a query samples on each map.
+    sampling: Literal["default", "discrete"] | None = None
+    eval_layer: int | None = None  # The decoder layer that gives the detections.
+    auxiliary: bool | None = None  # Losses on the earlier layers, and denoising.
+    denoising: Annotated[int, Field(ge=0, le=2000)] | None = None  # Noisy copies, in pairs.
+    most_denoised: Annotated[int, Field(ge=1, le=2000)] | None = None  # Objects in an image.
+    label_noise: Share | None = None
+    box_noise: NonNegativeFloat | None = None
+    class_weight: NonNegativeFloat | None = None  # Of the losses.
+    box_weight: NonNegativeFloat | None = None
+    giou_weight: NonNegativeFloat | None = None
+    background_weight: Annotated[float, Field(gt=0, le=1)] | None = None
+    focal_alpha: Share | None = None
+    focal_gamma: NonNegativeFloat | None = None
+    class_cost: NonNegativeFloat | None = None  # In the matching.
+    box_cost: NonNegativeFloat | None = None
+    giou_cost: NonNegativeFloat | None = None
+    cost_alpha: Share | None = None
+    cost_gamma: NonNegativeFloat | None = None
+    score_threshold: Share | None = None
+    backbone_norm: Literal["frozen", "live"] | None = None
+    head_norm: Literal["frozen", "live"] | None = None
+    freeze_stem: bool | None = None
+    mean: Annotated[tuple[float, float, float], BeforeValidator(_triple)] | None = None
+    std: (
+        Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], BeforeValidator(_triple)]
+        | None
+    ) = None
+    num_classes: PositiveInt | None = None  # What RT-DETR's YAML says. The data decides.
+    class_ids: Literal["coco", "raw"] | None = None  # What the labels of a .pth file stand for.
+
+
 class CheckpointConfig(Section):
     minutes: PositiveFloat = 10.0
     steps: PositiveInt | None = None  # Also save at multiples of this.
@@ -288,6 +376,7 @@ class Config(Resources):
     val_labels: Location | None = None
     val_split: Annotated[float, Field(ge=0, lt=1)] = 0.1
     images: LocalPath | None = None
+    val_images: LocalPath | None = None
     remap: Annotated[tuple[str, ...], BeforeValidator(_list)] = ()
     cache_dir: LocalPath | None = None
     crowds_are_objects: bool = False  # CVAT marks every brush mask as a crowd.
@@ -318,6 +407,7 @@ class Config(Resources):
     augment: AugmentConfig = AugmentConfig()
     rcnn: RcnnConfig = RcnnConfig()
     one_stage: OneStageConfig = OneStageConfig()
+    detr: DetrConfig = DetrConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     report: ReportConfig = ReportConfig()
 
@@ -331,6 +421,8 @@ class Config(Resources):
 class EvalOptions(Resources):
     max_dets: MaxDets | None = None
     size: Size | None = None
+    resize: Mode | None = None
+    detr: DetrConfig = DetrConfig()  # For what a .pth file does not say.
     subset: Amount | None = None
     interval: bool = False
     eval_pause: NonNegativeFloat | None = None  # For --watch. These three are the run's by default.

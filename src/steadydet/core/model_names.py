@@ -4,11 +4,13 @@ import re
 from typing import NamedTuple
 
 from steadydet.core.errors import InputError, did_you_mean
-from steadydet.core.resize import Mode, Resize
+from steadydet.core.resize import STRIDE, Mode, Resize
+from steadydet.core.sizes import round_up
 
 _BACKBONES = {f"r{depth}": f"resnet{depth}" for depth in (18, 34, 50, 101, 152)}
 _BACKBONES |= {"mobilenetv1": "mobilenetv1_100", "mobilenetv2": "mobilenetv2_100"}
 _BACKBONES |= {"mobilenetv3": "mobilenetv3_large_100"}
+_BACKBONES |= {"hgnetv2l": "hgnetv2_b4", "hgnetv2x": "hgnetv2_b5", "hgnetv2h": "hgnetv2_b6"}
 _VARIANTS = {
     "mask-rcnn": ("v2", "c4", "atrous"),
     "faster-rcnn": ("v2", "c4", "atrous"),
@@ -16,6 +18,9 @@ _VARIANTS = {
     "fcos": (),
     "ssdlite": (),
     "ssd": (),
+    "rtdetr": (),
+    "rtdetrv2": (),
+    "detr": (),
 }
 _NAME = re.compile(rf"({'|'.join(_VARIANTS)})-(.+?)(?:-(v2|c4|atrous|lite))?")
 _LIGHT_BACKBONES = ("resnet18", "resnet34")
@@ -30,9 +35,16 @@ COCO_MODELS = {  # torchvision's builder of each.
     "ssdlite-mobilenetv3": "ssdlite320_mobilenet_v3_large",
     "ssd-vgg16": "ssd300_vgg16",
 }
+HUB_MODELS = {"detr-r50": "facebook/detr-resnet-50", "detr-r101": "facebook/detr-resnet-101"}
+HUB_MODELS |= {
+    f"{family}-r{depth}": f"PekingU/{prefix}_r{depth}vd"
+    for family, prefix in (("rtdetr", "rtdetr"), ("rtdetrv2", "rtdetr_v2"))
+    for depth in (18, 34, 50, 101)
+}
 _KNOWN_NAMES = [
     *(f"{family}-{size}" for family in list(_VARIANTS)[:4] for size in ("r18", "r34", "r101")),
     *COCO_MODELS,
+    *HUB_MODELS,
 ]
 
 
@@ -55,6 +67,20 @@ class ModelName(NamedTuple):
         return self.family.startswith("ssd")
 
     @property
+    def is_detr(self) -> bool:
+        """DETR or RT-DETR."""
+        return "detr" in self.family
+
+    @property
+    def is_rtdetr(self) -> bool:
+        return self.family.startswith("rtdetr")
+
+    @property
+    def pads(self) -> bool:
+        """SSD's default boxes are shares of the input, and RT-DETR ignores padding masks."""
+        return not (self.is_ssd or self.is_rtdetr)
+
+    @property
     def v2(self) -> bool:
         return self.variant == "v2"
 
@@ -65,31 +91,36 @@ class ModelName(NamedTuple):
     @property
     def section(self) -> str:
         """Where its settings are in a Config."""
-        return "rcnn" if self.is_rcnn else "one_stage"
+        return "rcnn" if self.is_rcnn else "detr" if self.is_detr else "one_stage"
 
     @property
     def light(self) -> bool:
         """torchvision's FPN and heads would cost several times what these backbones do."""
         small = self.backbone.partition(".")[0] in _LIGHT_BACKBONES and not self.v2
-        return small or self.variant == "lite"
+        return (small and not self.is_detr) or self.variant == "lite"
 
     @property
-    def coco_builder(self) -> str | None:
-        found = (
-            builder for text, builder in COCO_MODELS.items() if parse_name(text)[1:] == self[1:]
-        )
-        return next(found, None)
+    def coco_source(self) -> str | None:
+        """Its builder in torchvision, or its name on the hub."""
+        sources = (COCO_MODELS | HUB_MODELS).items()
+        return next((source for text, source in sources if parse_name(text)[1:] == self[1:]), None)
 
     @property
     def default_size(self) -> tuple[int, int]:
+        if self.is_rtdetr:
+            return 640, 640
         if self.is_ssd:
             return (300, 300) if self.family == "ssd" else (320, 320)
         return (512, 864) if self.light else (600, 1024) if self.single_map else (800, 1333)
 
     def resizing(self, size: tuple[int, int], mode: Mode | None) -> Resize:
-        if self.is_ssd:  # Its default boxes are shares of the input.
-            return Resize(size, mode or "stretch", pads=False)
-        return Resize(size, mode or "fit")
+        if self.is_rtdetr and any(side % STRIDE or side == STRIDE for side in size):
+            short, long = (max(round_up(side, STRIDE), 2 * STRIDE) for side in size)
+            raise InputError(
+                f"{self.text} needs sides that are multiples of {STRIDE}, from {2 * STRIDE}, not "
+                f"{size[0]},{size[1]}. Use --size {short},{long}."
+            )
+        return Resize(size, mode or ("fit" if self.pads else "stretch"), self.pads)
 
 
 def parse_name(text: str) -> ModelName:
@@ -97,6 +128,11 @@ def parse_name(text: str) -> ModelName:
     if not match or match[3] not in (None, *_VARIANTS[match[1]]):
         raise unknown_model(text)
     return ModelName(text, match[1], _BACKBONES.get(match[2], match[2]), match[3])
+
+
+def name_for(family: str, timm_name: str) -> ModelName:
+    short = next((short for short, long in _BACKBONES.items() if long == timm_name), timm_name)
+    return parse_name(f"{family}-{short}")
 
 
 def unknown_model(text: str) -> InputError:

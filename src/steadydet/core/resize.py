@@ -23,6 +23,12 @@ class Resize(NamedTuple):
         scale = min(short / min(width, height), long / max(width, height))
         return max(round(width * scale), 1), max(round(height * scale), 1)
 
+    def scaled(self, factor: float) -> "Resize":
+        if factor == 1:
+            return self
+        short, long = (max(round(side * factor / STRIDE), 2) * STRIDE for side in self.size)
+        return self._replace(size=(short, long))
+
     def canvas(self, sizes: Sequence[tuple[int, int]]) -> tuple[int, int]:
         if not self.pads:
             return self.fitted(1, 1)

@@ -15,7 +15,7 @@ from steadydet.data.dataset import Split
 from steadydet.data.sample import Job
 from steadydet.data.warp import Warp
 
-_ORDER, _AUGMENT, _TURN = range(3)  # Separate random streams of one seed.
+_ORDER, _AUGMENT, _TURN, _SCALE = range(4)  # Separate random streams of one seed.
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,14 @@ class TrainingBatches:
         if chance := self._augmentation.rotate90:
             draws = np.random.default_rng([self._seed, _TURN, step]).random(self.batch)
             turns = (draws < chance).tolist()
+        settings, resize = self._augmentation.at(epoch, step * self.batch), self.resize
+        if scales := settings.batch_scales:
+            resize = resize.scaled(np.random.default_rng([self._seed, _SCALE, step]).choice(scales))
         sizes, jobs = [], []
         for image, turn in zip(members, turns, strict=True):
-            sizes.append(self.resize.fitted(*self.split.size(image)[:: -1 if turn else 1]))
-            jobs.append(self._augment(self.labelled_job(image), turn, rng))
-        return BatchPlan(jobs, self.resize.canvas(sizes))
+            sizes.append(resize.fitted(*self.split.size(image)[:: -1 if turn else 1]))
+            jobs.append(self._augment(self.labelled_job(image), settings, resize, turn, rng))
+        return BatchPlan(jobs, resize.canvas(sizes))
 
     def jobs(self, first_step: int, end_step: int, part: slice = slice(None)) -> Iterator[Job]:
         """`part` picks one rank's members of each batch."""
@@ -86,9 +89,11 @@ class TrainingBatches:
         grouped = images[np.argsort(portrait, kind="stable")]
         return rng.permutation(grouped.reshape(-1, self.batch))
 
-    def _augment(self, job: Job, turn: bool, rng: np.random.Generator) -> Job:
-        settings, boxes = self._augmentation, np.zeros((0, 4))
-        if settings.cut:
+    def _augment(
+        self, job: Job, settings: Augmentation, resize: Resize, turn: bool, rng: np.random.Generator
+    ) -> Job:
+        boxes = np.zeros((0, 4))
+        if settings.cut or settings.iou_crop:
             boxes = to_xyxy(self.split.store.objects(job.image, masks=False).xywh)
-        warp = settings.warp(self.split.size(job.image), boxes, self.resize, turn, rng)
+        warp = settings.warp(self.split.size(job.image), boxes, resize, turn, rng)
         return job._replace(warp=warp, colour=settings.colour(rng), seed=int(rng.integers(2**63)))

@@ -18,6 +18,7 @@ class Colour(NamedTuple):
     contrast: float = 0.0
     saturation: float = 0.0
     hue: float = 0.0
+    channels: tuple[int, ...] = ()  # Their new order, if any.
 
     def apply(self, image: Image.Image) -> Image.Image:
         if not any(self):
@@ -27,5 +28,6 @@ class Colour(NamedTuple):
         )
         chroma = _FROM_YIQ @ np.array([[1, 0, 0], [0, cos, -sin], [0, sin, cos]]) @ _TO_YIQ
         gain = chroma * (1 + self.brightness) * (1 + self.contrast)
+        gain = gain[list(self.channels or range(3))]
         offset = np.full((3, 1), -self.contrast * _MID_GREY)
         return image.convert("RGB", tuple(np.hstack([gain, offset]).ravel().tolist()))

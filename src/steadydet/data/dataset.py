@@ -96,7 +96,11 @@ def open_for_training(
         return training, training
     if val_source:
         labels = options.val_labels or options.labels
-        validation = open_split(val_source, replace(options, labels=labels), say)
+        validation = open_split(
+            val_source,
+            replace(options, labels=labels, images=options.val_images or options.images),
+            say,
+        )
         _report_shared_images(training, validation, say)
         _report_other_names(training, validation, say)
         return training, validation

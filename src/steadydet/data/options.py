@@ -14,6 +14,7 @@ def _show_nothing(line: str) -> None:
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
     images: Path | None = None
+    val_images: Path | None = None  # That of the validation split, where it differs.
     remap: Sequence[str] = ()
     cache_dir: Path | None = None
     crowds_are_objects: bool = False

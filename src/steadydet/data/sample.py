@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from steadydet.core.instances import Floats, Objects, to_xyxy
 from steadydet.core.masks import Mask
@@ -75,7 +76,7 @@ def load_if_room(job: Job) -> Sample:
 
 def load_sample(job: Job) -> Sample:
     try:
-        image = job.colour.apply(decode(job.path, job.orientation, job.warp))
+        image = _pixels(job)
     except UnreadableImageError as error:
         return failed_sample(job, str(error))
     targets = None
@@ -83,6 +84,17 @@ def load_sample(job: Job) -> Sample:
         objects = shared_store(job.store).objects(job.image, masks=job.masks)
         targets = warp_objects(objects, job.warp, MASK_GRID if job.masks else 0)
     return Sample(job, np.asarray(image), targets)
+
+
+def _pixels(job: Job) -> Image.Image:
+    """Of a zoom-out only the result is made, never the enlarged canvas."""
+    if job.warp.image is None:
+        return job.colour.apply(decode(job.path, job.orientation, job.warp))
+    canvas = Image.new("RGB", (job.warp.width, job.warp.height), job.warp.fill)
+    inner, corner = job.warp.inner()
+    if min(inner.width, inner.height) > 0:
+        canvas.paste(job.colour.apply(decode(job.path, job.orientation, inner)), corner)
+    return canvas
 
 
 def warp_objects(objects: Objects, warp: Warp, grid: int) -> Targets:
@@ -96,6 +108,11 @@ def warp_objects(objects: Objects, warp: Warp, grid: int) -> Targets:
             boxes[row], masks[row] = _mask_in_box(mask, boxes[row], grid, tighten=cropped)
     present &= _has_size(boxes, warp)
     hidden = _area(boxes) < MIN_VISIBLE_SHARE * _area(whole)
+    if warp.by_centre:
+        centres = (whole[:, :2] + whole[:, 2:]) / 2
+        centred = ((warp.window[:2] < centres) & (centres < warp.window[2:])).all(axis=1)
+        present &= centred | objects.crowd
+        hidden[:] = False
     ignored = present & (objects.crowd | hidden)
     kept = present & ~ignored
     moved = warp.boxes(boxes).astype(np.float32)

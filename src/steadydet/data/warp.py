@@ -17,6 +17,9 @@ class Warp(NamedTuple):
     flip_x: bool = False
     flip_y: bool = False
     transposed: bool = False  # Before the flips.
+    by_centre: bool = False  # An object stays if its centre does, however little else.
+    image: Box | None = None  # The source's own extent, where the window may reach past it.
+    fill: tuple[int, int, int] = (0, 0, 0)  # What lies beyond that.
 
     @property
     def cut_size(self) -> tuple[int, int]:
@@ -30,8 +33,19 @@ class Warp(NamedTuple):
 
     def clip(self, xyxy: Floats) -> Floats:
         """Source boxes cut to the window, still in source pixels."""
-        x0, y0, x1, y1 = self.window
-        return xyxy.clip((x0, y0, x0, y0), (x1, y1, x1, y1))
+        for x0, y0, x1, y1 in filter(None, (self.image, self.window)):
+            xyxy = xyxy.clip((x0, y0, x0, y0), (x1, y1, x1, y1))
+        return xyxy
+
+    def inner(self) -> tuple["Warp", tuple[int, int]]:
+        """The whole output pixels that the image covers, and their corner. There may be none."""
+        start, scale = np.tile(self.window[:2], 2), np.tile(self.scale, 2)
+        edges = (self.clip(np.array([self.window]))[0] - start) * scale
+        edges = np.concatenate([np.ceil(edges[:2] - 1e-6), np.floor(edges[2:] + 1e-6)])
+        window = edges / scale + start
+        x0, y0, x1, y1 = self.boxes(window[None])[0].round().astype(int).tolist()
+        inner = self._replace(window=tuple(window.tolist()), width=x1 - x0, height=y1 - y0)
+        return inner, (x0, y0)
 
     def boxes(self, xyxy: Floats) -> Floats:
         moved = (xyxy - np.tile(self.window[:2], 2)) * np.tile(self.scale, 2)

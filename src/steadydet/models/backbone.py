@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,7 @@ class TimmBackbone(nn.Module):
     ) -> None:
         super().__init__()
         name, self._frugal = spec.parsed_name, False
-        self.body = _create_body(name, weights, **options)
+        self.body = create_body(name, weights, **options)
         self._reductions = self.body.feature_info.reduction()
         self._levels = self._choose_levels(name, strides)
         self.channels = [self.body.feature_info.channels()[level] for level in self._levels]
@@ -110,7 +110,7 @@ class SingleMapBackbone(TimmBackbone):
     def __init__(self, spec: ModelSpec, weights: Path | None) -> None:
         name = spec.parsed_name
         with torch.device("meta"):
-            usual = _create_body(name, None).feature_info.reduction()
+            usual = create_body(name, None).feature_info.reduction()
         if 16 not in usual:
             raise _no_pyramid(name, f"its strides are {usual}")
         level = len(usual) - 1 - usual[::-1].index(16)
@@ -156,7 +156,18 @@ def _centred(features: Tensor, images: Tensor, stride: int) -> Tensor:
     return functional.pad(features, [side for gap in gaps for side in (gap // 2, gap - gap // 2)])
 
 
-def _create_body(name: ModelName, weights: Path | None, **options: Any) -> Any:
+def check_backbone(name: ModelName, weights: Path, keys: Iterable[str]) -> None:
+    # For some networks timm loads whatever fits, even nothing, without a word.
+    with torch.device("meta"):
+        expected = timm.create_model(name.backbone).state_dict()
+    if 2 * len(expected.keys() & keys) < len(expected):
+        raise InputError(
+            f"{weights} holds neither a detector nor timm's {name.backbone}. "
+            "Name the matching --model, or other --weights."
+        )
+
+
+def create_body(name: ModelName, weights: Path | None, **options: Any) -> Any:
     options["features_only"] = True
     if timm_settings(name).fixed_input_size:
         options["strict_img_size"] = False

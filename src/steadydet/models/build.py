@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 from torch import Tensor
 
@@ -14,7 +13,8 @@ from steadydet.core.classes import Category, match_classes
 from steadydet.core.errors import InputError, brief, plural
 from steadydet.core.model_names import ModelName
 from steadydet.core.problems import Say
-from steadydet.models.backbone import timm_settings
+from steadydet.models import detr_start
+from steadydet.models.backbone import check_backbone, timm_settings
 from steadydet.models.detector import Detector
 from steadydet.models.fcos import Fcos
 from steadydet.models.rcnn import Rcnn
@@ -36,7 +36,7 @@ _LIGHT_SETTINGS = {"channels": 128, "mask_rois": 32}
 
 
 def is_detector(weights: Weights) -> bool:
-    return holds_detector(weights.tensors)
+    return bool(weights.spec) or holds_detector(weights.tensors)
 
 
 def weight_spread(weights: Weights) -> float:
@@ -50,8 +50,9 @@ def spec_of(weights: Weights) -> ModelSpec:
     if spec := weights.spec or stock_spec(weights.tensors):
         return spec
     raise InputError(
-        f"{weights.path} is neither a steadydet checkpoint nor the state dict of torchvision's "
-        "Faster R-CNN, Mask R-CNN, RetinaNet or FCOS on a ResNet, or of its SSD or SSDLite."
+        f"{weights.path} is neither a steadydet checkpoint, a DETR or an RT-DETR, nor the state "
+        "dict of torchvision's Faster R-CNN, Mask R-CNN, RetinaNet or FCOS on a ResNet, or of its "
+        "SSD or SSDLite."
     )
 
 
@@ -62,16 +63,21 @@ def training_spec(
     settings: Mapping[str, Any],
 ) -> ModelSpec:
     """A pretrained detector keeps its own shape and norms. `settings` override both."""
-    chosen = {"name": name.text, "classes": list(classes), **settings}
+    chosen = {"name": name.text, "classes": list(classes), **model_settings(settings)}
     if start and is_detector(start):
         spec = spec_of(start)
         source = spec.parsed_name
-        same_family = source.family == name.family or (source.is_rcnn and name.is_rcnn)
+        are_kin = (source.is_rcnn and name.is_rcnn) or (source.is_rtdetr and name.is_rtdetr)
+        same_family = source.family == name.family or are_kin
         if not same_family or (source.backbone, source.variant) != (name.backbone, name.variant):
             raise InputError(
                 f"{start.path} holds {spec.name}, not {name.text}. Pass --model {spec.name}."
             )
-        return spec.changed(**chosen)
+        if name.family == "rtdetr":
+            chosen["sampling"] = "default"
+        return spec.changed(**(detr_start.FINE_TUNING if name.is_detr else {}) | chosen)
+    if name.is_detr:
+        return ModelSpec.model_validate(detr_start.new_settings(name, start) | chosen)
     preprocessing = timm_settings(name)
     defaults: dict[str, Any] = {
         "mean": preprocessing.mean,
@@ -86,12 +92,18 @@ def training_spec(
     return ModelSpec.model_validate(defaults | (_LIGHT_SETTINGS if name.light else {}) | chosen)
 
 
+def model_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in detr_start.ABOUT_LABELS}
+
+
 def build(spec: ModelSpec, start: Weights | None, seed: int, say: Say) -> Detector:
-    family = _FAMILIES[spec.parsed_name.family]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
+        if spec.parsed_name.is_detr:
+            return detr_start.build_detr(spec, start, say)
+        family = _FAMILIES[spec.parsed_name.family]
         if start and not is_detector(start):
-            _check_backbone(spec.parsed_name, start)
+            check_backbone(spec.parsed_name, start.path, start.tensors)
             return family(spec, start.path)
         model = family(spec, None)
     if start:
@@ -101,29 +113,18 @@ def build(spec: ModelSpec, start: Weights | None, seed: int, say: Say) -> Detect
 
 def freeze(model: Detector, patterns: Sequence[str]) -> None:
     """Stop training the parameters in whose names a pattern is found."""
-    named = dict(model.named_parameters())
+    named = [(model.pattern_name(name), own) for name, own in model.named_parameters()]
     for pattern in patterns:
-        if not (matching := [name for name in named if re.search(pattern, name)]):
-            parts = dict.fromkeys(".".join(name.split(".")[:2]) for name in named)
+        if not (matching := [own for name, own in named if re.search(pattern, name)]):
+            parts = dict.fromkeys(".".join(name.split(".")[:2]) for name, _ in named)
             raise InputError(
                 f"freeze = {brief(pattern)} matches no parameter. Their names start with: "
                 f"{', '.join(parts)}."
             )
-        for name in matching:
-            named[name].requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in named.values()):
+        for parameter in matching:
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for _, parameter in named):
         raise InputError("freeze leaves no parameter to train. Narrow its patterns.")
-
-
-def _check_backbone(name: ModelName, weights: Weights) -> None:
-    # For some networks timm loads whatever fits, even nothing, without a word.
-    with torch.device("meta"):
-        expected = timm.create_model(name.backbone).state_dict()
-    if 2 * len(expected.keys() & weights.tensors.keys()) < len(expected):
-        raise InputError(
-            f"{weights.path} holds neither a detector nor timm's {name.backbone}. "
-            "Name the matching --model, or other --weights."
-        )
 
 
 def _transfer(model: Detector, weights: Weights, say: Say) -> None:

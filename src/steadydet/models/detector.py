@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ class Target:
     has_mask: Tensor
     ignored_xyxy: Tensor
     seed: int  # Whatever the model samples for this image follows from it.
+    batch_objects: tuple[int, ...] = ()  # In each image of the whole batch, for a model that asks.
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Images:
 class Detector(nn.Module, ABC):
     class_layers: tuple[str, ...]  # The prefixes of the tensors that have rows for each class.
     has_background = False  # Whether those have a slot for it, before the classes'.
+    counts_whole_batch = False  # Whether its losses need `Target.batch_objects`.
     mean: Tensor
     std: Tensor
 
@@ -67,9 +70,18 @@ class Detector(nn.Module, ABC):
         """Those that ImageNet weights fill."""
         return list(self.get_submodule("backbone").body.parameters())  # type: ignore[union-attr]
 
+    def pattern_name(self, name: str) -> str:
+        """What `freeze` and `optimizer.groups` call a parameter."""
+        return name
+
+    def write_companions(self, folder: Path) -> None:
+        """The files that another library needs beside the weights, to load them."""
+
     @abstractmethod
     def losses(self, images: Images, targets: list[Target]) -> dict[str, Tensor]:
-        """Each loss summed over the images. No image's share depends on the others."""
+        """Each loss summed over the images. A share depends on no other image of this call,
+        but through live batch norm.
+        """
 
     @abstractmethod
     def detect(

@@ -19,6 +19,11 @@ def estimate(name: ModelName, pixels: int) -> Estimate:
     """Fitted to probes, and rounded up. Other backbones are taken to cost what ResNet-101 does."""
     usual = 5 if name.backbone.startswith("mobilenet") else 42.5
     backbone = _MILLIONS_OF_PARAMETERS.get(name.backbone.partition(".")[0], usual)
+    if name.is_detr:
+        density = 450 if name.backbone in ("resnet18", "resnet34") else 800
+        return Estimate(
+            int((backbone + (9 if density < 800 else 34)) * 4e6), 150 * MIB + density * pixels
+        )
     if name.single_map:  # Without a ResNet's last stage, the box head is a very wide layer.
         head: float = 10 if name.backbone.startswith("resnet") else 60
         density = (380 if name.light else 750) * (3 if name.variant == "atrous" else 1)

@@ -1,4 +1,4 @@
-"""Norm layers that treat each image alone, so that splitting a batch changes nothing."""
+"""Norm layers. All but `LiveNorm` treat each image alone, so splitting a batch changes nothing."""
 
 import math
 from collections.abc import Callable
@@ -6,9 +6,13 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torchvision.ops import FrozenBatchNorm2d
 
 from steadydet.models.spec import Norm
+
+_MOMENTUM = 0.1
+_DETRS_OWN = "DetrFrozenBatchNorm2d"
 
 
 class FrozenNorm(FrozenBatchNorm2d):  # type: ignore[misc]
@@ -18,6 +22,42 @@ class FrozenNorm(FrozenBatchNorm2d):  # type: ignore[misc]
         scale = self.weight * (self.running_var + self.eps).rsqrt()
         shift = self.bias - self.running_mean * scale
         return torch.addcmul(shift.to(x.dtype)[:, None, None], x, scale.to(x.dtype)[:, None, None])
+
+
+class LiveNorm(nn.Module):
+    """Batch norm, by the micro-batch's own statistics whenever gradients are on.
+
+    It only adds them to `tally`, which the optimizer step settles. So a probe, a step that is
+    redone or skipped, and a recomputed activation all leave the running statistics alone.
+    """
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, channels: int, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight, self.bias = (nn.Parameter(torch.full((channels,), x)) for x in (1.0, 0.0))
+        self.register_buffer("running_mean", torch.zeros(channels))
+        self.register_buffer("running_var", torch.ones(channels))
+        self.tally: Tensor | None = None  # Sums over images of the mean, the variance, and 1.
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            statistics = self.running_mean, self.running_var
+            return functional.batch_norm(x, *statistics, self.weight, self.bias, eps=self.eps)
+        mean, var, one = (torch.ones_like(self.running_mean) for _ in range(3))
+        y = functional.batch_norm(x, mean, var, self.weight, self.bias, True, 1.0, self.eps)
+        if self.tally is not None:
+            self.tally.add_(torch.stack([mean, var, one]), alpha=len(x))
+        return y
+
+    def settle(self) -> None:
+        """Allocates nothing, so it cannot fail half way."""
+        assert self.tally is not None
+        mean, var, images = self.tally
+        self.running_mean.lerp_(mean.div_(images), _MOMENTUM)
+        self.running_var.lerp_(var.div_(images), _MOMENTUM)
 
 
 def group_norm(channels: int) -> nn.GroupNorm:
@@ -30,16 +70,27 @@ def norm_layer(kind: Norm, eps: float | None) -> Callable[[int], nn.Module] | No
     return group_norm if kind == "group" else None
 
 
-def replace_batch_norms(module: nn.Module, kind: Norm, eps: float | None) -> None:
+def replace_batch_norms(
+    module: nn.Module, kind: Norm, eps: float | None, *, keep_names: bool = False
+) -> None:
     """Each layer keeps its values, and its own epsilon unless `eps` is given."""
     for name, child in module.named_children():
-        if not isinstance(child, nn.BatchNorm2d):
-            replace_batch_norms(child, kind, eps)
+        if not (isinstance(child, nn.BatchNorm2d) or type(child).__name__ == _DETRS_OWN):
+            replace_batch_norms(child, kind, eps, keep_names=keep_names)
             continue
-        norm: nn.Module = group_norm(child.num_features)
-        if kind == "frozen":
-            norm = FrozenNorm(child.num_features, child.eps if eps is None else eps)
+        channels = len(child.get_buffer("running_mean"))
+        norm: nn.Module = group_norm(channels)
+        if kind in ("frozen", "live"):
+            own_eps = getattr(child, "eps", 1e-5) if eps is None else eps
+            norm = (FrozenNorm if kind == "frozen" else LiveNorm)(channels, own_eps)
         norm.load_state_dict(child.state_dict(), strict=False)
-        if isinstance(activation := getattr(child, "act", None), nn.Module):
-            norm = nn.Sequential(norm, activation)  # timm often joins the two in one layer.
+        activation = getattr(child, "act", None)  # timm often joins the two in one layer.
+        if isinstance(activation, nn.Module) and keep_names:
+            norm.register_forward_hook(partial(_activated, activation))
+        elif isinstance(activation, nn.Module):
+            norm = nn.Sequential(norm, activation)
         setattr(module, name, norm)
+
+
+def _activated(activation: nn.Module, norm: nn.Module, inputs: object, output: Tensor) -> Tensor:
+    return activation(output)

@@ -12,7 +12,7 @@ from steadydet.core.files import parse_versioned_json
 from steadydet.core.model_names import ModelName, parse_name
 from steadydet.core.resize import Mode, Resize
 
-Norm = Literal["frozen", "group", "none"]
+Norm = Literal["frozen", "live", "group", "none"]
 
 WEIGHTS_FILE = "model.safetensors"
 SPEC_KEY = "steadydet"  # In that file's metadata.
@@ -79,6 +79,35 @@ class ModelSpec(BaseModel):
     small_first_boxes: bool = False
     stock_body: Literal["vgg", "reduced", "full"] | None = None  # See `StockMaps`.
 
+    # DETR and RT-DETR. `DetrConfig` explains these. The defaults are RT-DETR R50's.
+    timm_body: str | None = None  # Else the backbone is transformers' own.
+    dilated: bool = False  # DETR's DC5.
+    queries: int = 300
+    encoder_layers: int = 1
+    encoder_channels: int = 256
+    encoder_ffn: int = 1024
+    encoder_heads: int = 8
+    expansion: float = 1.0
+    decoder_layers: int = 6
+    decoder_ffn: int = 1024
+    decoder_heads: int = 8
+    points: int = 4
+    sampling: Literal["default", "discrete"] = "default"
+    eval_layer: int = -1
+    auxiliary: bool = True
+    denoising: int = 100
+    most_denoised: int = 300
+    label_noise: float = 0.5
+    box_noise: float = 1.0
+    giou_weight: float = 2.0
+    background_weight: float = 0.1
+    class_cost: float = 2.0
+    box_cost: float = 5.0
+    giou_cost: float = 2.0
+    cost_alpha: float = 0.25
+    cost_gamma: float = 2.0
+    transposed_positions: bool = False  # See `RtDetr`.
+
     @property
     def parsed_name(self) -> ModelName:
         return parse_name(self.name)
@@ -86,6 +115,12 @@ class ModelSpec(BaseModel):
     @property
     def masks(self) -> bool:
         return self.parsed_name.masks
+
+    @property
+    def has_live_norm(self) -> bool:
+        return self.backbone_norm == "live" or (
+            self.head_norm == "live" and self.parsed_name.is_rtdetr
+        )
 
     @property
     def resizing(self) -> Resize:
@@ -97,6 +132,8 @@ class ModelSpec(BaseModel):
 
 def family_settings(name: ModelName) -> dict[str, Any]:
     """Where a family's usual values differ from those defaults."""
+    if name.is_detr:
+        return _detr_settings(name)
     if name.single_map:
         anchors = {"anchor_scales": (1, 2, 4, 8, 16), "rpn_channels": 512}
         return anchors | {"rois": 64, "train_proposals": 300, "proposals": 300}
@@ -106,6 +143,23 @@ def family_settings(name: ModelName) -> dict[str, Any]:
     if name.family == "retinanet":
         return {"levels": (3, 7), "anchor_scales": (1, 2 ** (1 / 3), 2 ** (2 / 3))}
     return {"levels": (3, 7), "nms_iou": 0.6} if name.family == "fcos" else {}
+
+
+def _detr_settings(name: ModelName) -> dict[str, Any]:
+    settings: dict[str, Any] = {"box_weight": 5.0, "score_threshold": 0.0, "head_norm": "frozen"}
+    if not name.is_rtdetr:
+        layers = {"encoder_layers": 6, "encoder_ffn": 2048, "decoder_ffn": 2048}
+        return settings | layers | {"queries": 100, "class_cost": 1.0, "denoising": 0}
+    small, wide = {"expansion": 0.5, "freeze_stem": False}, {"encoder_ffn": 2048}
+    sizes: dict[str, dict[str, Any]] = {
+        "resnet18": small | {"decoder_layers": 3},
+        "resnet34": small | {"decoder_layers": 4},
+        "resnet101": wide | {"encoder_channels": 384},
+        "hgnetv2_b5": wide | {"encoder_channels": 384},
+        "hgnetv2_b6": wide | {"encoder_channels": 512, "encoder_layers": 2},
+    }
+    settings |= {"focal_alpha": 0.75, "mean": (0.0,) * 3, "std": (1.0,) * 3}
+    return settings | sizes.get(name.backbone, {})
 
 
 def stored_spec(path: Path) -> ModelSpec | None:

@@ -1,47 +1,44 @@
 """Find, download and read weight files. Nothing here unpickles code."""
 
-import logging
+import hashlib
 import pickle
-import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import huggingface_hub
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torchvision.models import get_model_weights
 
 from steadydet.core.errors import InputError, first_line
-from steadydet.core.model_names import COCO_MODELS, ModelName
+from steadydet.core.model_names import COCO_MODELS, HUB_MODELS, ModelName
 from steadydet.core.problems import Say
+from steadydet.models import rtdetr_files
 from steadydet.models.backbone import timm_settings
-from steadydet.models.spec import SPEC_KEY, WEIGHTS_FILE, ModelSpec, stored_spec
+from steadydet.models.hub import DownloadError, download_failed, hub_file
+from steadydet.models.spec import SPEC_KEY, ModelSpec, stored_spec
 from steadydet.models.tensor_file import write_tensors
+from steadydet.models.transformers_config import RESNETS, transformers_spec
 
-_HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*")
-_FILE_ENDINGS = (".pth", ".pt", ".bin", ".ckpt", ".safetensors")
-_WRAPPER_KEYS = ("model", "state_dict", "model_state_dict")
-
-
-class DownloadError(InputError):
-    pass
+_WRAPPER_KEYS = ("ema", "module", "model", "state_dict", "model_state_dict")
 
 
 class Weights(NamedTuple):
     path: Path
     tensors: dict[str, Tensor]  # Mapped from the file wherever its format allows.
-    spec: ModelSpec | None  # Only our own checkpoints have one.
-
-
-def is_hub_name(source: str) -> bool:
-    looks_local = source.endswith(_FILE_ENDINGS) or Path(source.partition("/")[0]).exists()
-    return bool(_HUB_NAME.fullmatch(source)) and not looks_local
+    spec: ModelSpec | None  # Neither a backbone nor torchvision's detectors have one.
+    guessed_classes: bool = False  # RT-DETR's files do not name theirs.
 
 
 def imagenet_file(name: ModelName, say: Say) -> Path:
+    if name.is_rtdetr and name.backbone in RESNETS:
+        deep = timm_settings(name._replace(backbone=f"{name.backbone}d")).hf_hub_id
+        try:
+            return hub_file(deep, say)
+        except DownloadError:
+            say(f"{deep}, RT-DETR's ResNet-D, cannot be downloaded, so the plain ResNet stands in.")
     if repository := timm_settings(name).hf_hub_id:
         return hub_file(repository, say)
     raise InputError(
@@ -50,47 +47,30 @@ def imagenet_file(name: ModelName, say: Say) -> Path:
     )
 
 
-def hub_file(repository: str, say: Say) -> Path:
-    cached = huggingface_hub.try_to_load_from_cache(repository, WEIGHTS_FILE)
-    if isinstance(cached, str):
-        return Path(cached)
-    say(f"Downloading {repository}.")
-    logger = logging.getLogger("huggingface_hub")
-    level = logger.level
-    logger.setLevel(logging.ERROR)  # Its retries would bury our one clear message.
-    try:
-        return Path(huggingface_hub.hf_hub_download(repository, WEIGHTS_FILE))
-    except Exception as error:  # The hub's errors share no base class across its versions.
-        address = f"https://huggingface.co/{repository}/resolve/main/{WEIGHTS_FILE}"
-        raise _download_failed(address, error) from error
-    finally:
-        logger.setLevel(level)
-
-
 def coco_file(name: ModelName, say: Say) -> Path:
-    if not (builder := name.coco_builder):
+    if not (source := name.coco_source):
         raise InputError(
-            f"torchvision has no COCO weights for {name.text}. "
-            f"Use --weights imagenet, or one of: {', '.join(COCO_MODELS)}."
+            f"There are no published COCO weights for {name.text}. "
+            f"Use --weights imagenet, or one of: {', '.join(COCO_MODELS | HUB_MODELS)}."
         )
-    address = get_model_weights(builder).COCO_V1.url
-    path = Path(torch.hub.get_dir()) / "checkpoints" / address.rpartition("/")[2]
-    if not path.exists():
-        say(f"Downloading {address}.")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            digest_start = path.stem.rpartition("-")[2]
-            torch.hub.download_url_to_file(address, str(path), digest_start, progress=False)
-        except Exception as error:  # Sockets, HTTP, the disk and the hash all fail differently.
-            raise _download_failed(address, error, " Or start from --weights imagenet.") from error
-    return path
+    other_way = " Or start from --weights imagenet."
+    if name.is_detr:
+        return hub_file(source, say, other_way)
+    address = get_model_weights(source).COCO_V1.url
+    file = address.rpartition("/")[2]
+    return _download(address, file, Path(file).stem.rpartition("-")[2], say, other_way)
+
+
+def web_file(address: str, say: Say) -> Path:
+    """Many projects' files are called best.pth, so the whole address names the copy."""
+    return _download(address, f"{hashlib.sha256(address.encode()).hexdigest()[:24]}.pth", None, say)
 
 
 def read_weights(path: Path) -> Weights:
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
-        return _read_safetensors(path) if is_safetensors else _read_torch(path)
+        return _described(path, _read_safetensors(path) if is_safetensors else _read_torch(path))
     except OSError as error:
         cause = error.strerror or first_line(error)
     except pickle.UnpicklingError:
@@ -110,25 +90,52 @@ def write_weights(
     return write_tensors(path, tensors, {SPEC_KEY: spec.model_dump_json(), **(notes or {})})
 
 
-def _read_safetensors(path: Path) -> Weights:
+def _described(path: Path, tensors: dict[str, Tensor]) -> Weights:
+    if spec := stored_spec(path):
+        return Weights(path, tensors, spec)
+    if rtdetr_files.is_upstream(tensors):
+        try:
+            spec = rtdetr_files.upstream_spec(tensors)
+        except (ValueError, KeyError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise InputError(
+                f"{path} holds an RT-DETR that cannot be built here: {cause}."
+            ) from None
+        return Weights(path, rtdetr_files.from_upstream(tensors), spec, guessed_classes=True)
+    if not any(key.startswith("model.decoder.layers.") for key in tensors):
+        return Weights(path, tensors, None)
+    if not (spec := transformers_spec(path.parent)):
+        raise InputError(
+            f"{path} has no config.json of a DETR, RT-DETR or RT-DETRv2 beside it. Name the "
+            "folder that transformers' save_pretrained wrote."
+        )
+    return Weights(path, rtdetr_files.from_transformers(tensors), spec)
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
     with safe_open(path, "pt") as file:
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    return Weights(path, tensors, stored_spec(path))
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 
-def _read_torch(path: Path) -> Weights:
+def _read_torch(path: Path) -> dict[str, Tensor]:
     stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     for key in _WRAPPER_KEYS:
         if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
             stored = stored[key]
     if not isinstance(stored, Mapping) or not all(map(torch.is_tensor, stored.values())):
         raise ValueError("it is not a state dict")
-    tensors = {str(name).removeprefix("module."): value for name, value in stored.items()}
-    return Weights(path, tensors, None)
+    return {str(name).removeprefix("module."): value for name, value in stored.items()}
 
 
-def _download_failed(address: str, error: Exception, other_way: str = "") -> DownloadError:
-    return DownloadError(
-        f"Could not download {address} ({first_line(error)[:120]}). Fetch it on a machine that "
-        f"can, and pass the file with --weights FILE (to `eval`, as its MODEL).{other_way}"
-    )
+def _download(
+    address: str, file: str, digest_start: str | None, say: Say, other_way: str = ""
+) -> Path:
+    path = Path(torch.hub.get_dir()) / "checkpoints" / file
+    if not path.exists():
+        say(f"Downloading {address}.")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            torch.hub.download_url_to_file(address, str(path), digest_start, progress=False)
+        except Exception as error:  # Sockets, HTTP, the disk and the hash all fail differently.
+            raise download_failed(address, error, other_way) from error
+    return path

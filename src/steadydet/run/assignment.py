@@ -6,13 +6,15 @@ Imports no torch, so a mistake is reported at once and a tiny budget is never pa
 import math
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from steadydet.config.load import flatten, validate
 from steadydet.config.model_settings import refuse_foreign_settings
-from steadydet.config.schema import NAMED_WEIGHTS, Config, ReportConfig, Resources
+from steadydet.config.rtdetr.classes import report_class_count
+from steadydet.config.schema import NAMED_WEIGHTS, Config, ReportConfig, Resources, ScheduleConfig
 from steadydet.core.errors import InputError, plural
 from steadydet.core.model_names import ModelName, parse_name
 from steadydet.core.problems import Say
@@ -21,7 +23,8 @@ from steadydet.data.augment import Augmentation
 from steadydet.data.batches import TrainingBatches
 from steadydet.data.dataset import DataOptions, Split, open_for_training
 from steadydet.memory.gpus import find_gpus
-from steadydet.models.spec import stored_spec
+from steadydet.models.hub import DownloadError, hub_file, is_hub_name
+from steadydet.models.transformers_config import described_spec
 from steadydet.report.events import Events
 from steadydet.run.folder import Record, RunFolder, differences, local_weights
 from steadydet.run.forecast import Workload, measure_workload
@@ -32,12 +35,14 @@ _MAY_CHANGE = {
     *Resources.model_fields.keys() - {"precision"},
     *("micro_batch", "steps", "epochs", "checkpoint.minutes", "checkpoint.keep"),
     *("checkpoint.steps", "schedule.total_steps", "labels", "val_labels"),
-    *("data", "val", "images", "remap", "cache_dir", "out"),
+    *("data", "val", "images", "val_images", "remap", "cache_dir", "out"),
     *(f"report.{name}" for name in ReportConfig.model_fields),
 }
 _SHORTEST_EVAL_INTERVAL = 10
 _SGD_RATES = {"mask-rcnn": 0.02, "faster-rcnn": 0.02, "retinanet": 0.01, "fcos": 0.01}
 _SGD_RATES |= {"ssdlite": 0.0125, "ssd": 0.001}  # torchvision's recipes, at a batch of 16.
+
+_DETR_RATES = {"detector": 5e-5, "backbone": 3e-4, "nothing": 3e-4}
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,23 @@ class Assignment:
     def resizing(self) -> Resize:
         assert self.config.size
         return self.name.resizing(self.config.size, self.config.resize)
+
+    @property
+    def model_settings(self) -> dict[str, Any]:
+        return getattr(self.config, self.name.section).model_dump(exclude_none=True)
+
+    @property
+    def schedule(self) -> ScheduleConfig:
+        """Counted in steps."""
+        own = self.config.schedule
+        unit = self.steps_per_epoch if own.in_epochs else 1
+        return own.model_copy(
+            update={
+                "boundaries": tuple(unit * boundary for boundary in own.boundaries),
+                "total_steps": own.total_steps and unit * own.total_steps,
+                "decay_steps": unit * own.decay_steps,
+            }
+        )
 
     @property
     def augmentation(self) -> Augmentation:
@@ -135,9 +157,11 @@ def read_assignment(
     say, name = events.say, parse_name(config.model) if config.model else None
     if name:
         refuse_foreign_settings(config, name)  # Before the data, which can take long to index.
+        name.resizing(config.size or name.default_size, config.resize)
     saved = record if record and record.kept else None
     options = DataOptions(
         images=config.images,
+        val_images=config.val_images,
         remap=config.remap,
         cache_dir=config.cache_dir,
         crowds_are_objects=config.crowds_are_objects,
@@ -166,6 +190,13 @@ def read_assignment(
     if config.batch < ranks.size:
         say(f"A batch of {config.batch} leaves some of the {ranks.size} ranks idle. Raise --batch.")
     _check_labels(training, assignment.name, say)
+    report_class_count(config.detr, training.store.classes, training.source, say)
+    if (config.schedule.warmup_steps or 0) >= assignment.steps > 1:
+        say(
+            f"The warm-up ({config.schedule.warmup_steps:,} steps) outlasts the run "
+            f"({assignment.steps:,}), so the full rate is never reached. "
+            "--set schedule.warmup_steps=N shortens it."
+        )
     return assignment
 
 
@@ -191,14 +222,17 @@ def with_optimizer_defaults(
     size, so a backbone's rate follows `weight_spread`, their standard deviation.
     """
     if config.optimizer.name in ("sgd", "rmsprop"):  # With its epsilon of 1, that is much like SGD.
-        rate = _SGD_RATES[name.family] * min(config.batch, 128) / 16
+        rate = _SGD_RATES.get(name.family, 0.01) * min(config.batch, 128) / 16
         defaults = {"lr": rate, "backbone_lr_factor": 1.0, "weight_decay": 1e-4}
     else:
         rate = {"detector": 1e-4, "backbone": 6e-4, "nothing": 1e-3}[pretrained]
         backbone_factor = round(min(max(8 * weight_spread, 0.2), 2), 1)
+        if name.is_detr:
+            rate, backbone_factor = _DETR_RATES[pretrained], round(backbone_factor / 2, 2)
+        trained_factor = 0.1 if name.is_detr and pretrained == "detector" else 1.0
         defaults = {
             "lr": rate * math.sqrt(min(config.batch, 16) / 4),
-            "backbone_lr_factor": backbone_factor if pretrained == "backbone" else 1.0,
+            "backbone_lr_factor": backbone_factor if pretrained == "backbone" else trained_factor,
             "weight_decay": 0.05 if config.optimizer.name == "adamw" else 0.0,
         }
     unset = {
@@ -220,13 +254,16 @@ def _with_model_defaults(config: Config, training: Split, say: Say) -> Config:
     spec = None
     if config.weights and config.weights not in NAMED_WEIGHTS:
         start = local_weights(Path(config.weights))
-        spec = stored_spec(start) if start else None
+        if not start and not config.model and is_hub_name(config.weights):
+            with suppress(DownloadError):  # Reported later, with more to say.
+                start = hub_file(config.weights, say)
+        spec = described_spec(start) if start else None
     name = parse_name(
         config.model or (spec.name if spec else _default_model(config, training, say))
     )
     chosen = {
         "model": name.text,
-        "weights": config.weights or ("coco" if name.coco_builder else "imagenet"),
+        "weights": config.weights or ("coco" if name.coco_source else "imagenet"),
         "size": config.size or (spec.size if spec else name.default_size),
         "resize": config.resize or (spec.resize if spec and spec.name == name.text else None),
     }

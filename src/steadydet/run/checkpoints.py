@@ -70,6 +70,7 @@ class Checkpoints:
         with self._folder.new_checkpoint(step) as partial:
             write_tensors(partial / STATE_FILE, self._learner.state_tensors(), _STATE_VERSION)
             with self._learner.averaged() as model:
+                model.write_companions(partial)
                 return write_weights(partial / WEIGHTS_FILE, model.state_dict(), model.spec)
 
 

@@ -41,7 +41,8 @@ def write_data(folder: Path, say: Say) -> None:
 
 
 def with_available_weights(assignment: Assignment, say: Say) -> Assignment:
-    from steadydet.models.weight_files import DownloadError, imagenet_file
+    from steadydet.models.hub import DownloadError
+    from steadydet.models.weight_files import imagenet_file
 
     try:
         imagenet_file(assignment.name, say)

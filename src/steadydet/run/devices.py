@@ -64,10 +64,10 @@ class Device:
         sizes = [(sample.pixels.shape[0], sample.pixels.shape[1]) for sample in samples]
         return Images(self._send(pixels), sizes)
 
-    def upload_targets(self, sample: Sample) -> Target:
+    def upload_targets(self, sample: Sample, batch_objects: tuple[int, ...] = ()) -> Target:
         assert sample.targets is not None
         xyxy, labels, masks, has_mask, ignored = map(self._send_array, sample.targets)
-        return Target(xyxy, labels, masks, has_mask, ignored, sample.job.seed)
+        return Target(xyxy, labels, masks, has_mask, ignored, sample.job.seed, batch_objects)
 
     def synchronize(self) -> None:
         """Wait for queued work, so that a clock means something."""

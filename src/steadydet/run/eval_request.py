@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from steadydet.config.load import load_config
 from steadydet.config.schema import EvalOptions
@@ -21,6 +22,10 @@ class EvalRequest:
     model: str
     split: Split
     options: EvalOptions
+
+    @property
+    def detr_settings(self) -> dict[str, Any]:
+        return self.options.detr.model_dump(exclude_none=True)
 
 
 def read_request(
@@ -92,7 +97,7 @@ def _own_data(run: Path, record: Record, where: DataOptions) -> tuple[Source, Da
     labels = config.labels if record.held_out else config.val_labels or config.labels
     where = replace(
         where,
-        images=where.images or config.images,
+        images=where.images or (None if record.held_out else config.val_images) or config.images,
         remap=[*where.remap, *config.remap],
         cache_dir=where.cache_dir or config.cache_dir,
         labels=where.labels or (str(labels) if labels else None),

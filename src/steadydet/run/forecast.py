@@ -20,6 +20,7 @@ from steadydet.run.pace import Pace
 
 PLANNED_SHARE = 0.92  # A long run's highest step lies a little above any probe.
 _IMPORTS = {"torch": 300 * MIB, "torchvision": 140 * MIB}  # The second brings timm too.
+_TRANSFORMERS_BYTES = 110 * MIB  # With scipy.
 _WORKER_BYTES = 40 * MIB
 _METRIC_BYTES_PER_DETECTION = 64  # For boxes and masks, with room to sort one class.
 
@@ -64,9 +65,11 @@ def measure_workload(
         if split is None:
             continue
         settings = augmentation if augmentation and is_trained_on else Augmentation()
+        largest = resize.scaled(max(settings.batch_scales, default=1))
+        own = max(largest, resize) if settings.batch_scales_stop_epoch is not None else largest
         frames = np.unique(split.frames[split.images], axis=0)
         sides, area = frames[:, :2], frames[:, 0] * frames[:, 1]
-        fitted = np.array([resize.fitted(*size) for size in sides.tolist()])
+        fitted = np.array([own.fitted(*size) for size in sides.tolist()])
         drafted = (
             area * np.minimum((2 * settings.largest_zoom * fitted / sides).max(axis=1), 1) ** 2
         )
@@ -77,7 +80,7 @@ def measure_workload(
         # Any two images can meet in a batch; alone, an image has its own shape.
         mixes = is_trained_on and batch > 1
         widest = fitted.max(axis=0) if mixes else fitted[fitted.prod(axis=1).argmax()]
-        canvases.append(resize.canvas([(int(widest[0]), int(widest[1]))]))
+        canvases.append(own.canvas([(int(widest[0]), int(widest[1]))]))
     objects = int(training.object_counts().max()) if training else 0
     return Workload(
         canvas=canvases[0],
@@ -135,8 +138,11 @@ def torch_fits(ram: Budget) -> bool:
 
 
 def refuse_unless_torch_fits(ram: Budget, name: ModelName, workload: Workload, copies: int) -> None:
-    if not torch_fits(ram):
-        parts = {"runtime": runtime_bytes()} | rough_parts(name, workload, copies)
+    runtime = runtime_bytes() + _TRANSFORMERS_BYTES * (
+        name.is_detr and "transformers" not in sys.modules
+    )
+    if runtime > PLANNED_SHARE * ram.bytes:
+        parts = {"runtime": runtime} | rough_parts(name, workload, copies)
         raise too_little_ram(ram, parts | {"loader": workload.loader_bytes(Pace(1, 0, 0))}, None)
 
 

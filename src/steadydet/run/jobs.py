@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from steadydet.config.model_settings import refuse_foreign_settings
 from steadydet.core.errors import InputError
 from steadydet.formats.coco_results import write_results
 from steadydet.memory.budget import Budget
 from steadydet.metrics.scorer import Scorer
-from steadydet.models.build import build, spec_of
+from steadydet.models.build import build, model_settings, spec_of
+from steadydet.models.detr_start import with_stated_labels
 from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
 from steadydet.models.weight_files import Weights, read_weights
 from steadydet.report.events import Events
@@ -55,6 +57,7 @@ def evaluate(
     say = events.say
     with open_workplace(request.options, ram, ranks, say) as place:
         weights = find_weights(request.model, say) if ranks.leads else None
+        weights = weights and with_stated_labels(weights, request.detr_settings, say)
         stored = ranks.from_leader(weights and spec_of(weights))
         assert stored
         say(f"Evaluating {stored.name} ({weights and weights.path}) on {request.split.describe()}.")
@@ -110,9 +113,11 @@ def _evaluator(
     stored: ModelSpec, request: EvalRequest, events: Events
 ) -> tuple[ModelSpec, Evaluator]:
     options = request.options
-    spec = stored.changed(**options.model_dump(include={"size", "max_dets"}, exclude_none=True))
+    refuse_foreign_settings(options, stored.parsed_name)
+    chosen = options.model_dump(include={"size", "resize", "max_dets"}, exclude_none=True)
+    spec = stored.changed(**chosen, **model_settings(request.detr_settings))
     if spec.classes[0].name is None:
-        events.say("These weights name no classes, so label n is taken to be category id n.")
+        events.say("These weights name no classes, so their labels are taken for category ids.")
     return spec, Evaluator(spec, request.split, options.protocol or "coco", options.subset, events)
 
 

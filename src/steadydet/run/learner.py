@@ -3,6 +3,7 @@
 All of it is allocated up front and updated in place, so it is the same size at every step.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,8 +14,9 @@ from torch import Tensor, nn
 from steadydet.config.schema import OptimizerConfig
 from steadydet.core.sizes import round_up
 from steadydet.models.detector import Detector
+from steadydet.models.norms import LiveNorm
 from steadydet.run.devices import Device
-from steadydet.run.optimizers import make_optimizer
+from steadydet.run.optimizers import make_optimizer, parameter_groups
 
 _FIRST_LOSS_SCALE = 2.0**14
 _UPDATES_PER_DOUBLING = 2000
@@ -26,10 +28,19 @@ class Learner:
         self.model, self._settings = model, settings
         self._named = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._parameters: list[Tensor] = list(self._named.values())
-        self.gradients = _gradients_in_one_buffer(self._parameters)
-        self._averages = [p.detach().clone() for p in self._parameters if settings.ema_decay]
+        norms = {name: own for name, own in model.named_modules() if isinstance(own, LiveNorm)}
+        self._norms = list(norms.values())
+        self.gradients = _sums_in_one_buffer(self._parameters, self._norms)
+        self._averaged: dict[str, Tensor] = dict(self._named)
+        for name, norm in norms.items():
+            self._averaged |= dict(norm.named_buffers(name))
+        self._averages = [
+            own.detach().clone() for own in self._averaged.values() if settings.ema_decay
+        ]
         # One optimizer for each group, so that an interrupted update knows where it stopped.
-        self._optimizers = [make_optimizer(settings, *group) for group in self._groups()]
+        self._optimizers = [
+            make_optimizer(settings, *group) for group in parameter_groups(model, settings)
+        ]
         # torch's GradScaler keeps state within a step, and so cannot redo one.
         self._scales_loss = device.precision == "fp16"
         self.loss_scale = _FIRST_LOSS_SCALE if self._scales_loss else 1.0
@@ -67,11 +78,11 @@ class Learner:
                 self._set_step_counts(optimizer)
                 raise
             self._parts_done += 1
+        for norm in self._norms:
+            norm.settle()
         if self._averages:
-            # Early on the average follows closely, or it would hold the starting weights.
-            decay = min(self._settings.ema_decay, (1 + self.updates) / (10 + self.updates))
             with torch.no_grad():
-                torch._foreach_lerp_(self._averages, self._parameters, 1 - decay)
+                torch._foreach_lerp_(self._averages, [*self._averaged.values()], 1 - self._decay())
         self.updates, self._parts_done = self.updates + 1, 0
         if self._scales_loss and self.updates % _UPDATES_PER_DOUBLING == 0:
             self.loss_scale *= 2
@@ -87,11 +98,10 @@ class Learner:
 
     def state_tensors(self) -> dict[str, Tensor]:
         """What resuming needs beside the averaged model. Writing to them restores it."""
-        tensors = {}
+        raw = self._averaged if self._averages else {}
+        tensors = {f"weights/{name}": tensor.detach() for name, tensor in raw.items()}
         states = {p: s for optimizer in self._optimizers for p, s in optimizer.state.items()}
         for name, parameter in self._named.items():
-            if self._averages:
-                tensors[f"weights/{name}"] = parameter.detach()
             tensors |= {f"{k}/{name}": v for k, v in states[parameter].items() if k != "step"}
         return tensors
 
@@ -111,32 +121,33 @@ class Learner:
         tensors = [*self._parameters, *self.state_tensors().values()]
         return sum(tensor.nbytes for tensor in tensors)
 
-    def _groups(self) -> Iterator[tuple[list[Tensor], float, float]]:
-        settings = self._settings
-        assert settings.lr and settings.backbone_lr_factor and settings.weight_decay is not None
-        backbone = set(self.model.backbone_parameters())
-        for in_backbone in (True, False):
-            rate = settings.lr * (settings.backbone_lr_factor if in_backbone else 1)
-            for decays in (True, False):
-                kind = (in_backbone, decays)
-                members = [p for p in self._parameters if (p in backbone, p.ndim > 1) == kind]
-                if members:
-                    yield members, rate, settings.weight_decay * decays
+    def _decay(self) -> float:
+        """Early on the average follows closely, or it would hold the starting weights."""
+        decay, warmup = self._settings.ema_decay, self._settings.ema_warmup
+        if warmup is None:
+            return min(decay, (1 + self.updates) / (10 + self.updates))
+        return decay * (1 - math.exp(-(self.updates + 1) / warmup)) if warmup else decay
 
     def _set_step_counts(self, optimizer: torch.optim.Optimizer) -> None:
         for state in optimizer.state.values():
             state["step"].fill_(self.updates)
 
     def _swap_averages(self) -> None:
-        for index, average in enumerate(self._averages):
-            parameter = self._parameters[index]
-            self._averages[index], parameter.data = parameter.data, average
+        for index, own in enumerate(self._averaged.values() if self._averages else ()):
+            self._averages[index], own.data = own.data, self._averages[index]
 
 
-def _gradients_in_one_buffer(parameters: list[Tensor]) -> Tensor:
-    """Ranks then add up all their gradients in one call, with no copy."""
+def _sums_in_one_buffer(parameters: list[Tensor], norms: list[LiveNorm]) -> Tensor:
+    """Ranks then add up their gradients and their norms' tallies in one call, with no copy.
+
+    A tally is a ratio, so clipping may scale it along with the gradients.
+    """
     sizes = [round_up(parameter.numel(), _ALIGNMENT) for parameter in parameters]
+    sizes += [3 * len(norm.running_mean) for norm in norms]
     buffer = parameters[0].new_zeros(sum(sizes))
-    for parameter, part in zip(parameters, buffer.split(sizes), strict=True):
+    parts = buffer.split(sizes)
+    for parameter, part in zip(parameters, parts, strict=False):
         parameter.grad = part.as_strided(parameter.shape, parameter.stride())
+    for norm, part in zip(norms, parts[len(parameters) :], strict=True):
+        norm.tally = part.view(3, -1)
     return buffer

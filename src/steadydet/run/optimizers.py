@@ -1,11 +1,52 @@
 """Optimizers whose state is all there from the start, and whose steps allocate nothing."""
 
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from steadydet.config.schema import OptimizerConfig
+from steadydet.core.errors import InputError, brief
+from steadydet.core.problems import Say
+from steadydet.models.detector import Detector
+
+
+def parameter_groups(
+    model: Detector, settings: OptimizerConfig
+) -> Iterator[tuple[list[Tensor], float, float]]:
+    """The trained parameters, with their rate and their weight decay."""
+    assert settings.lr and settings.backbone_lr_factor and settings.weight_decay is not None
+    backbone, groups = set(model.backbone_parameters()), dict[tuple[float, float], list[Tensor]]()
+    for name, parameter in _trained(model):
+        factor, decay = 1.0, settings.weight_decay
+        if settings.groups is None:
+            factor = settings.backbone_lr_factor if parameter in backbone else 1.0
+            decay *= parameter.ndim > 1
+        elif found := [group for group in settings.groups if re.search(group.pattern, name)]:
+            if len(found) > 1:
+                raise InputError(
+                    f"optimizer.groups: both {brief(found[0].pattern)} and "
+                    f"{brief(found[1].pattern)} match {name}. Narrow one of them."
+                )
+            factor = found[0].lr_factor
+            decay = decay if found[0].weight_decay is None else found[0].weight_decay
+        groups.setdefault((factor, decay), []).append(parameter)
+    for (factor, decay), members in groups.items():
+        yield members, settings.lr * factor, decay
+
+
+def report_idle_groups(model: Detector, settings: OptimizerConfig, say: Say) -> None:
+    names = [name for name, _ in _trained(model)] if settings.groups else []
+    for group in settings.groups or ():
+        if not any(re.search(group.pattern, name) for name in names):
+            say(f"optimizer.groups: {brief(group.pattern)} matches no trained parameter.")
+
+
+def _trained(model: Detector) -> list[tuple[str, Tensor]]:
+    named = model.named_parameters()
+    return [(model.pattern_name(name), own) for name, own in named if own.requires_grad]
 
 
 def make_optimizer(

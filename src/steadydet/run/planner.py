@@ -29,6 +29,7 @@ from steadydet.run.workplace import Workplace
 Built = TypeVar("Built")
 _SINGLE = Pace(micro_batch=1, workers=0, prefetch=0)
 _CPU_PIXELS_WORTH_BATCHING = 450_000  # A CPU is kept busy by far less than a GPU is.
+_IMAGES_FOR_LIVE_NORM = 4
 _SMALLER_SCALES = (0.85, 0.7, 0.55, 0.4, 0.25)
 _MOST_PREFETCH = 256 * MIB
 
@@ -142,6 +143,7 @@ class Planner:
         batch = self._workload.batch
         if largest is None:
             worthwhile = _CPU_PIXELS_WORTH_BATCHING // self._workload.pixels
+            worthwhile = max(worthwhile, _IMAGES_FOR_LIVE_NORM * self._spec.has_live_norm)
             largest = batch if self._on_gpu else max(worthwhile, 1)
             sizes = sorted({-(-batch // parts) for parts in range(1, batch + 1)})  # Even pieces.
         else:

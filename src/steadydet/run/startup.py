@@ -9,17 +9,18 @@ from steadydet.config.schema import OptimizerConfig
 from steadydet.core.errors import InputError, plural
 from steadydet.core.model_names import ModelName
 from steadydet.core.problems import Say
+from steadydet.core.sizes import round_up
 from steadydet.models.backbone import timm_settings
 from steadydet.models.build import build, freeze, is_detector, spec_of, training_spec, weight_spread
+from steadydet.models.detr_start import with_stated_labels
+from steadydet.models.hub import DownloadError, hub_file, is_hub_name
 from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
 from steadydet.models.weight_files import (
-    DownloadError,
     Weights,
     coco_file,
-    hub_file,
     imagenet_file,
-    is_hub_name,
     read_weights,
+    web_file,
 )
 from steadydet.report.events import Events
 from steadydet.run.assignment import Assignment, with_optimizer_defaults
@@ -28,6 +29,7 @@ from steadydet.run.evaluation import Evaluator
 from steadydet.run.folder import RunFolder, local_weights
 from steadydet.run.forecast import Forecast
 from steadydet.run.learner import Learner
+from steadydet.run.optimizers import report_idle_groups
 from steadydet.run.planner import Planner
 from steadydet.run.standings import full_metric
 from steadydet.run.workplace import Workplace
@@ -43,7 +45,9 @@ class Ready:
 
 
 def find_weights(source: str, say: Say) -> Weights:
-    """A run folder, a checkpoint, a file or a hub name."""
+    """A run folder, a checkpoint, a file, a web address or a hub name."""
+    if source.startswith(("https://", "http://")):
+        return read_weights(web_file(source, say))
     path = local_weights(Path(source).expanduser())
     if path is None and not is_hub_name(source):
         raise InputError(
@@ -70,11 +74,13 @@ def get_ready(
         choice = spec_of(read_weights(checkpoint / WEIGHTS_FILE)), assignment.config.optimizer
     elif ranks.leads:
         start = _starting_weights(assignment.name, assignment.config.weights or "none", say)
+        start = start and with_stated_labels(start, assignment.model_settings, say)
         choice = _first_choices(assignment, start, say)
     choice = ranks.from_leader(choice)
     assert choice
     spec, config = choice[0], assignment.config.model_copy(update={"optimizer": choice[1]})
     assignment, evaluator = replace(assignment, config=config), None
+    _report_crowded_images(assignment, spec, say)
     if split := assignment.validation:
         evaluator = Evaluator(spec, split, config.protocol, config.eval_subset, events)
         full_metric(config.metric, evaluator.iou_types, config.protocol)
@@ -82,6 +88,7 @@ def get_ready(
     def make_learner() -> Learner:
         model = build(spec, start, config.seed, say).to(place.device.torch)
         freeze(model, config.freeze)
+        report_idle_groups(model, config.optimizer, say)
         learner = Learner(model, config.optimizer, place.device)
         if checkpoint:
             restore_checkpoint(checkpoint, learner)
@@ -100,6 +107,12 @@ def get_ready(
     forecast = planner.for_training(learner, config, largest, evaluator is not None, say)
     if forecast.pace.micro_batch < min(config.micro_batch or 0, forecast.workload.batch):
         say(f"micro_batch {config.micro_batch} does not fit; using {forecast.pace.micro_batch}.")
+    if spec.has_live_norm and forecast.pace.micro_batch < config.batch:
+        say(
+            f"Batch norm is live and sees {plural(forecast.pace.micro_batch, 'image')} of the "
+            f"batch's {config.batch} at a time, so this split is inexact: another micro-batch "
+            "would learn slightly differently."
+        )
     plan = _describe(assignment, evaluator, forecast, place)
     return Ready(assignment, learner, evaluator, forecast, plan)
 
@@ -118,14 +131,33 @@ def _first_choices(
     config = with_optimizer_defaults(
         config, assignment.name, pretrained=pretrained, weight_spread=spread
     )
-    settings = getattr(config, assignment.name.section).model_dump(exclude_none=True)
-    settings |= {"size": config.size, "resize": config.resize, "max_dets": config.max_dets}
+    settings = assignment.model_settings | {
+        "size": config.size,
+        "resize": config.resize,
+        "max_dets": config.max_dets,
+    }
     spec = training_spec(assignment.name, assignment.training.store.classes, start, settings)
     say(
         f"Model {spec.name} for {plural(len(spec.classes), 'class')} at size "
         f"{spec.size[0]},{spec.size[1]}, from {config.weights if start else 'random'} weights."
     )
     return spec, config.optimizer
+
+
+def _report_crowded_images(assignment: Assignment, spec: ModelSpec, say: Say) -> None:
+    if not spec.parsed_name.is_detr:
+        return
+    counts = assignment.training.object_counts()
+    if crowded := int((counts > spec.queries).sum()):
+        say(
+            f"Warning: {crowded:,} of the training images hold more objects (up to "
+            f"{counts.max():,}) than {spec.name} has queries ({spec.queries:,}). In each step the "
+            "others get no match, and it can never find them all. Raise them with "
+            f"--set detr.queries={round_up(int(counts.max()), 100)} (in RT-DETR's YAML, "
+            "num_queries)."
+        )
+    if spec.denoising and counts.max() > spec.most_denoised:
+        say(f"Denoising takes a random {spec.most_denoised:,} objects of an image that has more.")
 
 
 def _earlier_micro_batch(assignment: Assignment, place: Workplace) -> int | None:

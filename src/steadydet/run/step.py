@@ -21,11 +21,16 @@ class StepResult(NamedTuple):
 
 
 def backward_pass(
-    learner: Learner, device: Device, samples: Sequence[Sample], canvas: tuple[int, int], batch: int
+    learner: Learner,
+    device: Device,
+    samples: Sequence[Sample],
+    canvas: tuple[int, int],
+    batch: int,
+    batch_objects: tuple[int, ...] = (),
 ) -> dict[str, torch.Tensor]:
     """Add one micro-batch's share of the batch's gradient."""
     images = device.upload(samples, canvas)
-    targets = [device.upload_targets(sample) for sample in samples]
+    targets = [device.upload_targets(sample, batch_objects) for sample in samples]
     with device.autocast():
         losses = {
             name: loss / batch for name, loss in learner.model.losses(images, targets).items()
@@ -48,6 +53,10 @@ def train_step(
     finishes its own gradients first, so it can redo them alone.
     """
     readable, ranks = [sample for sample in samples if sample.fault is None], governor.ranks
+    counts: tuple[int, ...] = ()
+    if learner.model.counts_whole_batch:
+        own = [len(sample.targets.labels) if sample.targets else 0 for sample in samples]
+        counts = tuple(count for part in ranks.gather(own) for count in part)
 
     def own_gradients() -> StepResult:
         learner.zero_gradients()
@@ -57,7 +66,9 @@ def train_step(
         for piece in pieces:
             stop.check()
             queued.append(
-                backward_pass(learner, governor.device, piece, batch.canvas, len(batch.jobs))
+                backward_pass(
+                    learner, governor.device, piece, batch.canvas, len(batch.jobs), counts
+                )
             )
         if not queued:
             return StepResult({}, 0.0, [])

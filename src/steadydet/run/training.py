@@ -45,7 +45,7 @@ class Training:
         self._folder, self._place, self._ranks, self._events = folder, place, place.ranks, events
         self._config = config = ready.assignment.config
         self._learner, self._evaluator = ready.learner, ready.evaluator
-        self._steps = ready.assignment.steps
+        self._steps, self._schedule = ready.assignment.steps, ready.assignment.schedule
         self._record = record = _opening_record(ready)
         self._started = started - record.seconds["total"]
         self._batches = ready.assignment.batches()
@@ -126,7 +126,7 @@ class Training:
         )
 
     def _step(self) -> None:
-        record, config = self._record, self._config
+        record = self._record
         start = time.perf_counter()
         batch = self._batches.plan(record.step)
         with self._clock("data_wait"):
@@ -135,7 +135,7 @@ class Training:
         for sample in samples:
             if sample.fault:
                 self._unreadable.note(sample, self._batches.split, "it adds nothing to its batches")
-        rate = rate_factor(config.schedule, record.step, self._steps)
+        rate = rate_factor(self._schedule, record.step, self._steps)
         with self._clock("train"):
             result = train_step(self._learner, self._governor, samples, batch, rate, self._stop)
             record.step += 1

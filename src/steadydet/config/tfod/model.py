@@ -118,7 +118,7 @@ def _written_model(model: Block, family: str, relative: Relative, pyramid: bool)
 
 def _choose_weights(training: Block, name: ModelName, own_recipe: bool) -> None:
     ledger = training.ledger
-    ledger.put("weights", "coco" if own_recipe and name.coco_builder else "imagenet")
+    ledger.put("weights", "coco" if own_recipe and name.coco_source else "imagenet")
     start = f"it starts from --weights {ledger.value('weights')}."
     note = f"TensorFlow checkpoints are not loaded; {start}"
     if not training.paths("fine_tune_checkpoint"):

@@ -1,0 +1,31 @@
+"""RT-DETR's class count, held against the data."""
+
+from collections.abc import Sequence
+
+from steadydet.config.schema import DetrConfig
+from steadydet.core.classes import Category
+from steadydet.core.coco_classes import COCO_CLASSES
+from steadydet.core.errors import plural
+from steadydet.core.problems import Say
+
+
+def report_class_count(
+    settings: DetrConfig, classes: Sequence[Category], source: object, say: Say
+) -> None:
+    """The data decides, so a run goes on. But RT-DETR's own code would fail or mislabel."""
+    if (stated := settings.num_classes) is None:
+        return
+    ids = [category.id for category in classes]
+    needed = max((own for own in ids if isinstance(own, int)), default=len(ids) - 1) + 1
+    if settings.class_ids == "coco":
+        fits = stated == len(COCO_CLASSES) and set(classes) <= set(COCO_CLASSES)
+    else:
+        fits = stated == needed
+    if not fits:
+        remap = " with remap_mscoco_category" * (settings.class_ids == "coco")
+        say(
+            f"The config has num_classes: {stated}{remap}, but {source} has "
+            f"{plural(len(classes), 'class')}, with ids up to {needed - 1}. The model gets the "
+            f"data's classes. To make the config agree, write num_classes: {needed} and "
+            "remap_mscoco_category: False."
+        )
