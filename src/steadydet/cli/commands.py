@@ -10,7 +10,10 @@ from steadydet.cli import results
 from steadydet.cli.app import app, run_verb
 from steadydet.cli.options import DATA, EVALUATION, MODEL, RUN, Text, option, switch
 
-_FLAGS = "The flags of the TF Object Detection API's scripts work too: see docs/tensorflow.md."
+_FLAGS = (
+    "The flags of the TF Object Detection API's scripts and of RT-DETR's tools/train.py work too: "
+    "see docs/tensorflow.md and docs/rtdetr.md."
+)
 
 
 @app.command()
@@ -32,7 +35,8 @@ def demo(
 def train(
     context: typer.Context,
     config: Annotated[
-        Text, typer.Argument(metavar="[CONFIG]", help="Our YAML, or a pipeline.config.")
+        Text,
+        typer.Argument(metavar="[CONFIG]", help="Our YAML, a pipeline.config, or RT-DETR's YAML."),
     ] = None,
     data: Annotated[
         list[str] | None, option("DATA", "COCO JSON, TFRecords, or a folder.", DATA, "--data")
@@ -48,7 +52,7 @@ def train(
     remap: shared.Remap = None,
     cache_dir: shared.CacheDir = None,
     model: Annotated[
-        Text, option("NAME", "mask-rcnn-r18, faster-rcnn-r50, retinanet-r50, ...", MODEL)
+        Text, option("NAME", "mask-rcnn-r18, faster-rcnn-r50, rtdetr-r18, detr-r50, ...", MODEL)
     ] = None,
     weights: Annotated[
         Text, option("W", "coco, imagenet, none, a file, a run or a hub name.", MODEL)
@@ -57,6 +61,7 @@ def train(
         bool, switch("--as-written", "Build a pipeline.config's own architecture.", MODEL)
     ] = False,
     config_part: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
+    update: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
     size: shared.Size = None,
     batch: Annotated[int | None, option("N", "Images in a step. Default: 4.", RUN)] = None,
     steps: Annotated[int | None, option("N", "The run's length in steps.", RUN)] = None,

@@ -15,9 +15,10 @@ from steadydet.cli import (  # noqa: F401 (importing a module adds its commands)
     monitor_command,
     report_command,
     results,
+    rtdetr_flags,
+    tfod_flags,
 )
 from steadydet.cli.app import app
-from steadydet.cli.tfod_flags import rewrite
 from steadydet.core.errors import DoesNotFitError, SteadydetError
 from steadydet.report.terminal import Terminal, write
 from steadydet.report.text import printable
@@ -32,7 +33,8 @@ def run(arguments: Sequence[str]) -> int:
     try:
         leads = Ranks.from_environment().leads
         as_json &= leads  # Other ranks leave standard output to the first.
-        arguments = rewrite(arguments, Terminal(quiet=not leads).line)
+        say = Terminal(quiet=not leads).line
+        arguments = tfod_flags.rewrite(rtdetr_flags.rewrite(arguments, say), say)
         with command.make_context("steadydet", arguments) as context:
             command.invoke(context)
     except typer.Exit as stop:

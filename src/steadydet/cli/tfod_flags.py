@@ -117,9 +117,9 @@ def _evaluating(flags: dict[str, str], rest: list[str], say: Say, *, from_train:
     if from_train:  # The same line as for training, with one more flag.
         if rest and not rest[0].startswith("-"):
             config, *rest = rest
-        names_data = any(name == "--data" for name, _ in _pairs(rest))
-        rest = _for_eval(rest, "--data" if on_training else "--val")
-    has_data = any(name == "--data" for name, _ in _pairs(rest))
+        names_data = any(name == "--data" for name, _ in option_pairs(rest))
+        rest = for_eval(rest, "--data" if on_training else "--val")
+    has_data = any(name == "--data" for name, _ in option_pairs(rest))
     folder, model_dir = flags.pop("checkpoint_dir", None), flags.pop("model_dir", None)
     if folder and "://" in folder:
         raise InputError(f"--checkpoint_dir {folder}: a run folder must be on this machine.")
@@ -137,7 +137,7 @@ def _evaluating(flags: dict[str, str], rest: list[str], say: Say, *, from_train:
 
 
 def _data_of(config: str, rest: list[str], split: str, say: Say) -> list[str]:
-    remap = [value for name, value in _pairs(rest) if name == "--remap" and value]
+    remap = [value for name, value in option_pairs(rest) if name == "--remap" and value]
     translated = steadydet.translate(config, remap=remap)
     settings: dict[str, Any] = translated["config"]
     if translated["problems"] or not settings[split]:
@@ -157,7 +157,7 @@ def _subset(option: str, flags: dict[str, str], name: str, default: int) -> list
     return [f"{option}={1 / int(every)}"] if int(every) > 1 else []
 
 
-def _pairs(arguments: list[str]) -> list[tuple[str, str | None]]:
+def option_pairs(arguments: list[str]) -> list[tuple[str, str | None]]:
     """Each argument, with the value that would go with it if it took one."""
     following = [*arguments[1:], None]
     return [
@@ -166,7 +166,7 @@ def _pairs(arguments: list[str]) -> list[tuple[str, str | None]]:
     ]
 
 
-def _for_eval(arguments: list[str], scored: str) -> list[str]:
+def for_eval(arguments: list[str], scored: str) -> list[str]:
     """`train`'s options as `eval`'s. Those that are left out are already in the run folder."""
     from steadydet.config.schema import EvalOptions
 

@@ -10,18 +10,17 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from steadydet.config.rtdetr.recipe import is_rtdetr_yaml, translate_rtdetr
 from steadydet.config.schema import CONFIG_VERSION, NAMED_WEIGHTS, Config, is_url
 from steadydet.config.tfod.pipeline import is_pipeline, translate_pipeline
 from steadydet.config.translation import Translation
-from steadydet.core.errors import InputError, brief, did_you_mean, first_line
+from steadydet.config.yaml_file import MAX_VALUES, WINDOWS_PATHS, parse_yaml
+from steadydet.core.errors import InputError, brief, did_you_mean
 from steadydet.core.files import whole_file
-from steadydet.core.sizes import MIB
 
 Settings = TypeVar("Settings", bound=BaseModel)
 _PATH_KEYS = ("data", "val", "labels", "val_labels", "images", "val_images", "cache_dir", "out")
 _LENGTHS = ("steps", "epochs")
-_MAX_FILE_BYTES = MIB
-_MAX_VALUES = 10_000  # YAML aliases can make a small file huge.
 
 
 def load_config(file: Path | None, overrides: Mapping[str, Any]) -> Config:
@@ -31,18 +30,30 @@ def load_config(file: Path | None, overrides: Mapping[str, Any]) -> Config:
 
 
 def load_any_config(
-    files: Mapping[str, Path], overrides: Mapping[str, Any], *, as_written: bool
+    files: Mapping[str, Path],
+    overrides: Mapping[str, Any],
+    *,
+    as_written: bool,
+    updates: Sequence[str] = (),
+    ranks: int = 1,
 ) -> tuple[Config, Translation | None]:
     """`files` has the config under "", or else its parts; see `translate_pipeline`."""
-    if files and (files.keys() != {""} or is_pipeline(files[""])):
-        given = {key: value for key, value in flatten(overrides) if value is not None}
-        checked = dict(flatten(validate(Config, {"data": "."} | given).model_dump()))
-        given = {key: checked.get(key) for key in given}
-        translation = translate_pipeline(files, given, as_written=as_written)
-        return _merged(translation.settings, translation.origins, overrides), translation
-    if as_written:
+    for_tensorflow = bool(files) and (files.keys() != {""} or is_pipeline(files[""]))
+    for_rtdetr = bool(files) and not for_tensorflow and is_rtdetr_yaml(files[""])
+    if as_written and not for_tensorflow:
         raise InputError("--as-written goes with a pipeline.config, and none was given.")
-    return load_config(files.get(""), overrides), None
+    if updates and not for_rtdetr:
+        raise InputError("-u goes with RT-DETR's YAML. For our own settings, use --set key=value.")
+    if not (for_tensorflow or for_rtdetr):
+        return load_config(files.get(""), overrides), None
+    given = {key: value for key, value in flatten(overrides) if value is not None}
+    checked = dict(flatten(validate(Config, {"data": "."} | given).model_dump()))
+    given = {key: checked.get(key) for key in given}
+    if for_rtdetr:
+        translation = translate_rtdetr(files[""], given, updates, ranks)
+    else:
+        translation = translate_pipeline(files, given, as_written=as_written)
+    return _merged(translation.settings, translation.origins, overrides), translation
 
 
 def save_config(config: Config, file: Path) -> None:
@@ -150,25 +161,7 @@ def _explain(error: ValidationError, flat: Mapping[str, Any], origins: Mapping[s
 
 
 def _read_yaml(file: Path) -> dict[str, Any]:
-    try:
-        if file.is_dir() or file.stat().st_size > _MAX_FILE_BYTES:
-            raise InputError(
-                f"{file} is not a config file (YAML, at most 1 MiB). A data set goes after --data."
-            )
-        document = yaml.load(file.read_bytes(), _StrictLoader)
-    except OSError as error:
-        raise InputError(f"{file}: cannot read it ({error.strerror}). Check the path.") from error
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise InputError(
-            f"{file}{place}: broken YAML ({error.problem}). Correct that place; a Windows path "
-            "goes in single quotes."
-        ) from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(
-            f"{file}: not UTF-8 YAML ({first_line(error)}). Save it as plain UTF-8 text."
-        ) from None
+    document = parse_yaml(file, lambda text: yaml.load(text, _StrictLoader))
     if not isinstance(document, dict | None) or not _is_small(document):
         raise InputError(f"{file} must hold a few settings, one `key: value` a line.")
     settings: dict[str, Any] = {}
@@ -209,10 +202,7 @@ def _paths_beside(file: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
 def _path(value: str | os.PathLike[str], setting: str) -> Path:
     text = os.fspath(value)
     if not text or min(text) < " ":  # In double quotes, YAML reads the \t of C:\train as a tab.
-        raise InputError(
-            f"{setting} = {brief(text)}: this is not a path. In YAML, a Windows path goes in "
-            "single quotes."
-        )
+        raise InputError(f"{setting} = {brief(text)}: this is not a path. {WINDOWS_PATHS}")
     return Path(os.path.expanduser(text))
 
 
@@ -245,7 +235,7 @@ class _StrictLoader(yaml.SafeLoader):
 def _is_small(document: object) -> bool:
     pending = [(document, 0)]
     for value, depth in pending:
-        if len(pending) > _MAX_VALUES or depth > 8:
+        if len(pending) > MAX_VALUES or depth > 8:
             return False
         if isinstance(value, dict | list):
             members = value.values() if isinstance(value, dict) else value

@@ -44,6 +44,7 @@ class Entry(NamedTuple):
     name: str
     value: Scalar | list[Entry]
     line: int
+    file: object = None  # Where one config is merged from several YAML files.
 
 
 class _Token(NamedTuple):

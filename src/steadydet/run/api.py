@@ -41,9 +41,9 @@ def train(
 ) -> dict[str, Any]:
     """Train a model, or resume the run in `out`.
 
-    `config` is our YAML, or a pipeline.config. `options` override it, and are the command's options
-    by their Python names: `data`, `val`, `model`, `weights`, `size`, `batch`, `steps`, `epochs`,
-    `ram`, `out` and so on. `set` reaches nested settings: `{"optimizer.lr": 1e-4}`.
+    `config` is our YAML, a pipeline.config or RT-DETR's YAML. `options` override it, and are the
+    command's options by their Python names: `data`, `val`, `model`, `weights`, `size`, `batch`,
+    `steps`, `ram`, `out` and so on. `set` reaches nested settings: `{"optimizer.lr": 1e-4}`.
 
     Raises InputError or DoesNotFitError. On Ctrl-C it saves, then raises KeyboardInterrupt.
     """

@@ -15,6 +15,7 @@ from steadydet.data.record_files import local_copy
 from steadydet.formats.layout import Layout
 from steadydet.formats.remote import Url
 from steadydet.report.events import Events
+from steadydet.run.ranks import Ranks
 
 PathLike = str | os.PathLike[str]
 Data = PathLike | Sequence[PathLike]  # Files, folders, patterns or URLs.
@@ -54,7 +55,14 @@ def config_of(
     for part in options.pop("config_part", None) or ():  # The old train.py's three files.
         files[part.partition("=")[0]] = Path(part.partition("=")[2]).expanduser()
     as_written = bool(options.pop("as_written", False))
-    return load_any_config(files, overrides(options, settings), as_written=as_written)
+    updates = options.pop("update", None) or ()
+    return load_any_config(
+        files,
+        overrides(options, settings),
+        as_written=as_written,
+        updates=[updates] if isinstance(updates, str) else updates,
+        ranks=Ranks.from_environment().size,
+    )
 
 
 def runnable_config(

@@ -1,6 +1,6 @@
 """`data_augmentation_options`. Ours are composed into one warp, so their order does not count."""
 
-from steadydet.config.tfod.blocks import Block
+from steadydet.config.blocks import Block
 
 _CHANCES = {
     "random_horizontal_flip": ("flip", 0.5),

@@ -2,7 +2,7 @@
 
 import re
 
-from steadydet.config.tfod.blocks import Block
+from steadydet.config.blocks import Block
 from steadydet.core.errors import brief
 from steadydet.core.model_names import ModelName, parse_name
 

@@ -2,7 +2,7 @@
 
 import math
 
-from steadydet.config.tfod.blocks import Block
+from steadydet.config.blocks import Block
 from steadydet.config.translation import Status
 from steadydet.core.model_names import ModelName
 from steadydet.core.sizes import round_up

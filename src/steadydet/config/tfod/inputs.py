@@ -2,8 +2,8 @@
 
 import os
 
-from steadydet.config.tfod.blocks import Block
-from steadydet.config.tfod.paths import PathFinder, is_placeholder
+from steadydet.config.blocks import Block
+from steadydet.config.paths import PathFinder, is_placeholder
 from steadydet.config.translation import Status
 
 _OTHER_TASKS = {

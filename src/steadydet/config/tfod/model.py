@@ -1,6 +1,6 @@
 """The model block: which model to build, its input size, and what it returns."""
 
-from steadydet.config.tfod.blocks import Block
+from steadydet.config.blocks import Block
 from steadydet.config.tfod.heads import translate_rcnn, translate_ssd
 from steadydet.config.tfod.relatives import Relative, nearest_relative
 from steadydet.config.translation import Status

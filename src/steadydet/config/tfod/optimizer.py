@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from steadydet.config.tfod.blocks import Block
+from steadydet.config.blocks import Block
 
 _NAMES = {"momentum_optimizer": "sgd", "adam_optimizer": "adam", "rms_prop_optimizer": "rmsprop"}
 _RATE_FIELDS = (

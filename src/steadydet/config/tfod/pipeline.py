@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from steadydet.config.blocks import Block, Ledger
 from steadydet.config.tfod.augmentation import translate_augmentation
-from steadydet.config.tfod.blocks import Block, Ledger
 from steadydet.config.tfod.freezing import translate_freezing
 from steadydet.config.tfod.inputs import translate_evaluation, translate_readers
 from steadydet.config.tfod.model import translate_model

@@ -1,4 +1,4 @@
-"""Read a parsed pipeline.config with TensorFlow's rules, and note what becomes of each field."""
+"""Read another framework's parsed config, and note what becomes of each field."""
 
 from __future__ import annotations
 
@@ -61,7 +61,8 @@ class Block:
         self._entries: list[Entry] = []
         for entry in own:
             if isinstance(entry.value, Scalar):
-                raise InputError(f"{self._place(entry)} must be a block in braces, not a value.")
+                block = "keys of its own" if entry.file else "a block in braces"
+                raise InputError(f"{self._place(entry)} must be {block}, not a value.")
             self._entries += entry.value
 
     def __bool__(self) -> bool:
@@ -92,7 +93,14 @@ class Block:
 
     def all(self, name: str, kind: type[Value]) -> list[Value]:
         self.ledger.read.update(map(id, self._named(name)))
-        return [self._convert(entry, kind) for entry in self._named(name)]
+        stated = [entry for entry in self._named(name) if entry.value or not entry.file]  # Not ~.
+        return [self._convert(entry, kind) for entry in stated]
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(entry.name for entry in self._entries))
+
+    def is_block(self, name: str) -> bool:
+        return any(not isinstance(entry.value, Scalar) for entry in self._named(name))
 
     def paths(self, name: str) -> list[str]:
         """A lone backslash in a path was meant as one, whatever escape it seems to start."""
@@ -145,11 +153,13 @@ class Block:
     def refuse(self, task: str, *names: str) -> None:
         """These fields change the task, so training without them would not be what was meant."""
         self.mark("unsupported", f"steadydet does not do {task}.", *names)
+        fix = "Remove it to train an ordinary detector."
+        self.stop(f"asks for {task}, which steadydet does not do. {fix}", *names)
+
+    def stop(self, cause: str, *names: str) -> None:
+        """A problem, which keeps a run from starting."""
         if entries := self._chosen(names):
-            self.ledger.result.problems.append(
-                f"{self._place(entries[0])} asks for {task}, which steadydet does not do. "
-                "Remove it to train an ordinary detector."
-            )
+            self.ledger.result.problems.append(f"{self._place(entries[0])} {cause}")
 
     def error(self, cause: str) -> InputError:
         place = self._place(self._own[0]) if self._own else self.file
@@ -162,7 +172,7 @@ class Block:
         return [entry for entry in self._entries if entry.name in names] if names else self._own
 
     def _place(self, entry: Entry) -> str:
-        return f"{self.file}, line {entry.line:,}: {entry.name}"
+        return f"{entry.file or self.file}, line {entry.line:,}: {entry.name}"
 
     def _convert(self, entry: Entry, kind: type[Value]) -> Value:
         scalar = entry.value

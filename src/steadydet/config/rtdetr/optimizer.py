@@ -1,0 +1,79 @@
+"""The optimizer with its parameter groups, the two schedulers, and EMA."""
+
+from steadydet.config.blocks import Block
+from steadydet.config.rtdetr.model import Model
+
+_USUAL_DECAY = {"AdamW": 0.01, "Adam": 0.0, "SGD": 0.0}  # torch's.
+
+
+def translate_optimizer(root: Block, model: Model) -> None:
+    optimizer = root.sub("optimizer")
+    if (kind := optimizer.get("type", "AdamW")) not in _USUAL_DECAY:
+        optimizer.mark("substituted", f"AdamW stands in for {kind}.", "type")
+        kind = "AdamW"
+    optimizer.put("optimizer.name", kind.lower(), "type")
+    rate = optimizer.carry("lr", "optimizer.lr", 1e-3)
+    optimizer.carry("weight_decay", "optimizer.weight_decay", _USUAL_DECAY[kind])
+    if kind == "SGD":
+        optimizer.carry("momentum", "optimizer.momentum", 0.0)
+    else:
+        betas = optimizer.all("betas", float) or [0.9, 0.999]
+        optimizer.put("optimizer.momentum", betas[0], "betas")
+        optimizer.put("optimizer.square_decay", betas[-1], "betas")
+        optimizer.carry("eps", "optimizer.eps", 1e-8)
+    if not model.name.is_rtdetr:
+        optimizer.mark("not-needed", "--model names another model.", "params")
+    elif rate > 0:  # Any other is refused with its place.
+        _translate_groups(optimizer, rate)
+    root.carry("clip_max_norm", "optimizer.clip_norm", 0.0)
+    _translate_ema(root)
+    _translate_schedule(root.sub("lr_scheduler"), rate)
+    warmup = root.sub("lr_warmup_scheduler")
+    steps = max(warmup.get("warmup_duration", 1) - 1, 0)  # Its last step has the full rate.
+    warmup.put("schedule.warmup_steps", steps, "type", "warmup_duration")
+    warmup.mark_if_empty("not-needed", "it is empty.")
+
+
+def _translate_groups(optimizer: Block, rate: float) -> None:
+    groups = []
+    for own in optimizer.each("params"):
+        own.mark_if_empty("not-needed", "it is empty.")
+        if own.names():
+            group = {"pattern": own.get("params", ""), "lr_factor": own.get("lr", rate) / rate}
+            groups.append(group | {"weight_decay": (own.all("weight_decay", float) or [None])[0]})
+            own.mark("translated", "one of optimizer.groups.", "params", "lr", "weight_decay")
+    optimizer.ledger.put("optimizer.groups", groups)
+
+
+def _translate_ema(root: Block) -> None:
+    ema = root.sub("ema")
+    if not root.get("use_ema", False):
+        root.put("optimizer.ema_decay", 0.0, "use_ema")
+        ema.mark("not-needed", "use_ema is off.")
+        return
+    root.put("optimizer.ema_decay", ema.carry("decay", "optimizer.ema_decay", 0.9999), "use_ema")
+    ema.carry("warmups", "optimizer.ema_warmup", 2000)
+    ema.mark("kept", "the average is what is scored and saved.", "type")
+
+
+def _translate_schedule(scheduler: Block, rate: float) -> None:
+    kind, ledger = scheduler.get("type", ""), scheduler.ledger
+    ledger.put("schedule.in_epochs", True)
+    if kind == "MultiStepLR":
+        epochs, gamma = sorted(scheduler.all("milestones", int)), scheduler.get("gamma", 0.1)
+        scheduler.put("schedule.name", "manual", "type")
+        scheduler.put("schedule.boundaries", epochs, "milestones")
+        scheduler.put("schedule.factors", [gamma ** (n + 1) for n in range(len(epochs))], "gamma")
+    elif kind == "CosineAnnealingLR":
+        scheduler.put("schedule.name", "cosine", "type")
+        scheduler.carry("T_max", "schedule.total_steps", 1)
+        scheduler.carry("eta_min", "schedule.final_factor", 0.0, lambda least: least / (rate or 1))
+    elif kind == "StepLR":
+        scheduler.put("schedule.name", "exponential", "type")
+        scheduler.carry("step_size", "schedule.decay_steps", 1)
+        scheduler.carry("gamma", "schedule.gamma", 0.1)
+        ledger.put("schedule.final_factor", 0.0)
+    else:
+        ledger.put("schedule.name", "constant")
+        scheduler.mark("substituted", f"a constant rate stands in for {kind or 'none'}.")
+    scheduler.mark("not-needed", "it is left from an included scheduler.", "milestones", "gamma")
