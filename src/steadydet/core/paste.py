@@ -1,7 +1,7 @@
 """A predicted soft mask, stretched over its box and thresholded straight into run lengths."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,13 +19,19 @@ class SoftDetections(NamedTuple):
     xyxy: NDArray[np.float32]
     labels: Ints
     scores: Floats
-    grids: NDArray[np.float32] | None
+    grids: NDArray[Any] | None  # If their sizes differ, an array of arrays.
     whole_pixels: bool = True
 
     @classmethod
     def nothing(cls, size: tuple[int, int]) -> "SoftDetections":
         none = np.zeros((0, 4), np.float32)
         return cls(size, none, np.zeros(0, np.int64), np.zeros(0), none)
+
+    def select(self, rows: Ints) -> "SoftDetections":
+        grids = None if self.grids is None else self.grids[rows]
+        return self._replace(
+            xyxy=self.xyxy[rows], labels=self.labels[rows], scores=self.scores[rows], grids=grids
+        )
 
     def pasted(self, *, masks: bool = True) -> Detections:
         (width, height), rles = self.size, None
@@ -38,7 +44,7 @@ class SoftDetections(NamedTuple):
 
 
 def paste(
-    soft: NDArray[np.float32],
+    soft: NDArray[np.floating[Any]],
     xyxy: NDArray[np.float32],
     height: int,
     width: int,
