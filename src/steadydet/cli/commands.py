@@ -113,6 +113,9 @@ def evaluate(
     remap: shared.Remap = None,
     cache_dir: shared.CacheDir = None,
     size: shared.Size = None,
+    tile: Annotated[
+        int | None, option("N", "Look at N x N pixels at a time, for small objects.", MODEL)
+    ] = None,
     watch: Annotated[
         bool, switch("--watch", "Score a run's newest checkpoint until it ends.", EVALUATION)
     ] = False,

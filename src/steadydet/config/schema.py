@@ -423,6 +423,7 @@ class EvalOptions(Resources):
     size: Size | None = None
     resize: Mode | None = None
     detr: DetrConfig = DetrConfig()  # For what a .pth file does not say.
+    tile: Side | None = None
     subset: Amount | None = None
     interval: bool = False
     eval_pause: NonNegativeFloat | None = None  # For --watch. These three are the run's by default.

@@ -102,6 +102,7 @@ def evaluate(
     save_detections: PathLike | None = None,
     max_dets: int | None = None,
     size: int | str | tuple[int, int] | None = None,
+    tile: int | None = None,
     images: PathLike | None = None,
     remap: Sequence[str] | None = None,
     cache_dir: PathLike | None = None,
@@ -119,7 +120,7 @@ def evaluate(
     """
     given: dict[str, Any] = {"ram": ram, "vram": vram, "device": device, "precision": precision}
     given |= {"max_dets": max_dets, "size": size, "protocol": protocol, "subset": subset}
-    given |= {"interval": interval or None}
+    given |= {"interval": interval or None, "tile": tile}
     options, ranks = (
         validate(EvalOptions, arguments.overrides(given, set)),
         Ranks.from_environment(),
@@ -131,6 +132,8 @@ def evaluate(
             ranks.refuse_several("eval --watch")
             if save_detections:
                 raise InputError("--watch scores many checkpoints. Leave out --save-detections.")
+            if options.tile:
+                raise InputError("--watch scores as the run itself does. Leave out --tile.")
             run = Watch(Path(model).expanduser(), events.say)
             record = run.wait_for_start()
         budget = _budget(options, ranks, events)

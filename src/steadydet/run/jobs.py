@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
 from steadydet.models.weight_files import Weights, read_weights
 from steadydet.report.events import Events
 from steadydet.run.assignment import Assignment
+from steadydet.run.detecting import detect_in_tiles, with_tiles
 from steadydet.run.eval_request import EvalRequest
 from steadydet.run.evaluation import Evaluator, Means
 from steadydet.run.folder import Record, RunFolder
@@ -118,7 +120,12 @@ def _evaluator(
     spec = stored.changed(**chosen, **model_settings(request.detr_settings))
     if spec.classes[0].name is None:
         events.say("These weights name no classes, so their labels are taken for category ids.")
-    return spec, Evaluator(spec, request.split, options.protocol or "coco", options.subset, events)
+    detect = None
+    if tile := options.tile:
+        events.say(f"Each image is seen in tiles of {tile:,} pixels, and once as a whole.")
+        detect = partial(detect_in_tiles, tile, events.terminal.progress)
+    protocol = options.protocol or "coco"
+    return spec, Evaluator(spec, request.split, protocol, options.subset, events, detect=detect)
 
 
 @contextmanager
@@ -130,11 +137,13 @@ def _means(
     place: Workplace,
     events: Events,
 ) -> Iterator[Means]:
-    if len(set(place.ranks.gather(evaluator.yardstick))) > 1:
+    if len(set(place.ranks.gather((evaluator.yardstick, request.options.tile)))) > 1:
         raise InputError("The ranks have other labels or options. Give every machine the same.")
     workload = measure_workload(
         None, evaluator.split, resize=spec.resizing, batch=1, masks=False, max_dets=spec.max_dets
     )
+    if tile := request.options.tile:
+        workload = with_tiles(workload, evaluator.split, tile, spec.resizing)
     planner = Planner(place, spec, workload, copies=0)
     model = planner.build(lambda: build(spec, weights, 0, events.say).to(place.device.torch))
     if weights:

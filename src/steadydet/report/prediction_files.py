@@ -1,0 +1,138 @@
+"""The folder that `predict` fills: COCO results, their list of images, a CSV table, pictures."""
+
+import csv
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from steadydet.core.classes import Category
+from steadydet.core.errors import InputError
+from steadydet.core.files import make_folder, rename, whole_file, write_json
+from steadydet.core.instances import Detections, to_xyxy
+from steadydet.formats.coco_results import result_lines, write_results
+from steadydet.report.text import printable
+
+SUMMARY, RESULTS, IMAGES = "predictions.json", "detections.json", "images.json"
+TABLE, PICTURES = "detections.csv", "pictures"
+_OURS = (SUMMARY, RESULTS, IMAGES, TABLE, PICTURES)
+_STAMP = {"version": 1, "made_by": "steadydet predict"}
+_COLUMNS = ("image_id", "image", "class_id", "class_name", "score", "x0", "y0", "x1", "y1")
+_LONGEST_STEM = 200  # In bytes; file systems take 255.
+
+
+def holds_pictures(folder: str) -> bool:
+    """Whether an earlier `predict` drew what is in this folder."""
+    path = Path(os.path.abspath(folder))
+    return path.name == PICTURES and _is_ours(path.parent)
+
+
+def choose_folder(out: Path | None, overwrite: bool, inputs: Sequence[str]) -> Path:
+    """Touches nothing. Without `out`, the first free of predictions, predictions-2 and so on."""
+    if out is None:
+        out, number = Path("predictions"), 1
+        while os.path.lexists(out) and not (overwrite and _is_ours(out)):
+            out = Path(f"predictions-{(number := number + 1)}")
+    if os.path.exists(out) and not os.path.isdir(out):
+        raise InputError(f"--out {out} is a file. Name a folder.")
+    if taken := [name for name in _OURS if os.path.lexists(out / name)]:
+        if not _is_ours(out):
+            raise InputError(
+                f"{out / taken[0]} exists, and `predict` did not write it. Choose another --out."
+            )
+        if not overwrite:
+            raise InputError(
+                f"{out} holds earlier predictions. Choose another --out, or replace them with "
+                "--overwrite."
+            )
+        doomed = Path(os.path.realpath(out / PICTURES))
+        for name in inputs:
+            if Path(os.path.realpath(name)).is_relative_to(doomed):
+                raise InputError(
+                    f"--overwrite would remove the input {name}. Choose another --out."
+                )
+    return out
+
+
+class PredictionFiles:
+    """Pictures appear as they are drawn; the other files once they are whole."""
+
+    def __init__(self, folder: Path, classes: Sequence[Category], masks: bool) -> None:
+        self._folder, self._classes, self._masks = folder, classes, masks
+        self.renamed = 0
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        folder = self._folder
+        make_folder(folder, "--out")
+        if _is_ours(folder):
+            for name in (RESULTS, IMAGES, TABLE):
+                (folder / name).unlink(missing_ok=True)
+            if os.path.lexists(folder / PICTURES):
+                shutil.rmtree(folder / PICTURES)
+        self.summarise({"status": "running"})
+        with ExitStack() as stack:
+            self._results = stack.enter_context(write_results(folder / RESULTS))
+            self._images, self._separator = stack.enter_context(whole_file(folder / IMAGES)), "\n"
+            table = stack.enter_context(whole_file(folder / TABLE))
+            self._table = csv.writer(table, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+            self._table.writerow(_COLUMNS + ("mask_area",) * self._masks)
+            categories = json.dumps([category._asdict() for category in self._classes])
+            self._images.write(f'{{"info": {{}}, "categories": {categories},\n"images": [')
+            yield
+            self._images.write('\n],\n"annotations": []}\n')
+
+    def add(self, image_id: int, name: str, found: Detections, facts: dict[str, Any]) -> None:
+        entry = {"id": image_id, "file_name": name} | facts
+        self._images.write(self._separator + json.dumps(entry))
+        self._separator = ",\n"
+        self._results.add(result_lines(image_id, found, self._classes))
+        for row, box in enumerate(to_xyxy(found.xywh).round(2).tolist()):
+            key, title = self._classes[found.labels[row]]
+            cells = [image_id, name, key, key if title is None else title]
+            area = [] if found.masks is None else [int(found.masks[row].area())]
+            score = round(float(found.scores[row]), 4)
+            self._table.writerow([*map(_inert, cells), score, *box, *area])
+
+    def save_picture(self, image_id: int, name: str, picture: Image.Image) -> str:
+        """Named after its image. If that name is taken, the image's id is added to it."""
+        folder = self._folder / PICTURES
+        folder.mkdir(exist_ok=True)
+        stem = re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", Path(name).stem)
+        stem = stem.encode(errors="replace")[:_LONGEST_STEM].decode(errors="ignore")
+        path = first_choice = folder / f"{stem}.jpg"
+        while os.path.lexists(path):
+            path = folder / f"{path.stem}-{image_id}.jpg"
+        self.renamed += path != first_choice
+        partial = folder / ".partial"
+        try:
+            picture.save(partial, "JPEG", quality=90)
+            rename(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+        return f"{PICTURES}/{path.name}"
+
+    def summarise(self, summary: dict[str, Any]) -> None:
+        write_json(self._folder / SUMMARY, _STAMP | summary)
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe precedes it."""
+    if not isinstance(cell, str):
+        return cell
+    text = printable(cell, keep="")
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _is_ours(folder: Path) -> bool:
+    try:
+        with (folder / SUMMARY).open("rb") as file:
+            return b'"made_by": "steadydet predict"' in file.read(100)
+    except OSError:
+        return False

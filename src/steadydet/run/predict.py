@@ -1,0 +1,212 @@
+"""The `predict` verb: images in, a folder of results out, one image at a time."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError, first_line, plural
+from steadydet.data.image_inputs import Images, Input, Inputs
+from steadydet.data.images import UnreadableImageError
+from steadydet.memory.budget import ram_budget
+from steadydet.report.events import Events
+from steadydet.report.pictures import draw
+from steadydet.report.prediction_files import (
+    IMAGES,
+    PredictionFiles,
+    choose_folder,
+    holds_pictures,
+)
+from steadydet.report.text import duration
+from steadydet.run.arguments import PathLike, optional_path
+from steadydet.run.detections import class_name
+from steadydet.run.predict_request import open_predictor, predict_options
+from steadydet.run.ranks import Ranks
+from steadydet.run.stop import StopRequest
+
+if TYPE_CHECKING:
+    from steadydet.run.predictor import Outcome, Predictor, Shift
+
+_PICTURE_SIDE, _TILED_PICTURE_SIDE = 2048, 4096  # At most.
+_PICTURE_BYTES_PER_PIXEL = 12  # Itself, a turned copy, and a mask's cells.
+
+
+def predict(
+    model: PathLike,
+    images: Images,
+    *,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    pictures: bool = True,
+    threshold: float | None = None,
+    tile: int | None = None,
+    size: int | str | tuple[int, int] | None = None,
+    max_dets: int | None = None,
+    ram: int | str | None = None,
+    vram: int | str | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Find objects in files, folders, patterns, arrays or PIL images, and save them in `out`.
+
+    To get the detections themselves, use `steadydet.load`. Whatever ends it early, the results
+    so far are saved.
+    """
+    Ranks.from_environment().refuse_several("predict")
+    given: dict[str, Any] = {"threshold": threshold, "tile": tile, "size": size, "ram": ram}
+    given |= {"max_dets": max_dets, "vram": vram, "device": device, "precision": precision}
+    options = predict_options(given)
+    with Events(quiet=quiet) as events:
+        inputs = Inputs(images, events.terminal.line, holds_pictures)
+        if inputs.total == 0:
+            raise InputError("No images were given. Name an image, a folder or a pattern.")
+        choose_folder(optional_path(out), overwrite, inputs.paths)  # Before the long wait.
+        budget = ram_budget(options.ram, events.say)
+        predictor = open_predictor(os.fspath(model), options, budget, events)
+        folder = choose_folder(optional_path(out), overwrite, inputs.paths)
+        count = "" if inputs.total is None else f" on {plural(inputs.total, 'image')}"
+        events.say(f"Running {predictor.spec.name} ({predictor.path}){count}, into {folder}.")
+        files = PredictionFiles(folder, predictor.spec.classes, predictor.spec.masks)
+        job = _Job(predictor, files, events, pictures)
+        try:
+            with (
+                StopRequest() as stop,
+                predictor.working(budget, events, stop) as shift,
+                files.writing(),
+            ):
+                ending = job.run(inputs, shift)
+            ending = ending or job.shortfall(str(folder / IMAGES))
+            status = "interrupted" if isinstance(ending, KeyboardInterrupt) else "failed"
+            summary = {
+                "status": status if ending else "completed",
+                "out": str(folder),
+            } | job.summary()
+            files.summarise(summary)
+        except OSError as error:
+            raise SteadydetError(
+                f"Cannot write in {folder} ({error.strerror or first_line(error)}). "
+                "Make room, or choose another --out."
+            ) from error
+        job.remark()
+        if ending:
+            events.say(f"{folder} has the results of {plural(summary['images'], 'image')}.")
+            raise ending
+        return summary
+
+
+class _Job:
+    def __init__(
+        self, predictor: Predictor, files: PredictionFiles, events: Events, pictures: bool
+    ) -> None:
+        self._predictor, self._files, self._terminal = predictor, files, events.terminal
+        self._options, self._pictures = predictor.options, pictures
+        self._names = list(map(class_name, predictor.spec.classes))
+        self._by_label: Counter[int] = Counter()
+        self._done = self._empty = self._capped = self._unreadable = self._too_large = 0
+        self._largest: DoesNotFitError | None = None
+        self._place = ""
+
+    def run(self, inputs: Inputs, shift: Shift) -> BaseException | None:
+        """Returns what ended it early, so that the files can be finished first."""
+        start, options, stream = time.perf_counter(), self._options, enumerate(inputs, 1)
+        while True:
+            try:
+                number, image = next(stream)
+            except StopIteration:
+                return None
+            except (Exception, KeyboardInterrupt) as error:  # The caller's own generator, too.
+                return error
+            self._place = f"image {number:,}" + (f"/{inputs.total:,}" if inputs.total else "")
+            if inputs.total and number > 1:
+                left = (time.perf_counter() - start) / (number - 1) * (inputs.total - number + 1)
+                self._terminal.progress(f"{self._place}  {duration(left)} left")
+            elif number > 1:
+                self._terminal.progress(self._place)
+            try:
+                outcome = shift.predict(image, options.threshold, options.tile, self._progress)
+            except (SteadydetError, KeyboardInterrupt) as error:
+                return error
+            self._record(number, image, outcome, shift)
+
+    def shortfall(self, listing: str) -> SteadydetError | None:
+        if self._largest:
+            return DoesNotFitError(
+                f"Not enough RAM for {plural(self._too_large, 'image')}, named in {listing}. "
+                f"Of the largest, {self._largest}.",
+                self._largest.facts,
+            )
+        if not self._done:
+            return InputError("No image could be read. Give whole JPEG, PNG, TIFF or WebP files.")
+        return None
+
+    def summary(self) -> dict[str, Any]:
+        classes = self._predictor.spec.classes
+        return {
+            "model": self._predictor.spec.name,
+            "images": self._done,
+            "detections": self._by_label.total(),
+            "per_class": [
+                {"id": classes[label].id, "name": self._names[label], "detections": count}
+                for label, count in self._by_label.most_common()
+            ],
+            "images_without_detections": self._empty,
+            "unreadable_images": self._unreadable,
+            "pictures": self._pictures,
+            "threshold": self._options.threshold,
+            "tile": self._options.tile,
+            "peak_ram_bytes": self._predictor.peak_ram_bytes,
+        }
+
+    def remark(self) -> None:
+        if self._capped:
+            where = " in a tile" * bool(self._options.tile)
+            self._terminal.line(
+                f"{plural(self._capped, 'image')} reached the limit of "
+                f"{self._predictor.spec.max_dets:,} detections{where}. --max-dets raises it."
+            )
+        if self._files.renamed:
+            self._terminal.line(
+                f"Some images share a name, so the image's id was added to that of "
+                f"{plural(self._files.renamed, 'picture')}. {IMAGES} says which is which."
+            )
+
+    def _progress(self, detail: str) -> None:
+        self._terminal.progress(f"{self._place}  {detail}")
+
+    def _record(self, number: int, image: Input, outcome: Outcome, shift: Shift) -> None:
+        photo, found, error, capped = outcome
+        facts: dict[str, Any] = {"width": photo.size[0], "height": photo.size[1]} if photo else {}
+        if error:
+            facts["error"] = str(error)
+            self._terminal.line(f"No result for {image.name}: {error}.")
+            if isinstance(error, DoesNotFitError):
+                self._too_large += 1
+                both = (self._largest or error, error)
+                self._largest = max(both, key=lambda one: one.facts["ram_bytes"])
+            else:
+                self._unreadable += 1
+        else:
+            self._done, self._capped = self._done + 1, self._capped + capped
+            self._empty += not len(found)
+            self._by_label.update(found.labels.tolist())
+            try:
+                if self._pictures:
+                    facts["picture"] = self._draw(number, image, outcome, shift)
+            except (UnreadableImageError, DoesNotFitError) as fault:
+                self._terminal.line(f"No picture of {image.name}: {fault}.")
+        self._files.add(number, image.name, found, facts)
+
+    def _draw(self, number: int, image: Input, outcome: Outcome, shift: Shift) -> str:
+        photo = outcome.photo
+        assert photo
+        longest = _TILED_PICTURE_SIDE if self._options.tile else _PICTURE_SIDE
+        zoom = min(longest / max(photo.size), 1.0)
+        width, height = (max(round(side * zoom), 1) for side in photo.size)
+        own = _PICTURE_BYTES_PER_PIXEL * width * height
+        shift.check_room(photo, max(photo.decoding_bytes(zoom), photo.held_bytes(zoom) + own))
+        picture = photo.decoded(zoom).view((0, 0, *photo.size), (width, height))
+        draw(picture, zoom, outcome.found, self._names)
+        return self._files.save_picture(number, image.name, picture)

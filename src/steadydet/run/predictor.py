@@ -1,0 +1,129 @@
+"""A model that is built, probed and ready for images. This is where predicting needs torch."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from steadydet.core.errors import DoesNotFitError
+from steadydet.core.instances import Detections
+from steadydet.core.paste import SoftDetections
+from steadydet.core.sizes import MIB, format_bytes
+from steadydet.data.image_inputs import Input
+from steadydet.data.images import UnreadableImageError
+from steadydet.data.photo import Photo
+from steadydet.memory.budget import Budget
+from steadydet.models.build import build, spec_of
+from steadydet.report.events import Events
+from steadydet.run.detecting import detect, needed_scale, tile_size
+from steadydet.run.evaluation import Means
+from steadydet.run.forecast import Forecast, sufficient_budget
+from steadydet.run.governor import Governor, Phase
+from steadydet.run.planner import Planner
+from steadydet.run.predict_request import PredictOptions, worst_workload
+from steadydet.run.ranks import Ranks
+from steadydet.run.recipe import stored_recipe
+from steadydet.run.startup import find_weights
+from steadydet.run.stop import StopRequest
+from steadydet.run.unreadable import UnreadableImages
+from steadydet.run.workplace import Workplace, open_workplace
+
+_FILLED_SHARE = 0.96  # Under the governor's mark for pressure.
+
+
+class Outcome(NamedTuple):
+    photo: Photo | None
+    found: Detections
+    error: UnreadableImageError | DoesNotFitError | None = None
+    capped: bool = False
+
+
+class Predictor:
+    def __init__(self, source: str, options: PredictOptions, ram: Budget, events: Events) -> None:
+        say = events.say
+        with open_workplace(options, ram, Ranks(), say) as place:
+            weights = find_weights(source, say)
+            self.path, self.recipe, spec = (
+                weights.path,
+                stored_recipe(weights.path),
+                spec_of(weights),
+            )
+            self.spec = spec = spec.changed(
+                **options.model_dump(include={"size", "max_dets"}, exclude_none=True),
+                score_threshold=min(spec.score_threshold, options.threshold),
+            )
+            if spec.classes[0].name is None:
+                say("These weights name no classes, so each label stands for itself.")
+            planner = Planner(place, spec, worst_workload(spec.resizing), copies=0)
+            self._model = planner.build(lambda: build(spec, weights, 0, say).to(place.device.torch))
+            weights.tensors.clear()  # An old-style file is held in RAM, not mapped.
+            in_process = options.model_copy(update={"workers": 0})
+            self._forecast = planner.for_evaluation(self._model, in_process, say)
+            chosen = {"device": place.device.name, "precision": place.device.precision}
+            self.options = options.model_copy(update=chosen)
+            self.peak_ram_bytes = place.watch.peak
+
+    @contextmanager
+    def working(self, ram: Budget, events: Events, stop: StopRequest) -> Iterator["Shift"]:
+        """Between two of these, nothing watches memory or caps the GPU."""
+        with (
+            open_workplace(self.options, ram, Ranks(), lambda repeated: None) as place,
+            closing(Governor(self._model, place, self._forecast, events)) as governor,
+        ):
+            means = Means(self._model, governor, UnreadableImages(events), stop)
+            try:
+                yield Shift(means, place, self._forecast, events)
+            finally:
+                self.peak_ram_bytes = max(self.peak_ram_bytes, place.watch.peak)
+
+
+@dataclass(frozen=True)
+class Shift:
+    _means: Means
+    _place: Workplace
+    _forecast: Forecast
+    _events: Events
+
+    def predict(
+        self, image: Input, threshold: float, tile: int | None, progress: Callable[[str], None]
+    ) -> Outcome:
+        """An image that is damaged or too large ends nothing: its outcome says so."""
+        photo = None
+        try:
+            photo = Photo.of(image.content)
+            self._check_room_to_detect(photo, tile)
+            found = detect(self._means, photo, tile, threshold, progress)
+        except (UnreadableImageError, _TooLargeError) as error:
+            nothing = SoftDetections.nothing(photo.size if photo else (0, 0))
+            masks = self._means.model.spec.masks
+            return Outcome(photo, nothing.pasted(masks=masks), error.with_traceback(None))
+        if found.has_more_frames:
+            self._events.terminal.line(f"{image.name} has several frames; only the first is used.")
+        pasted = found.objects.pasted()
+        self._means.governor.review(Phase.EVALUATION)
+        return Outcome(photo, pasted, None, found.capped)
+
+    def check_room(self, photo: Photo, extra: int) -> None:
+        """Raises DoesNotFitError unless `extra` bytes more fit in the budget."""
+        budget, need = self._place.ram.bytes, self._place.watch.sample() + extra
+        if need > _FILLED_SHARE * budget:
+            enough = sufficient_budget(need, budget)
+            raise _TooLargeError(
+                f"its {photo.size[0]:,} x {photo.size[1]:,} pixels need {format_bytes(need)} of "
+                f"RAM in all, and the budget is {format_bytes(budget)}; use --ram {enough // MIB}M",
+                {"ram_bytes": need, "suggested_ram_bytes": enough},
+            )
+
+    def _check_room_to_detect(self, photo: Photo, tile: int | None) -> None:
+        resize, forecast = self._means.model.spec.resizing, self._forecast
+        scale, part = needed_scale(photo.size, tile, resize), tile_size(photo.size, tile)
+        beside = 0
+        if part != photo.size:  # Only tiles run while the image is held.
+            width, height = resize.canvas([resize.fitted(*part)])
+            activations = max(forecast.ram_parts.get("activations", 0), 0)
+            beside = activations * width * height // forecast.workload.pixels
+        self.check_room(photo, max(photo.decoding_bytes(scale), photo.held_bytes(scale) + beside))
+
+
+class _TooLargeError(DoesNotFitError):
+    """The fault is one image's, so the others can go on."""
