@@ -73,7 +73,8 @@ class PredictionFiles:
         make_folder(folder, "--out")
         if _is_ours(folder):
             for name in (RESULTS, IMAGES, TABLE):
-                (folder / name).unlink(missing_ok=True)
+                for earlier in (folder / name, *folder.glob(f"{name}.*.partial")):
+                    earlier.unlink(missing_ok=True)
             if os.path.lexists(folder / PICTURES):
                 shutil.rmtree(folder / PICTURES)
         self.summarise({"status": "running"})
@@ -104,8 +105,8 @@ class PredictionFiles:
         """Named after its image. If that name is taken, the image's id is added to it."""
         folder = self._folder / PICTURES
         folder.mkdir(exist_ok=True)
-        stem = re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", Path(name).stem)
-        stem = stem.encode(errors="replace")[:_LONGEST_STEM].decode(errors="ignore")
+        stem = Path(name).stem.encode(errors="replace")[:_LONGEST_STEM].decode(errors="ignore")
+        stem = re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", stem)
         path = first_choice = folder / f"{stem}.jpg"
         while os.path.lexists(path):
             path = folder / f"{path.stem}-{image_id}.jpg"

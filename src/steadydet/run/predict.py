@@ -52,8 +52,8 @@ def predict(
 ) -> dict[str, Any]:
     """Find objects in files, folders, patterns, arrays or PIL images, and save them in `out`.
 
-    To get the detections themselves, use `steadydet.load`. Whatever ends it early, the results
-    so far are saved.
+    To get the detections themselves, use `steadydet.load`. On Ctrl-C, or if `images` raises,
+    the results so far are saved.
     """
     Ranks.from_environment().refuse_several("predict")
     given: dict[str, Any] = {"threshold": threshold, "tile": tile, "size": size, "ram": ram}
@@ -80,10 +80,7 @@ def predict(
                 ending = job.run(inputs, shift)
             ending = ending or job.shortfall(str(folder / IMAGES))
             status = "interrupted" if isinstance(ending, KeyboardInterrupt) else "failed"
-            summary = {
-                "status": status if ending else "completed",
-                "out": str(folder),
-            } | job.summary()
+            summary = job.summary(status if ending else "completed", str(folder))
             files.summarise(summary)
         except OSError as error:
             raise SteadydetError(
@@ -142,9 +139,11 @@ class _Job:
             return InputError("No image could be read. Give whole JPEG, PNG, TIFF or WebP files.")
         return None
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, status: str, out: str) -> dict[str, Any]:
         classes = self._predictor.spec.classes
         return {
+            "status": status,
+            "out": out,
             "model": self._predictor.spec.name,
             "images": self._done,
             "detections": self._by_label.total(),
@@ -203,10 +202,16 @@ class _Job:
         photo = outcome.photo
         assert photo
         longest = _TILED_PICTURE_SIDE if self._options.tile else _PICTURE_SIDE
-        zoom = min(longest / max(photo.size), 1.0)
-        width, height = (max(round(side * zoom), 1) for side in photo.size)
-        own = _PICTURE_BYTES_PER_PIXEL * width * height
-        shift.check_room(photo, max(photo.decoding_bytes(zoom), photo.held_bytes(zoom) + own))
+        for side in (longest, longest // 2, longest // 4):
+            zoom = min(side / max(photo.size), 1.0)
+            width, height = (max(round(length * zoom), 1) for length in photo.size)
+            own = _PICTURE_BYTES_PER_PIXEL * width * height
+            need = max(photo.decoding_bytes(zoom), photo.held_bytes(zoom) + own)
+            if shift.has_room(need):
+                break
+        shift.check_room(photo, need)
+        if side < longest:
+            self._terminal.line(f"To fit in RAM, {image.name} is drawn at {width:,} x {height:,}.")
         picture = photo.decoded(zoom).view((0, 0, *photo.size), (width, height))
         draw(picture, zoom, outcome.found, self._names)
         return self._files.save_picture(number, image.name, picture)

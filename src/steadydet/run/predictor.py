@@ -103,10 +103,13 @@ class Shift:
         self._means.governor.review(Phase.EVALUATION)
         return Outcome(photo, pasted, None, found.capped)
 
+    def has_room(self, extra: int) -> bool:
+        return self._place.watch.sample() + extra <= _FILLED_SHARE * self._place.ram.bytes
+
     def check_room(self, photo: Photo, extra: int) -> None:
         """Raises DoesNotFitError unless `extra` bytes more fit in the budget."""
-        budget, need = self._place.ram.bytes, self._place.watch.sample() + extra
-        if need > _FILLED_SHARE * budget:
+        if not self.has_room(extra):
+            budget, need = self._place.ram.bytes, self._place.watch.sample() + extra
             enough = sufficient_budget(need, budget)
             raise _TooLargeError(
                 f"its {photo.size[0]:,} x {photo.size[1]:,} pixels need {format_bytes(need)} of "
