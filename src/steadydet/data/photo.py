@@ -6,6 +6,7 @@ import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,8 @@ from steadydet.data.images import (
 Content = ImageFile | Image.Image | NDArray[Any]
 _BAND_PIXELS = 1 << 21  # Converted and resampled at once.
 _BAND_BYTES = 16 * _BAND_PIXELS
+# For each pixel, beside the image. A TIFF may be one strip, or need turning.
+_SCRATCH_BYTES = {".tif": 4, ".tiff": 4, ".avif": 6, ".jp2": 16}
 _SIZE_LIMIT = threading.Lock()
 
 
@@ -71,10 +74,12 @@ class Photo(NamedTuple):
         return 4 * pixels // shrink**2 + min(16 * pixels, _BAND_BYTES)
 
     def decoding_bytes(self, scale: float) -> int:
-        """The peak while decoding. A progressive JPEG or a WebP needs more than its pixels."""
+        """The peak while decoding, which for some formats is far above `held_bytes`."""
         extra = self.header.bytes_per_pixel
         extra = extra if extra == 6 else max(extra - 8, 0) + 4 * (extra > 8)
-        if isinstance(self.content, np.ndarray):
+        if isinstance(self.content, Path):
+            extra = max(extra, _SCRATCH_BYTES.get(self.content.suffix.lower(), 0))
+        elif isinstance(self.content, np.ndarray):
             extra = 0 if self.content.flags.c_contiguous else 8
         return self.held_bytes(scale) + extra * self.header.width * self.header.height
 
