@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -147,6 +147,44 @@ def check_runs(runs: NDArray[np.int64], height: int, width: int) -> None:
         raise ValueError(
             f"its counts cover {runs.sum():,} pixels, but its size is {height} x {width}"
         )
+
+
+def union(masks: Sequence[Mask], height: int, width: int) -> Mask:
+    if all(isinstance(mask, Polygons) for mask in masks):
+        return Polygons(
+            [ring for mask in masks if isinstance(mask, Polygons) for ring in mask.rings]
+        )
+    merged = mask_api.merge([mask.to_rle(height, width).coco() for mask in masks])
+    return Rle(height, width, merged["counts"])
+
+
+def placed_bitmap(bitmap: NDArray[np.bool_], left: int, top: int, height: int, width: int) -> Rle:
+    """A bitmap the size of its box, put in its image. What lies outside the image is cut off."""
+    if not height:
+        raise ValueError("a mask needs its image's width and height, and the file gives none")
+    left, top = (min(max(edge, -MAX_PIXELS), MAX_PIXELS) for edge in (left, top))
+    bitmap = bitmap[max(-top, 0) : max(height - top, 0), max(-left, 0) : max(width - left, 0)]
+    columns, rows = np.nonzero(np.diff(bitmap.T, prepend=False, append=False))
+    return _from_toggles((columns + max(left, 0)) * height + rows + max(top, 0), height, width)
+
+
+def indexed_masks(indexes: NDArray[Any]) -> Iterator[tuple[int, Rle]]:
+    """The mask of each value in an image whose pixels number their objects."""
+    flat = indexes.ravel(order="F")
+    edges = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1, [len(flat)]])
+    values = flat[edges[:-1]]
+    order = np.argsort(values, kind="stable")
+    found, firsts = np.unique(values[order], return_index=True)
+    for value, runs in zip(found, np.split(order, firsts[1:]), strict=True):
+        toggles = np.concatenate([edges[runs], edges[runs + 1]])
+        yield int(value), _from_toggles(toggles, *indexes.shape)
+
+
+def _from_toggles(toggles: NDArray[Any], height: int, width: int) -> Rle:
+    # Two toggles at one place cancel: a run that goes on in the next column.
+    places, repeats = np.unique(toggles, return_counts=True)
+    places = places[(repeats & 1 == 1) & (places < height * width)]
+    return Rle.from_runs(np.diff(places, prepend=0, append=height * width), height, width)
 
 
 def rectangle(xywh: Box) -> Polygons:

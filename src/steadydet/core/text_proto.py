@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from steadydet.core.errors import InputError, brief
+from steadydet.core.limits import MAX_DEPTH
 from steadydet.core.sizes import MIB
 
 MAX_BYTES = 16 * MIB
-MAX_DEPTH = 64
 _TOKEN = re.compile(
     r"[\s\ufeff]+|\#[^\r\n]*"
     r"""|(?P<quoted>"[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\\\n]*(?:\\.[^'\\\n]*)*')"""

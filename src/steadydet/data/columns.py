@@ -87,6 +87,9 @@ class Blobs:
         self._bytes = read_column(folder, name, "B")
         self._offsets = read_column(folder, f"{name}_offsets", "q")
 
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self._offsets)
+
     def __getitem__(self, row: int) -> bytes:
         return self._bytes[self._offsets[row] : self._offsets[row + 1]].tobytes()
 

@@ -15,12 +15,14 @@ from steadydet.core.problems import Problems, Say
 from steadydet.data.cache import cache_folder, open_store
 from steadydet.data.embedded import ImageFile
 from steadydet.data.image_check import MISSING, check_images, file_keys
-from steadydet.data.locate import ImageLocator, find_images, parse_remap, remapped
+from steadydet.data.locate import ImageLocator, Remap, find_images, parse_remap, remapped
 from steadydet.data.options import DataOptions as DataOptions
 from steadydet.data.record_images import RecordImages
+from steadydet.data.sheet_store import open_sheets
 from steadydet.data.store import Store
 from steadydet.formats.layout import Data, Layout
 from steadydet.formats.shards import RecordSet, Source, is_record_file, listing
+from steadydet.formats.sources import LabelSet
 
 _NAMES_TRIED = 64
 
@@ -67,14 +69,24 @@ def open_split(source: Source, options: DataOptions, say: Say, *, tolerant: bool
             return _without(absent, source, records, say)
     if records and _holds_its_images(source, records, options, say):
         return Split(source, store, records, records.frames(), np.arange(len(store)))
-    file = source if isinstance(source, Path) else Path(source.name)
-    tried = np.unique(np.linspace(0, len(store) - 1, _NAMES_TRIED).astype(np.int64))
-    names = [store.image_name(image) for image in tried]
-    locator = find_images(file, names, options.images, remap, say)
-    if remap and not any(remapped(store.image_name(image), remap) for image in range(len(store))):
-        say(f"{source}: --remap changes none of its paths, which look like {names[0]}.")
+    locator = _locator(source, store, options.images, remap, say)
     frames, problems = check_images(store, source, locator, say, tolerant=tolerant)
     return Split(source, store, locator, frames, np.flatnonzero(frames[:, 0]), problems)
+
+
+def _locator(
+    source: Source, store: Store, images: Path | None, remap: Remap, say: Say
+) -> ImageLocator:
+    """For the images that were not paired with a label file of their own."""
+    file = source.parts[0] if isinstance(source, LabelSet) else Path(str(source))
+    if not len(unpaired := store.unpaired_images()):
+        return ImageLocator(file.parent, 0, remap)
+    tried = np.unique(np.linspace(0, len(unpaired) - 1, _NAMES_TRIED).astype(np.int64))
+    names = [store.image_name(image) for image in unpaired[tried]]
+    locator = find_images(file / file.name if file.is_dir() else file, names, images, remap, say)
+    if remap and not any(remapped(store.image_name(image), remap) for image in unpaired):
+        say(f"{source}: --remap changes none of its paths, which look like {names[0]}.")
+    return locator
 
 
 def _without(absent: Ints, source: Source, records: RecordImages, say: Say) -> Split:
@@ -164,7 +176,9 @@ def _report_other_names(training: Split, validation: Split, say: Say) -> None:
 
 def _open(source: Source, options: DataOptions, say: Say) -> tuple[Store, RecordImages | None]:
     records = None
-    if isinstance(source, Path) and not is_record_file(source):
+    if isinstance(source, LabelSet):
+        store = open_sheets(source, options, say)
+    elif isinstance(source, Path) and not is_record_file(source):
         if options.labels:
             say(f"{source} names its own classes, so the label map {options.labels} has no effect.")
         cache = cache_folder(options.cache_dir)
@@ -173,7 +187,6 @@ def _open(source: Source, options: DataOptions, say: Say) -> tuple[Store, Record
         from steadydet.data.record_store import open_records  # COCO runs need not load protobuf.
 
         files = RecordSet(str(source), (source,)) if isinstance(source, Path) else source
-        assert isinstance(files, RecordSet)
         records = open_records(files, options, say)
         store = records.store
     store.problems.report(source, say)

@@ -1,7 +1,10 @@
 """Find where a label file's images are, also when it was written on another machine."""
 
 import os
+import re
+import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -9,10 +12,12 @@ from urllib.parse import unquote
 from steadydet.core.errors import InputError
 from steadydet.core.problems import Say
 from steadydet.data.store import Store
-from steadydet.formats.layout import UNNAMED, split_of, split_words
+from steadydet.formats.pairing import IMAGE_SUFFIXES, entries, names_in, suffix_of
+from steadydet.formats.split_names import UNNAMED, split_of, split_words
 
 Remap = tuple[tuple[str, str], ...]
 _IMAGE_FOLDERS = ("images", "Images", "JPEGImages", "img", "data")
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio adds one to each uploaded file.
 
 
 class ImageLocator(NamedTuple):
@@ -26,6 +31,10 @@ class ImageLocator(NamedTuple):
         return store.image_path(image) or self.path(store.image_name(image))
 
     def path(self, name: str) -> Path:
+        path = self._as_written(name)
+        return path if os.path.exists(path) else _respelled(path)
+
+    def _as_written(self, name: str) -> Path:
         if path := remapped(name, self.remap):
             return path
         if self.dropped == 0:
@@ -53,6 +62,12 @@ def remapped(name: str, remap: Remap) -> Path | None:
     return None
 
 
+def require_folder(images: Path | None) -> Path | None:
+    if images and not os.path.isdir(images):
+        raise InputError(f"--images {images}: no such folder. Check the path.")
+    return images and images.absolute()
+
+
 def find_images(
     source: Path, names: Sequence[str], folder: Path | None, remap: Remap, say: Say
 ) -> ImageLocator:
@@ -60,9 +75,7 @@ def find_images(
 
     Splits often number their images alike, so a folder named for this split beats a fuller one.
     """
-    if folder and not os.path.isdir(folder):
-        raise InputError(f"--images {folder}: no such folder. Check the path.")
-    source, folder = source.absolute(), folder and folder.absolute()
+    source, folder = source.absolute(), require_folder(folder)
     roots = _likely_roots(source, folder)
     depth = max(_plain(name).count("/") for name in names)
     rules = [ImageLocator(root, drop, remap) for drop in range(depth + 1) for root in roots]
@@ -94,6 +107,33 @@ def find_images(
     return chosen
 
 
+def _respelled(path: Path) -> Path:
+    """The one file that differs only in its extension's case, or in having an extension."""
+    try:
+        listing = _listing(path.parent, path.parent.stat().st_mtime_ns)
+    except (OSError, ValueError):
+        return path
+    for name in (path.name, _UPLOAD_PREFIX.sub("", path.name)):
+        stem, suffix = os.path.splitext(name)  # noqa: PTH122 (quicker)
+        if suffix.lower() not in IMAGE_SUFFIXES:
+            stem, suffix = name, ""
+        found = listing.get(unicodedata.normalize("NFC", stem), "").split("/")
+        found = [own for own in found if own and suffix.lower() in ("", suffix_of(own))]
+        if len(found) == 1:
+            return path.with_name(found[0])
+    return path
+
+
+@lru_cache(maxsize=256)
+def _listing(folder: Path, changed: int) -> dict[str, str]:
+    """Images by stem, with "/" between namesakes. macOS stores an accent apart from its letter."""
+    found: dict[str, str] = {}
+    for name in names_in(folder, IMAGE_SUFFIXES):
+        stem = unicodedata.normalize("NFC", name.rpartition(".")[0])
+        found[stem] = f"{found[stem]}/{name}" if stem in found else name
+    return found
+
+
 def _plain(name: str) -> str:
     name = name.replace("\\", "/")
     if "/local-files/?d=" in name:  # Label Studio's address for a file on its own disk.
@@ -119,9 +159,22 @@ def _likely_roots(source: Path, folder: Path | None) -> list[Path]:
     subsets += split_words(_split_near(source, source))
     if folder:
         roots = [folder, *(folder / subset for subset in subsets)]
+        roots += _split_folders(folder, _split_near(source, source))
     else:
         roots = [here]
         for base in (here, here.parent):
             for images in (base, *(base / name for name in _IMAGE_FOLDERS)):
                 roots += [*(images / subset for subset in subsets), images]
+        for base in (here, here.parent):
+            roots += _split_folders(base, _split_near(source, source))
     return list(filter(os.path.isdir, dict.fromkeys(roots)))
+
+
+def _split_folders(base: Path, split: str) -> list[Path]:
+    """Such as WIDER_train/images."""
+    names = [
+        entry.name
+        for entry in entries(base)
+        if entry.is_dir(follow_symlinks=False) or entry.is_symlink()
+    ]
+    return [base / name / "images" for name in sorted(names) if split_of(name) == split != UNNAMED]

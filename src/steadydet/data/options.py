@@ -18,7 +18,7 @@ class DataOptions:
     remap: Sequence[str] = ()
     cache_dir: Path | None = None
     crowds_are_objects: bool = False
-    labels: str | None = None  # The label map of TFRecords: a path or a URL.
+    labels: str | None = None  # A label map or a list of classes: a path or a URL.
     val_labels: str | None = None  # That of the validation split, where it differs.
     masks: bool = True  # False leaves the masks of TFRecords unread.
     progress: Say = field(default=_show_nothing, compare=False)  # A live line, set very often.

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from steadydet.core.errors import InputError
 from steadydet.core.problems import Say
-from steadydet.core.text_proto import MAX_BYTES
-from steadydet.formats.label_map import Item, parse_label_map
-from steadydet.formats.remote import Location, read_head
+from steadydet.formats.class_lists import read_class_list
+from steadydet.formats.label_map import Item
+from steadydet.formats.remote import Location
 from steadydet.formats.shards import RecordSet, listing
 from steadydet.formats.tf_classes import Classes, mapped_classes, own_classes
 from steadydet.formats.tf_detection import ClassTag
@@ -21,7 +21,8 @@ _MAP_NAME = re.compile(r"(?!\.|graph\.)(.*\.pbtxt(\.txt)?|.*label_?map.*\.(txt|p
 
 def read_label_map(file: Location, fetch: Fetch) -> list[Item]:
     path = file if isinstance(file, Path) else fetch(file)
-    return parse_label_map(read_head(path, MAX_BYTES + 1), file)
+    listed = read_class_list(path, file)
+    return [item._replace(id=item.id + (not listed.counts_from_one)) for item in listed.items]
 
 
 def find_classes(

@@ -80,6 +80,10 @@ class Store:
         path = self._paths[image]
         return self.folder / path.decode(errors="surrogatepass") if path else None
 
+    def unpaired_images(self) -> Ints:
+        """Those with no `image_path`."""
+        return np.flatnonzero(self._paths.lengths() == 0)
+
     def declared_size(self, image: int) -> tuple[int, int] | None:
         """Width and height by the image's entry, or else by one of its masks."""
         width, height = self.sizes[image].tolist()

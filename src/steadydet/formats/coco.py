@@ -10,19 +10,18 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from steadydet.core.errors import InputError, brief
-from steadydet.core.masks import MAX_PIXELS, Mask, Polygons, Rle, checked_areas
+from steadydet.core.masks import Mask, Polygons, Rle, checked_areas
 from steadydet.core.problems import Problems, Say
 from steadydet.formats import coco_fields as fields
 from steadydet.formats.json_stream import JsonStream, Single, open_json
 from steadydet.formats.records import ClassRecord, ImageRecord, LeftOut, ObjectRecord, Record
+from steadydet.formats.text import image_size
 
 OBJECT_PLACE = "annotations[{number}]"
 _SNIFF_BYTES = 1 << 18
 _LISTS = ("images", "annotations", "categories")
 _OPENS_A_LIST = re.compile(r'"(images|annotations|categories)"\s*:\s*\[')
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
-_FLAGS = {"0": False, "0.0": False, "false": False, "none": False, "": False}
-_FLAGS |= {"1": True, "1.0": True, "true": True}
 
 
 def looks_like_coco(path: Path) -> bool:
@@ -38,6 +37,8 @@ def looks_like_coco(path: Path) -> bool:
     except OSError:
         return True
     text = head.decode(json.detect_encoding(head), errors="ignore").lstrip()
+    if name == "notes.json" and '"images"' not in text:  # Label Studio's, in its YOLO export.
+        return False
     return text.startswith("{") and bool(_OPENS_A_LIST.search(text))
 
 
@@ -113,30 +114,26 @@ def _class(entry: dict[str, Any]) -> ClassRecord:
 def _image(entry: dict[str, Any]) -> ImageRecord:
     image_id = fields.identifier(entry, "id")
     name = fields.text(entry, "file_name") or fields.text(entry, "coco_url") or ""
-    width, height = fields.number(entry, "width"), fields.number(entry, "height")
-    if math.isnan(width) or math.isnan(height) or width * height == 0:
-        return ImageRecord(image_id, name, 0, 0)
-    if min(width, height) < 1 or width * height > MAX_PIXELS or width % 1 or height % 1:
-        raise ValueError(f"an image cannot be {width:g} x {height:g} pixels")
-    return ImageRecord(image_id, name, round(width), round(height))
+    size = image_size(fields.number(entry, "width"), fields.number(entry, "height"))
+    return ImageRecord(image_id, name, *size)
 
 
 def read_object(entry: dict[str, Any], position: int, note: Say) -> ObjectRecord | None:
     image_id = fields.identifier(entry, "image_id")
     class_id = fields.identifier(entry, "category_id")
-    crowd = _FLAGS.get(str(entry.get("iscrowd")).lower())
+    crowd = fields.FLAGS.get(str(entry.get("iscrowd")).lower())
     if crowd is None:
         raise ValueError(f'"iscrowd" must be 0 or 1, not {brief(entry["iscrowd"])}')
     difficult = _difficult(entry.get("difficult"), entry.get("attributes"))
     if difficult is None:
-        note('objects whose "difficult" is not 0 or 1 count as not difficult')
+        note(fields.ODD_DIFFICULT)
     mask, broken_polygons = fields.mask(entry)
     if broken_polygons:
-        note("polygons with under 3 points or impossible coordinates are left out")
+        note(fields.BROKEN_POLYGON)
     xywh = fields.box(entry)
     if xywh is None:
         if mask is None:
-            note("objects with no usable box or mask are left out of training and scoring")
+            note(fields.UNUSABLE)
             return None
         note("objects with no usable box take their mask's")
         xywh = mask.xywh()
@@ -150,7 +147,7 @@ def read_object(entry: dict[str, Any], position: int, note: Say) -> ObjectRecord
 def _difficult(flag: Any, attributes: Any) -> bool | None:
     if flag is None and isinstance(attributes, dict):  # Where CVAT puts it.
         flag = attributes.get("difficult")
-    return flag is not None and _FLAGS.get(str(flag).lower())
+    return flag is not None and fields.FLAGS.get(str(flag).lower())
 
 
 class _PlainObject(msgspec.Struct, gc=False):

@@ -17,6 +17,11 @@ _Side = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]
 _Coordinate = Annotated[float, msgspec.Meta(ge=-MAX_COORDINATE, le=MAX_COORDINATE)]
 PlainRing = Annotated[list[_Coordinate], msgspec.Meta(min_length=6)]
 PlainBox = tuple[_Side, _Side, _Side, _Side]
+FLAGS = {"0": False, "0.0": False, "false": False, "none": False, "": False}
+FLAGS |= {"1": True, "1.0": True, "true": True}
+BROKEN_POLYGON = "polygons with under 3 points or impossible coordinates are left out"
+UNUSABLE = "objects with no usable box or mask are left out of training and scoring"
+ODD_DIFFICULT = 'objects whose "difficult" is not 0 or 1 count as not difficult'
 _BROKEN = "the RLE mask is broken: "
 
 
@@ -85,7 +90,7 @@ def mask(entry: dict[str, Any]) -> tuple[Mask | None, int]:
         raise ValueError(
             f'"segmentation" must be polygons [[x, y, x, y, ...]] or an RLE, not {brief(value)}'
         ) from None
-    usable = [ring for ring in rings if _encloses_something(ring)]
+    usable = [ring for ring in rings if encloses_something(ring)]
     return Polygons(usable) if usable else None, len(rings) - len(usable)
 
 
@@ -103,7 +108,7 @@ def _whole_numbers(values: Any) -> list[int]:
     return list(map(int, numbers))
 
 
-def _encloses_something(ring: list[float]) -> bool:
+def encloses_something(ring: list[float]) -> bool:
     if len(ring) < 6 or len(ring) % 2 or not math.isfinite(sum(ring)):
         return False
     return min(ring) >= -MAX_COORDINATE and max(ring) <= MAX_COORDINATE

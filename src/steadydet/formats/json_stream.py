@@ -15,14 +15,16 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from steadydet.core.errors import InputError
+from steadydet.core.limits import MAX_RECORD_CHARACTERS
 from steadydet.core.sizes import MIB
 
 CHUNK_BYTES = MIB // 4  # What is parsed from it then stays in the cache.
-MAX_ELEMENT_CHARACTERS = 16 * MIB
+MAX_ELEMENT_CHARACTERS = MAX_RECORD_CHARACTERS
 _LOOKAHEAD = 32  # A number or a keyword this near the buffer's end may be cut short.
 _TOKEN = re.compile(r"[^ \t\r\n]")
 _CUT_TOKEN = re.compile(r"[-+.\w\\]{0,12}\s*")
 _BETWEEN_OBJECTS = re.compile(r"\}\s*,\s*\{")
+_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)")
 _DECODER = json.JSONDecoder()
 Batch = TypeVar("Batch")
 
@@ -116,6 +118,23 @@ class JsonStream:
                 raise self._broken(f"One element is over the limit of {limit} MiB", self._at)
             self._read_more()
 
+    def base64_text(self) -> Iterator[str]:
+        """A base64 string of any length, in pieces, and less its line ends."""
+        self._take('"')
+        while True:
+            end = self._text.find('"', self._at)
+            if end < 0 and self._exhausted:
+                raise self._broken("Unterminated string", len(self._text))
+            # An escape may be cut in two at the buffer's end.
+            stop = end if end >= 0 else len(self._text)
+            if end < 0 and (cut := self._text.find("\\", max(stop - 6, self._at))) >= 0:
+                stop = cut
+            piece, self._at = self._text[self._at : stop], stop + (end >= 0)
+            yield _ESCAPE.sub(_base64_letter, piece) if "\\" in piece else piece
+            if end >= 0:
+                return
+            self._read_more()
+
     def finish(self) -> None:
         if self.peek():
             raise self._broken("More text after the end of the JSON value", self._at)
@@ -147,7 +166,8 @@ class JsonStream:
         self._line, self._column = self._place(self._at)
         rest = self._text[self._at :]
         # Doubling keeps the repeated scans of one long element linear in its length.
-        chunk, self._head = self._head + self._file.read(max(CHUNK_BYTES, len(rest))), b""
+        wanted = max(CHUNK_BYTES, min(len(rest), MAX_ELEMENT_CHARACTERS - len(rest)))
+        chunk, self._head = self._head + self._file.read(wanted), b""
         self._bytes_read += len(chunk)
         self._exhausted = not chunk
         try:
@@ -177,6 +197,11 @@ class JsonStream:
             f"{self._path}, line {line:,}, column {column + 1:,}: broken JSON "
             f"({cause.removesuffix(' at')}). {fix}"
         )
+
+
+def _base64_letter(escape: re.Match[str]) -> str:
+    code = escape[1]
+    return chr(int(code[1:], 16)).strip() if len(code) > 1 else "/" * (code == "/")
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 """Find a data set's label files, and which split each one is."""
 
 import glob
-import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from steadydet.core.errors import InputError
+from steadydet.formats import discovery
 from steadydet.formats.coco import looks_like_coco
 from steadydet.formats.remote import Location, Url, location, reading
 from steadydet.formats.shards import (
@@ -21,15 +22,11 @@ from steadydet.formats.shards import (
 )
 from steadydet.formats.sources import LabelSet
 from steadydet.formats.sources import Source as Source
+from steadydet.formats.split_names import UNNAMED as UNNAMED
+from steadydet.formats.split_names import split_of
 
 Data = str | Path | Sequence[str | Path]  # Files, folders, patterns or URLs.
-_SPLIT_WORDS = {
-    "train": "train", "training": "train", "trainval": "train",
-    "val": "val", "valid": "val", "validation": "val", "eval": "val",
-    "test": "test", "testing": "test",
-}  # fmt: skip
 _PATTERNS = ("*.[jJ][sS][oO][nN]", "*/*.[jJ][sS][oO][nN]", "*/[aA]nnotations/*.json")
-UNNAMED = "unnamed"
 
 
 class Layout:
@@ -85,22 +82,26 @@ class Layout:
 
     def _search(self, given: Location) -> None:
         if given.is_file():
-            self._add(UNNAMED, source_of([given], self.name, _partial_set([given])))
+            if isinstance(given, Path) and not is_record_file(given):
+                self._add_all(discovery.in_files([given], self.name))
+            if not self._sources:
+                self._add(UNNAMED, source_of([given], self.name, _partial_set([given])))
         elif given.is_dir():
             self._search_folder(given)
         else:
             self._search_pattern(given)
         if not self._sources:
             raise InputError(
-                f"{given}: no COCO JSON file or TFRecord in this folder or the folders just inside "
-                "it. Name the label file itself, or export the labels as COCO JSON."
+                f"{given}: no COCO JSON file or TFRecord is here, nor VOC, YOLO, CSV, WIDER FACE, "
+                "LabelMe, VIA, CVAT or Label Studio labels. Name the label file itself, or export "
+                "the labels in one of these formats."
             )
 
     def _search_folder(self, folder: Location) -> None:
         if isinstance(folder, Path):
-            for file in sorted(file for pattern in _PATTERNS for file in folder.glob(pattern)):
-                if file.is_file() and looks_like_coco(file):
-                    self._add(split_of(file.relative_to(folder)), file)
+            near = (file for pattern in _PATTERNS for file in folder.glob(pattern))
+            for file in sorted(file for file in near if file.is_file() and looks_like_coco(file)):
+                self._add(split_of(file.relative_to(folder)), file)
         if self._sources:
             return
         self._needs_all_shards = True
@@ -108,6 +109,13 @@ class Layout:
             records, _ = record_files(folder.glob(pattern))
             for name, files in shard_sets(sorted(records, key=str)).items():
                 self._add(_split_at(files[0], depth), source_of(files, name))
+        # Records that include training's are what a project trained on. A stray test set is not.
+        if isinstance(folder, Path) and not self._sources.keys() & {"train", UNNAMED}:
+            others = [source for sources in self._sources.values() for source in sources]
+            if found := discovery.in_folder(folder):
+                self._sources = {}
+                notes = [f"TFRecords beside it are passed over ({listing(others)})"]
+                self._add_all(found, notes * bool(others))
 
     def _search_pattern(self, pattern: Location) -> None:
         found = _matches(pattern)
@@ -115,6 +123,9 @@ class Layout:
         for file in sorted(set(found) - set(records), key=str):
             if isinstance(file, Path) and file.is_file() and looks_like_coco(file):
                 self._add(_split_at(file, 2), file)
+        local = [file for file in found if isinstance(file, Path) and file.is_file()]
+        if local and not (self._sources or records):
+            self._add_all(discovery.in_files(local, self.name))
         if self._sources or not records:
             return
         self._needs_all_shards = True
@@ -150,6 +161,11 @@ class Layout:
                 require_all_shards(members)
         return source_of(files, self.name, notes + _partial_set(files))
 
+    def _add_all(self, found: discovery.Splits, notes: Sequence[str] = ()) -> None:
+        for split, sources in found.items():
+            for source in sources:
+                self._add(split, replace(source, notes=(*source.notes, *notes)))
+
     def _add(self, split: str, source: Source) -> None:
         self._sources.setdefault(split, []).append(source)
 
@@ -158,17 +174,6 @@ def format_name(source: Source) -> str:
     if isinstance(source, LabelSet):
         return source.format
     return "coco" if isinstance(source, Path) and not is_record_file(source) else "tfrecord"
-
-
-def split_of(relative: Path) -> str:
-    for word in reversed(re.findall(r"[a-z]+", str(relative).lower())):
-        if word in _SPLIT_WORDS:
-            return _SPLIT_WORDS[word]
-    return UNNAMED
-
-
-def split_words(split: str) -> list[str]:
-    return [word for word, meaning in _SPLIT_WORDS.items() if meaning == split]
 
 
 def _split_at(file: Location, depth: int) -> str:

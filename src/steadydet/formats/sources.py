@@ -29,6 +29,8 @@ class LabelSet:
     root: Path = field(compare=False)  # Places in messages are relative to this folder.
     parts: tuple[Path, ...]  # Label files, folders of them, or lists of them.
     subsets: tuple[str, ...] = ()  # Which of a part's own divisions, where it has some.
+    without: tuple[Path, ...] = ()  # Lists of the images that are not in it.
+    keypoints: bool = False  # They follow each YOLO box, and would pass for a polygon.
     class_file: Path | None = None  # The list of classes that came with it.
     peers: tuple[LabelSet, ...] = field(default=(), compare=False)  # They share its class ids.
     notes: tuple[str, ...] = field(default=(), compare=False)

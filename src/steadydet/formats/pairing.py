@@ -1,0 +1,148 @@
+"""Find the image that goes with a label file, and the file that a stale path means."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+
+from steadydet.formats.split_names import UNNAMED, split_of, split_words
+
+IMAGE_SUFFIXES = frozenset({
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp",
+    ".avif", ".jp2", ".ppm", ".pgm",
+})  # fmt: skip
+_IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img", "pngimages", "data")
+_LABEL_FOLDER = re.compile(r"labels?|annotations?|annots?|anns?|annos?|xmls?|jsons?", re.I)
+_MIXED_CASE = {
+    "jpegimages": ["JPEGImages", "JpegImages"],
+    "pngimages": ["PNGImages"],
+    "imagesets": ["ImageSets"],
+    "segmentationobject": ["SegmentationObject"],
+}
+_DEEPEST = 64  # Folders in a path.
+
+
+def entries(folder: Path) -> Iterator[os.DirEntry[str]]:
+    """Less hidden ones, such as macOS adds to an archive. Nothing if it cannot be listed."""
+    try:
+        with os.scandir(folder) as found:
+            yield from (entry for entry in found if not entry.name.startswith((".", "__MACOSX")))
+    except (OSError, ValueError):
+        return
+
+
+def suffix_of(name: str) -> str:
+    return name[name.rfind(".") :].lower() if "." in name else ""
+
+
+def names_in(folder: Path, suffixes: Collection[str]) -> list[str]:
+    return sorted(entry.name for entry in entries(folder) if suffix_of(entry.name) in suffixes)
+
+
+def child(folder: Path, *names: str) -> Path | None:
+    """The first of these lower-case names that the folder holds, in whatever case."""
+    for name in names:
+        for spelling in (name, name.title(), name.upper(), *_MIXED_CASE.get(name, ())):
+            if os.path.exists(path := folder / spelling):
+                return path
+    return None
+
+
+def image_folders(labels: Path) -> list[Path]:
+    """For `labels/train`, `images/train`; for `Annotations`, `JPEGImages`."""
+    for folder in (labels, *labels.parents):
+        if _LABEL_FOLDER.fullmatch(folder.name):
+            tops = filter(None, (child(folder.parent, name) for name in _IMAGE_FOLDERS))
+            return [top / labels.relative_to(folder) for top in tops]
+    return []
+
+
+class Finder:
+    """Lists each folder once. `images` is the folder that the user named."""
+
+    def __init__(
+        self, images: Path | None = None, remap: Callable[[str], Path | None] = lambda _: None
+    ) -> None:
+        self.images, self._remap = images, remap
+        self._listings: dict[tuple[Path, Collection[str]], dict[str, str]] = {}
+        self._near: dict[Path, list[Path]] = {}
+        self._moved: dict[str, Path] = {}
+
+    def named(
+        self, folder: Path, stem: str, suffixes: Collection[str] = IMAGE_SUFFIXES
+    ) -> tuple[Path, ...]:
+        """The folder's files of this stem. Its case matters only where that tells them apart."""
+        if (listing := self._listings.get((folder, suffixes))) is None:
+            listing = self._listings[folder, suffixes] = {}
+            for name in names_in(folder, suffixes):
+                key = name.rpartition(".")[0].casefold()
+                listing[key] = f"{listing[key]}/{name}" if key in listing else name
+        if not (found := listing.get(stem.casefold())):
+            return ()
+        names = found.split("/")
+        exact = [name for name in names if name.rpartition(".")[0] == stem]
+        return tuple(folder / name for name in exact or names)
+
+    def images_of(self, labels: Path, stem: str) -> tuple[Path, ...]:
+        """The images named like a label file of this folder, from the likeliest folder with any."""
+        if labels not in self._near:
+            self._near[labels] = list(filter(os.path.isdir, dict.fromkeys(self._folders(labels))))
+        stem = without_image_suffix(stem)
+        return next(filter(None, (self.named(near, stem) for near in self._near[labels])), ())
+
+    def folder_of(
+        self, written: str, bases: Sequence[Path], holds: Callable[[Path], object]
+    ) -> Path | None:
+        """Where a listed file's folder is now: under a base, less its stale leading folders."""
+        if path := self._remap(written):
+            return path.parent
+        stale = written.replace("\\", "/").rpartition("/")[0]
+        if (known := self._moved.get(stale)) and holds(known):
+            return known
+        for folder in filter(holds, relocations(stale, bases)):
+            self._moved[stale] = folder
+            return folder
+        return None
+
+    def _folders(self, labels: Path) -> Iterator[Path]:
+        split = split_of(Path(*labels.parts[-2:]))
+        subsets = [labels.name, *(split_words(split) if split != UNNAMED else ())]
+        if self.images:
+            mirrors = image_folders(labels)
+            yield from (mirror for mirror in mirrors if mirror.is_relative_to(self.images))
+            for subset in subsets:
+                yield from (self.images / subset, self.images / subset / "images")
+            yield self.images
+            yield from filter(None, (child(self.images, name) for name in _IMAGE_FOLDERS))
+            return
+        yield labels
+        yield from image_folders(labels)
+        for base in (labels, labels.parent):
+            for top in filter(None, (child(base, name) for name in _IMAGE_FOLDERS)):
+                yield from (*(top / subset for subset in subsets), top)
+        yield labels.parent
+
+
+def relocations(written: str, bases: Sequence[Path]) -> Iterator[Path]:
+    """What a path from another machine could mean here, the most literal first.
+
+    Only `..` is not taken at its word first: Roboflow writes `../train` for a folder beside it.
+    """
+    written = written.replace("\\", "/")
+    parts = [part for part in written.split("/") if part not in ("", ".")][-_DEEPEST:]
+    if Path(written).is_absolute():
+        yield Path(written)
+    inner = next((at for at, part in enumerate(parts) if part != ".."), len(parts))
+    for dropped in dict.fromkeys([inner, *range(len(parts) + 1)]):
+        for base in bases:
+            yield Path(os.path.normpath(base.joinpath(*parts[dropped:])))
+
+
+def without_image_suffix(name: str) -> str:
+    return name.rpartition(".")[0] if suffix_of(name) in IMAGE_SUFFIXES else name
+
+
+def base_name(written: str) -> str:
+    return written.replace("\\", "/").rpartition("/")[2]

@@ -1,0 +1,89 @@
+"""What the readers of formats other than COCO and TFRecord yield: images, with their shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from steadydet.core.classes import Id
+from steadydet.core.masks import Box, Mask
+from steadydet.core.problems import Problems
+from steadydet.formats.pairing import Finder
+from steadydet.formats.sources import LabelSet
+
+OTHER_FORMAT = "files of another format among the labels are passed over"
+
+
+class Shape(NamedTuple):
+    number: int  # For messages: a line, or a count.
+    name: str | int | None  # Its class, or that class's index. None if it is no object.
+    xywh: Box | None  # None leaves it out.
+    mask: Mask | None = None
+    faults: tuple[str, ...] = ()  # Kinds of problem.
+    crowd: bool = False
+    difficult: bool = False
+
+
+class Sheet(NamedTuple):
+    """Sheets with one `key` are one image."""
+
+    key: str
+    name: str
+    size: tuple[int, int]  # 0 x 0 where the labels do not say.
+    place: str
+    shapes: Iterable[Shape]
+    id: Id | None = None
+    file: Path | None = None  # Else it is looked for by name, whenever the images are needed.
+    embedded: Callable[[], Iterator[bytes]] | None = None  # The image's bytes, failing a file.
+
+
+class Declared(NamedTuple):
+    """The classes that a label file lists, in its order."""
+
+    names: list[str]
+
+
+class Item(NamedTuple):
+    """The files that are read together. Their sizes and times are the cache's fingerprint."""
+
+    label: Path | None
+    images: tuple[Path, ...] = ()  # Those named like the label file.
+    mask: Path | None = None
+
+
+class Reading(NamedTuple):
+    source: LabelSet
+    finder: Finder
+    problems: Problems
+
+    def place(self, file: Path) -> str:
+        text, root = str(file), str(self.source.root)
+        inside = text.startswith(root) and text[len(root) : len(root) + 1] in ("/", "\\")
+        return (text[len(root) + 1 :] if inside else text).replace("\\", "/")
+
+
+def whole_files(reading: Reading) -> Iterator[Item]:
+    """The items of a format that keeps many images in one file."""
+    return map(Item, reading.source.parts)
+
+
+class Reader(NamedTuple):
+    read: Callable[[Item, Reading], Iterator[Sheet | Declared]]
+    wording: str  # Of a shape's place; see `records.place_of`.
+    items: Callable[[Reading], Iterator[Item]] = whole_files
+    in_shares: bool = False  # Coordinates run from 0 to 1.
+    repeats_images: bool = False  # It is usual for one image to come in several sheets.
+
+
+def paired_image(item: Item, written: str, reading: Reading) -> Path | None:
+    """The image that is named like its label file. The name inside that file is often stale."""
+    assert item.label
+    name = written.replace("\\", "/").rpartition("/")[2].casefold()
+    named = [image for image in item.images if image.name.casefold() == name] or item.images
+    if len(named) > 1:
+        raise ValueError(f"it could belong to {named[0]} or to {named[1]}, and names neither")
+    if named and name and not name.startswith(named[0].stem.casefold()):
+        kind = "label files that name another image go with the image of their own name"
+        reading.problems.add(kind, reading.place(item.label))
+    return named[0] if named else None

@@ -1,0 +1,162 @@
+"""Find a YOLO data set's splits and class names: by its settings, or else by its folders."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from steadydet.core.errors import InputError
+from steadydet.formats import yolo, yolo_config
+from steadydet.formats.pairing import child, image_folders, names_in, relocations
+from steadydet.formats.shards import listing
+from steadydet.formats.sources import LabelSet
+from steadydet.formats.split_names import UNNAMED, split_of
+from steadydet.formats.survey import Folder, survey
+
+_CLASS_FILES = ("classes.txt", "predefined_classes.txt", "_darknet.labels", "_classes.txt")
+_FOLDERS_UP = 3
+
+
+def from_configs(given: Path, folders: Sequence[Folder]) -> dict[str, list[LabelSet]]:
+    """By the settings at the top of a folder, or else in the one folder that an archive added."""
+    top = folders[0].path
+    inner = [folder for folder in folders if folder.path.parent == top]
+    for folder in [folders[0], *inner * (len(inner) == 1)]:
+        for file in _configs(folder.files):
+            try:
+                found = from_config(given / file.relative_to(top), folders)
+            except _NoLabelsError:  # It may have been left beside labels of another format.
+                continue
+            return found
+    return {}
+
+
+class _NoLabelsError(InputError):
+    pass
+
+
+def from_config(given: Path, folders: Sequence[Folder]) -> dict[str, list[LabelSet]]:
+    file = Path(os.path.abspath(given))
+    config = yolo_config.read_config(file)
+    nearby: dict[str, list[Path]] = {}
+    for folder in label_folders(folders, list(filter(yolo.holds_rows, _texts(folders)))):
+        nearby.setdefault(split_of(os.path.relpath(folder, file.parent)), []).append(folder)
+    splits, notes = {}, []
+    for split, entries in config.splits.items():
+        found = [_parts(written, config.bases) for written in entries]
+        if all(found):
+            splits[split] = [part for parts in found for part in parts]
+        elif any(found):
+            lost = entries[[bool(parts) for parts in found].index(False)]
+            raise InputError(f"{given}: {lost}, a part of {split}, is not there. Correct the path.")
+        elif split in nearby:
+            splits[split] = nearby[split]
+            notes.append(
+                f"{split} is not at {listing(entries)}, so {listing(nearby[split])} is used"
+            )
+        else:
+            notes.append(f"there is no {split} split at {listing(entries)}")
+    splits = splits or nearby
+    if not nearby and not any(map(_has_labels, (p for parts in splits.values() for p in parts))):
+        raise _NoLabelsError(
+            f"{given} leads to no YOLO label files. Correct its path, train and val, or name the "
+            "data set's folder. A training config goes first, without --data."
+        )
+    if "train" in config.splits and "train" not in splits and UNNAMED not in splits:
+        notes.append("so another split stands in wherever training data is asked for")
+    return {
+        split: [
+            LabelSet(
+                "yolo",
+                f"{given} ({split})" if split != UNNAMED else str(given),
+                next(iter(config.bases)),
+                tuple(dict.fromkeys(parts)),
+                class_file=file if config.names else class_file_near(parts[0]),
+                keypoints=config.keypoints,
+                notes=tuple(notes),
+            )
+        ]
+        for split, parts in splits.items()
+    }
+
+
+def label_folders(folders: Sequence[Folder], labels: Sequence[Path]) -> list[Path]:
+    """The folders of these label files, and those beside them that hold only empty ones."""
+    filled = {file.parent for file in labels}
+    return [
+        folder.path
+        for folder in folders
+        if folder.path in filled
+        or (filled and folder.has_images is False and _mirrors_images(folder))
+    ]
+
+
+def with_lists(
+    found: dict[str, list[LabelSet]], given: Path, top: Folder
+) -> dict[str, list[LabelSet]]:
+    """Darknet's train.txt and valid.txt split one folder of images."""
+    lists = [file for file in _texts([top]) if split_of(file.stem) != UNNAMED]
+    if list(found) != [UNNAMED] or not (lists := list(filter(yolo.is_image_list, lists))):
+        return found
+    listed: dict[str, list[LabelSet]] = {}
+    for file in lists:
+        source = replace(found[UNNAMED][0], name=str(given / file.name), parts=(file,))
+        listed.setdefault(split_of(file.stem), []).append(source)
+    return listed
+
+
+def class_file_near(part: Path) -> Path | None:
+    """Settings come first, since a stray classes.txt is often an older one."""
+    start = part if part.is_dir() else part.parent
+    folders = [start, *start.parents[:_FOLDERS_UP]]
+    for folder in folders:
+        files = [folder / name for name in names_in(folder, (*yolo_config.SUFFIXES, ".names"))]
+        lists = [file for file in files if file.suffix.lower() == ".names"]
+        found = [*_configs(files), child(folder, *_CLASS_FILES), *lists * (len(lists) == 1)]
+        if file := next(filter(None, found), None):
+            return file
+    return None
+
+
+def _configs(files: Sequence[Path]) -> list[Path]:
+    found = [f for f in files if f.suffix.lower() in yolo_config.SUFFIXES]
+    usual = ("data", "dataset", "obj")
+    return sorted(filter(yolo_config.is_config, found), key=lambda f: f.stem.lower() not in usual)
+
+
+def _texts(folders: Sequence[Folder]) -> Iterator[Path]:
+    return (file for folder in folders for file in folder.files if file.suffix.lower() == ".txt")
+
+
+def _mirrors_images(folder: Folder) -> bool:
+    is_labels = "labels" in map(str.lower, folder.path.parts[-2:])
+    mirrors = image_folders(folder.path) if is_labels else []
+    return any(mirror.is_dir() for mirror in mirrors) and any(
+        file.stat().st_size == 0 for file in _texts([folder]) if file.is_file()
+    )
+
+
+def _parts(written: str, bases: Sequence[Path]) -> list[Path]:
+    """A list of images, or else the label folders of a folder of images."""
+    is_here = not written.strip("./\\")
+    for path in relocations(written, bases):
+        if path in bases and not is_here:
+            continue
+        if os.path.isfile(path):
+            return [path]
+        parts: list[Path] = []
+        for top in filter(os.path.isdir, dict.fromkeys([path, yolo.labels_of(path)])):
+            for folder in survey(top):
+                if folder.has_images:
+                    parts.append(yolo.labels_of(folder.path))
+                elif any(map(yolo.holds_rows, _texts([folder]))):
+                    parts.append(folder.path)
+        if parts:
+            return parts
+    return []
+
+
+def _has_labels(part: Path) -> bool:
+    return part.is_file() or bool(names_in(part, (".txt",)))
