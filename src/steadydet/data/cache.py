@@ -44,7 +44,7 @@ def open_store(source: Path, cache: Path, say: Say, *, crowds_are_objects: bool 
             records = (
                 r._replace(crowd=False) if isinstance(r, ObjectRecord) else r for r in records
             )
-        StoreBuilder(folder, source, problems).build(records, digest or _file_digest(source))
+        StoreBuilder(folder, source, problems).build(records, digest or file_digest(source))
 
     return cached_store(cache, fingerprint[:24], crowds_are_objects, build)
 
@@ -86,7 +86,7 @@ def _identify(source: Path) -> tuple[str | None, str]:
     """The content's digest where that is cheap, and a key that changes with the content."""
     status = source.stat()
     if status.st_size < _HASH_WHOLE_BELOW_BYTES:
-        digest = _file_digest(source)
+        digest = file_digest(source)
         return digest, digest
     facts = (str(source.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return None, hashlib.sha256(repr(facts).encode()).hexdigest()
@@ -99,9 +99,10 @@ def _reopen(folder: Path) -> Store | None:
         return None
 
 
-def _file_digest(path: Path) -> str:
+def file_digest(path: Path, on_read: Callable[[int], None] = lambda count: None) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while chunk := file.read(MIB):
             digest.update(chunk)
+            on_read(file.tell())
     return digest.hexdigest()

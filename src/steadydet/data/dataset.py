@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from steadydet.core.classes import match_classes
-from steadydet.core.errors import InputError, plural
+from steadydet.core.errors import InputError, brief, plural
 from steadydet.core.instances import Ints
 from steadydet.core.problems import Problems, Say
+from steadydet.data.box_check import SHARES_AS_PIXELS
 from steadydet.data.cache import cache_folder, open_store
 from steadydet.data.embedded import ImageFile
 from steadydet.data.image_check import MISSING, check_images, file_keys
@@ -20,11 +21,14 @@ from steadydet.data.options import DataOptions as DataOptions
 from steadydet.data.record_images import RecordImages
 from steadydet.data.sheet_store import open_sheets
 from steadydet.data.store import Store
-from steadydet.formats.layout import Data, Layout
+from steadydet.formats.layout import Data, Layout, format_name
 from steadydet.formats.shards import RecordSet, Source, is_record_file, listing
 from steadydet.formats.sources import LabelSet
+from steadydet.formats.voc import annotations_of
+from steadydet.formats.yolo import PIXELS_AS_SHARES
 
 _NAMES_TRIED = 64
+_CLASSES_SHOWN = 6
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,14 @@ class Split:
         return self.store.objects_per_image()[self.images]
 
     def describe(self) -> str:
-        objects = plural(int(self.object_counts().sum()), "object")
-        return f"{plural(len(self), 'image')}, {objects} ({self.source})"
+        counts, classes = self.store.class_counts_in(self.images), self.store.classes
+        commonest = np.argsort(-counts, kind="stable")[:_CLASSES_SHOWN]
+        shown = [f"{brief(classes[row].name, 30)} {counts[row]:,}" for row in commonest]
+        shown += ["..."] * (len(classes) > _CLASSES_SHOWN)
+        return (
+            f"{plural(len(self), 'image')}, {plural(int(counts.sum()), 'object')} ({self.source}), "
+            f"{plural(len(classes), 'class')}{': ' * bool(shown)}{', '.join(shown)}"
+        )
 
 
 def open_labels(source: Source, options: DataOptions, say: Say) -> Store:
@@ -81,6 +91,7 @@ def _locator(
     file = source.parts[0] if isinstance(source, LabelSet) else Path(str(source))
     if not len(unpaired := store.unpaired_images()):
         return ImageLocator(file.parent, 0, remap)
+    file = annotations_of(file) or file
     tried = np.unique(np.linspace(0, len(unpaired) - 1, _NAMES_TRIED).astype(np.int64))
     names = [store.image_name(image) for image in unpaired[tried]]
     locator = find_images(file / file.name if file.is_dir() else file, names, images, remap, say)
@@ -103,6 +114,7 @@ def open_for_training(
 ) -> tuple[Split, Split | None]:
     source, val_source = Layout(data).training_file(), validation_source(data, val)
     training = open_split(source, options, say)
+    _refuse_other_units(training)
     if val_source == source and options.val_labels in (None, options.labels):
         say(f"{source} is both the training and the validation set, so its scores will mislead.")
         return training, training
@@ -144,6 +156,20 @@ def subset(split: Split, amount: float) -> Split:
     return replace(split, images=split.images[np.sort(np.argsort(keys)[:count])])
 
 
+def _refuse_other_units(split: Split) -> None:
+    """A few such boxes are slips. Where most are, nothing could be learned."""
+    problems, listed = split.store.problems, sum(split.store.listed_counts.values())
+    for kind, cause, fix in (
+        (SHARES_AS_PIXELS, "run from 0 to 1, and this format has pixels", "Multiply"),
+        (PIXELS_AS_SHARES, "are in pixels, and YOLO's run from 0 to 1", "Divide"),
+    ):
+        if (count := problems.counts.get(kind, 0)) > listed / 2:
+            raise InputError(
+                f"{split.source}: {count:,} of its {listed:,} boxes {cause} (the first is "
+                f"{problems.places[kind][0]}). {fix} them by their image's width and height."
+            )
+
+
 def _report_shared_images(training: Split, validation: Split, say: Say) -> None:
     ours, theirs = _file_keys(validation), _file_keys(training)
     if len(shared := validation.images[np.isin(ours, theirs)]):
@@ -161,12 +187,12 @@ def _file_keys(split: Split) -> Ints:
 
 
 def _report_other_names(training: Split, validation: Split, say: Say) -> None:
-    """Records name their classes through a label map, and each split may have found its own."""
+    """These formats name their classes in another file, and each split may have found its own."""
     store = validation.store
     matches = match_classes(store.classes, training.store.classes)
     used = zip(store.classes, store.class_counts, matches, strict=True)
     strangers = [repr(category.name) for category, count, match in used if count and match < 0]
-    if strangers and isinstance(validation.locator, RecordImages):
+    if strangers and format_name(validation.source) in ("tfrecord", "yolo"):
         say(
             f"{validation.source} has class names that {training.source} lacks "
             f"({listing(strangers)}). If they are the same classes, give both one label map "

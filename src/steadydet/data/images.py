@@ -10,6 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from steadydet.core.errors import first_line
+from steadydet.core.limits import MAX_DECODED_PIXELS
 from steadydet.core.masks import Box
 from steadydet.data.embedded import EmbeddedImage, ImageFile
 from steadydet.data.warp import Warp
@@ -110,6 +111,10 @@ def open_image(path: ImageFile) -> Iterator[Image.Image]:
                 yield image
     except UnidentifiedImageError:
         raise UnreadableImageError("it is not an image, or its start is damaged") from None
+    except Image.DecompressionBombError:
+        raise UnreadableImageError(
+            f"it has over {MAX_DECODED_PIXELS:,} pixels, the limit"
+        ) from None
     except MemoryError:
         raise
     except Exception as error:  # Pillow's many parsers raise many kinds of error on damaged files.

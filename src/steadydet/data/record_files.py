@@ -14,6 +14,7 @@ from steadydet.core.errors import InputError
 from steadydet.core.files import rename, sync, whole_file
 from steadydet.core.problems import Say
 from steadydet.core.sizes import MIB, format_bytes
+from steadydet.data.cache import file_digest
 from steadydet.formats.remote import Location, read_head, reading
 from steadydet.formats.tfrecord import SNIFF_BYTES, inflating, is_compressed, read_frames
 
@@ -79,16 +80,17 @@ def _identified(
     with suppress(OSError, ValueError):
         if remember and len(known := bytes.fromhex(note.read_text())) == 32:
             return RecordFile(origin, path, known.hex(), status)
-    digest = hashlib.sha256()
-    with reading(origin), path.open("rb") as file:
-        while chunk := file.read(MIB):
-            digest.update(chunk)
-            if remember:
-                progress(f"Reading {origin}: {file.tell() / max(status[0], 1):.0%}")
+
+    def show(count: int) -> None:
+        if remember:
+            progress(f"Reading {origin}: {count / max(status[0], 1):.0%}")
+
+    with reading(origin):
+        digest = file_digest(path, show)
     if remember:
         with suppress(OSError), whole_file(note) as text:  # Without it, we only hash again.
-            text.write(digest.hexdigest())
-    return RecordFile(origin, path, digest.hexdigest(), status)
+            text.write(digest)
+    return RecordFile(origin, path, digest, status)
 
 
 def _inflated(file: RecordFile, folder: Path, progress: Say) -> Path:

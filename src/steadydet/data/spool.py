@@ -105,4 +105,8 @@ class Spool:
 def _look_up(rows: Mapping[Id, int], ids: Sequence[Id]) -> Ints:
     """-1 for an unknown id."""
     own = {given: rows.get(id_key(given), -1) for given in set(ids)}
+    for given in [given for given, row in own.items() if row < 0 and isinstance(given, str)]:
+        own[given] = rows.get(
+            id_key(given[:-1].lstrip("0") + given[-1:]), -1
+        )  # A file's stem, as 000012.
     return np.fromiter(map(own.__getitem__, ids), "i", len(ids))

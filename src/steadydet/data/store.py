@@ -60,6 +60,14 @@ class Store:
     def objects_per_image(self) -> Ints:
         return np.diff(self._offsets)
 
+    def class_counts_in(self, images: Ints) -> Ints:
+        if len(images) == len(self):
+            return np.array(self.class_counts, np.int64)
+        chosen = np.zeros(len(self), bool)
+        chosen[images] = True
+        labels = self._labels[self._rows[np.repeat(chosen, self.objects_per_image())]]
+        return np.bincount(labels, minlength=len(self.classes))
+
     def image_id(self, image: int) -> Id:
         return json.loads(self._ids[image])
 

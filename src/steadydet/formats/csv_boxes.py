@@ -55,6 +55,8 @@ def _columns(path: Path) -> tuple[Header, dict[str, int]]:
     columns = (_bare(header) or _named(header)) if header else {}
     if not header or (missing := [name for name in _NEEDED if name not in columns]):
         lack = f"its header has no column {' or '.join(missing)}" if header else "it has no header"
+        if header and "labelname" in header.names:
+            lack = "Open Images' CSV is not read"
         raise InputError(f"{path}: {lack}. A CSV of boxes starts with {','.join(_USUAL)}.")
     for name, at in columns.items():
         if not _bare(header) and header.names.count(header.names[at]) > 1:
@@ -96,7 +98,8 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
 def _geometry(cells: dict[str, str], separator: str) -> tuple[tuple[int, int], list[float]]:
     if not cells["filename"]:
         raise ValueError("the row names no image")
-    if not any(cells[side] for side in _CORNERS) and cells["filename"].startswith("#"):
+    is_bare = not any(cell for column, cell in cells.items() if column != "filename")
+    if is_bare and suffix_of(cells["filename"]) not in IMAGE_SUFFIXES:
         raise ValueError(f"{brief(cells['filename'])} is no row of the table")
     size = image_size(*(number(cells.get(side), side) for side in ("width", "height")))
     largest = max(size) or LARGEST_LIKELY_SIDE

@@ -23,7 +23,7 @@ from steadydet.formats.shards import (
 from steadydet.formats.sources import LabelSet
 from steadydet.formats.sources import Source as Source
 from steadydet.formats.split_names import UNNAMED as UNNAMED
-from steadydet.formats.split_names import split_of
+from steadydet.formats.split_names import split_of as split_of
 
 Data = str | Path | Sequence[str | Path]  # Files, folders, patterns or URLs.
 _PATTERNS = ("*.[jJ][sS][oO][nN]", "*/*.[jJ][sS][oO][nN]", "*/[aA]nnotations/*.json")

@@ -110,7 +110,7 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
         reading.problems.add("listed images with no XML file have no objects", image.name)
         yield Sheet(str(image), image.name, (0, 0), reading.place(image), (), file=image)
         return
-    path, written, size = item.label, "", (0, 0)
+    path, written, full, size = item.label, "", "", (0, 0)
     shapes: list[Shape] = []
     for root, element in elements(path, opened=("objects",)):
         if root.tag not in ("annotation", "objects"):
@@ -123,18 +123,29 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
                 shapes.append(_object(element, len(shapes) + 1))
         elif element.tag == "filename":
             written = base_name((element.text or "").strip())
+        elif element.tag == "path":
+            full = (element.text or "").strip()
         elif element.tag == "size":
             with placed(path, "size"):
                 sides = (number(element.findtext(side), side) for side in ("width", "height"))
                 size = image_size(*sides)
     with placed(path, "filename"):
-        file = paired_image(item, written, reading)
+        file = paired_image(item, written, reading) or _by_path(full, path, reading)
     if item.mask:
         with placed(item.mask, f"for {path.name}"):
             size = _add_masks(shapes, item.mask, size)
     name = file.name if file else written or path.stem
     own = without_image_suffix(path.stem)
     yield Sheet(str(path), name, size, reading.place(path), shapes, own, file)
+
+
+def _by_path(written: str, label: Path, reading: Reading) -> Path | None:
+    """labelImg notes where the image was, and that may still hold."""
+    name, finder = base_name(written), reading.finder
+    if not name or finder.images:
+        return None
+    folder = finder.folder_of(written, label.parents[1:2], lambda at: os.path.isfile(at / name))
+    return folder and folder / name
 
 
 def _object(element: Element, count: int) -> Shape:

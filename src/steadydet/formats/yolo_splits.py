@@ -65,7 +65,7 @@ def from_config(given: Path, folders: Sequence[Folder]) -> dict[str, list[LabelS
             "data set's folder. A training config goes first, without --data."
         )
     if "train" in config.splits and "train" not in splits and UNNAMED not in splits:
-        notes.append("so another split stands in wherever training data is asked for")
+        notes.append("for lack of a train split, training would use another")
     return {
         split: [
             LabelSet(
@@ -88,8 +88,7 @@ def label_folders(folders: Sequence[Folder], labels: Sequence[Path]) -> list[Pat
     return [
         folder.path
         for folder in folders
-        if folder.path in filled
-        or (filled and folder.has_images is False and _mirrors_images(folder))
+        if folder.path in filled or (filled and not folder.has_images and _mirrors_images(folder))
     ]
 
 

@@ -8,14 +8,14 @@ import numpy as np
 
 from steadydet.config.schema import ScoreOptions
 from steadydet.core.errors import InputError
-from steadydet.core.instances import Detections, Floats
+from steadydet.core.instances import Detections, Floats, Ints
 from steadydet.core.masks import Rle
 from steadydet.core.problems import Say
 from steadydet.data.cache import cache_folder
-from steadydet.data.dataset import DataOptions, open_labels
+from steadydet.data.dataset import DataOptions, open_labels, open_split
 from steadydet.data.spool import Spool, Spooled
 from steadydet.data.store import Store
-from steadydet.formats.layout import Source
+from steadydet.formats.sources import LabelSet, Source
 from steadydet.metrics.scorer import Scorer, report_cap, report_maskless
 
 
@@ -23,6 +23,7 @@ def score_file(
     source: Source, detections: Path, options: ScoreOptions, where: DataOptions, say: Say
 ) -> Scorer:
     store = open_labels(source, where, say)
+    sizes = _image_sizes(store, source, where)
     if options.protocol == "coco":
         report_cap(store.objects_per_image(), options.max_dets, say)
     elif "max_dets" in options.model_fields_set:
@@ -32,7 +33,8 @@ def score_file(
     cache = cache_folder(where.cache_dir)
     try:
         with tempfile.TemporaryDirectory(dir=cache, ignore_cleanup_errors=True) as name:
-            return _score(store, source, Spool(Path(name), detections, store, say), options, say)
+            spool = Spool(Path(name), detections, store, say)
+            return _score(store, sizes, source, spool, options, say)
     except OSError as error:
         raise InputError(
             f"{cache}: cannot copy the detections here to sort them ({error.strerror}). "
@@ -40,7 +42,24 @@ def score_file(
         ) from error
 
 
-def _score(store: Store, source: Source, spool: Spool, options: ScoreOptions, say: Say) -> Scorer:
+def _image_sizes(store: Store, source: Source, where: DataOptions) -> Ints:
+    """0 x 0 where unknown. Some formats leave them to the images themselves."""
+    if store.has_shares:
+        image = int(store.sizes[:, 0].argmin())
+        raise InputError(
+            f"{source}, {store.image_place(image)}: its boxes are shares of an image's size, and "
+            f"{store.image_path(image)} is missing or corrupt, so they cannot be scored in pixels. "
+            "Restore the images, or name their folder with --images DIR."
+        )
+    if isinstance(source, LabelSet) and store.mask_count and not store.sizes.all():
+        frames = open_split(source, where, lambda line: None, tolerant=True).frames
+        return np.where(store.sizes, store.sizes, frames[:, :2])
+    return store.sizes
+
+
+def _score(
+    store: Store, sizes: Ints, source: Source, spool: Spool, options: ScoreOptions, say: Say
+) -> Scorer:
     iou_types = _iou_types(store, source, spool, options.iou_type, say)
     if "segm" in iou_types:
         report_maskless(store, source, say)
@@ -49,7 +68,7 @@ def _score(store: Store, source: Source, spool: Spool, options: ScoreOptions, sa
         found, size = Detections(own.xywh, own.labels, own.scores), (0, 0)
         box_areas = _fill_boxes(own) if "bbox" in iou_types else None
         if "segm" in iou_types:
-            size, masks = _masks_at_image_size(store, source, own, spool.path)
+            size, masks = _masks_at_image_size(store, sizes, source, own, spool.path)
             found = replace(found, masks=masks)
         mask_areas = None if np.isnan(own.mask_areas).any() else own.mask_areas
         scorer.update(own.image, size, found, box_areas, mask_areas)
@@ -86,16 +105,17 @@ def _iou_types(
 
 
 def _masks_at_image_size(
-    store: Store, source: Source, own: Spooled, path: Path
+    store: Store, sizes: Ints, source: Source, own: Spooled, path: Path
 ) -> tuple[tuple[int, int], list[Rle]]:
     image, masks = own.image, own.masks
-    sizes = ((mask.width, mask.height) for mask in masks if isinstance(mask, Rle))
-    size = store.declared_size(image) or next(sizes, None)
+    width, height = sizes[image].tolist()
+    drawn = ((mask.width, mask.height) for mask in masks if isinstance(mask, Rle))
+    size = (width, height) if width else next(drawn, None)
     if size is None:
         if masks:
             raise InputError(
-                f"{source}, images[{image}] has no width and height, which scoring polygons "
-                "needs. Add them."
+                f"{source}, {store.image_place(image)} has no width and height, which scoring "
+                "polygons needs. Add them."
             )
         size = (1, 1)  # With no detections, only the number of objects counts.
     width, height = size
