@@ -15,9 +15,14 @@ def scene(images, objects):
     rng = random.Random(0)
     for image in range(images):
         boxes = [
-            (rng.choice(CLASSES), rng.randrange(400), rng.randrange(300), *rng.sample(range(9, 150), 2))
+            (
+                rng.choice(CLASSES),
+                rng.randrange(400),
+                rng.randrange(300),
+                *rng.sample(range(9, 150), 2),
+            )
             for _ in range(objects)
-        ]  # fmt: skip
+        ]
         yield f"{image:07}.png", boxes
 
 
@@ -130,9 +135,15 @@ def labelstudio(folder, images):
     def task(name, boxes):
         size = {"original_width": WIDTH, "original_height": HEIGHT}
         values = [
-            {"x": x / 6.4, "y": y / 4.8, "width": w / 6.4, "height": h / 4.8, "rectanglelabels": [c]}
+            {
+                "x": x / 6.4,
+                "y": y / 4.8,
+                "width": w / 6.4,
+                "height": h / 4.8,
+                "rectanglelabels": [c],
+            }
             for c, x, y, w, h in boxes
-        ]  # fmt: skip
+        ]
         work = {"result": [size | {"value": value} for value in values]}
         return json.dumps({"data": {"image": name}, "annotations": [work]})
 

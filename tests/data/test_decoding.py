@@ -32,7 +32,7 @@ def noise(width=40, height=30):
     return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
 
 
-@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif"])
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp"])
 @pytest.mark.parametrize("orientation", range(10))
 def test_images_are_turned_as_a_viewer_shows_them(tmp_path, suffix, orientation):
     path = save_turned(noise(), tmp_path / f"1{suffix}", orientation)
@@ -137,3 +137,19 @@ def test_boxes_are_checked_once_the_size_is_known(tmp_path):
 )
 def test_colour_changes(colour, before, after):
     assert colour.apply(Image.new("RGB", (1, 1), before)).getpixel((0, 0)) == after
+
+
+@pytest.mark.parametrize("kind", ["PNG", "WEBP", "TIFF", "GIF"])
+def test_an_image_is_known_by_its_content_not_its_name(tmp_path, kind):
+    Image.new("RGB", (40, 30), (200, 100, 50)).save(tmp_path / "1.jpg", kind, lossless=True)
+    assert (pixels(one_image(tmp_path / "1.jpg", (40, 30))[0]) == (200, 100, 50)).all()
+
+
+@pytest.mark.parametrize(("side", "opens"), [(13_000, True), (14_000, False)])
+def test_the_limit_on_pixels(tmp_path, side, opens):
+    (path := tmp_path / "1.pgm").write_bytes(b"P5 %d %d 255 " % (side, side))  # Only a header.
+    if opens:
+        assert one_image(path, (side, side))[0].size(0) == (side, side)
+    else:
+        with pytest.raises(InputError, match="178,956,970 pixels, the limit"):
+            one_image(path, (side, side))

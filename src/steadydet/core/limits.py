@@ -5,6 +5,7 @@ from steadydet.core.sizes import MIB
 
 MAX_OBJECTS_PER_IMAGE = 100_000
 MAX_RECORD_CHARACTERS = 16 * MIB  # Of a line, a JSON element or an XML element.
+MAX_RECORD_PARTS = 500_000  # Elements in an XML element; lists and objects in a JSON one.
 MAX_DEPTH = 64
 MAX_DECODED_PIXELS = 178_956_970  # Pillow's own.
 

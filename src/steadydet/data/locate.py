@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from steadydet.core.errors import InputError
 from steadydet.core.problems import Say
 from steadydet.data.store import Store
-from steadydet.formats.pairing import IMAGE_SUFFIXES, entries, names_in, suffix_of
+from steadydet.formats.pairing import IMAGE_SUFFIXES, names_in, suffix_of
 from steadydet.formats.split_names import UNNAMED, split_of, split_words
 
 Remap = tuple[tuple[str, str], ...]
@@ -171,10 +171,6 @@ def _likely_roots(source: Path, folder: Path | None) -> list[Path]:
 
 
 def _split_folders(base: Path, split: str) -> list[Path]:
-    """Such as WIDER_train/images."""
-    names = [
-        entry.name
-        for entry in entries(base)
-        if entry.is_dir(follow_symlinks=False) or entry.is_symlink()
+    return [
+        base / f"{start}{word}/images" for word in split_words(split) for start in ("", "WIDER_")
     ]
-    return [base / name / "images" for name in sorted(names) if split_of(name) == split != UNNAMED]

@@ -46,6 +46,8 @@ def open_sheets(source: LabelSet, options: DataOptions, say: Say) -> Store:
         say(f"{source}: no file names its classes, so they go by number. --labels FILE names one.")
     elif by_index and listed and listed.counts_from_one:
         say(f"{source}: YOLO counts classes from 0, so class 0 is the first of {origin}.")
+    if source.class_file and not closed and not source.class_file.is_relative_to(source.root):
+        say(f"{source}: classes come from {origin}. --labels FILE names another list.")
     closed |= by_index and bool(listed)
     peers = () if closed else source.peers
     elsewhere = sorted({name for peer in peers for name in _class_names(peer, cache)})

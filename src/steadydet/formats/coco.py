@@ -29,14 +29,14 @@ def looks_like_coco(path: Path) -> bool:
     name = path.name.lower()
     if name.startswith((".", *_OTHER_TASKS)):
         return False
-    if name == "_annotations.coco.json" or name.startswith("instances"):
-        return True
     try:
         with path.open("rb") as file:
             head = file.read(_SNIFF_BYTES)
     except OSError:
         return True
     text = head.decode(json.detect_encoding(head), errors="ignore").lstrip()
+    if name == "_annotations.coco.json" or name.startswith("instances"):
+        return not text.startswith("[")  # Detections are often named after their labels.
     if name == "notes.json" and '"images"' not in text:  # Label Studio's, in its YOLO export.
         return False
     return text.startswith("{") and bool(_OPENS_A_LIST.search(text))

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from steadydet.core.errors import InputError
-from steadydet.core.limits import MAX_RECORD_CHARACTERS
+from steadydet.core.limits import MAX_RECORD_CHARACTERS, MAX_RECORD_PARTS
 from steadydet.core.sizes import MIB
 
 CHUNK_BYTES = MIB // 4  # What is parsed from it then stays in the cache.
@@ -112,10 +112,14 @@ class JsonStream:
                 if self._exhausted or not cut_short:
                     raise self._broken(error.msg, error.pos) from None
             except (RecursionError, ValueError):
-                raise self._broken("Nested too deeply, or a number too long", self._at) from None
+                cause = "Nested too deeply, or a number too long, for Python's limits"
+                raise self._broken(cause, self._at) from None
             if len(self._text) - self._at > MAX_ELEMENT_CHARACTERS:
                 limit = MAX_ELEMENT_CHARACTERS // MIB
                 raise self._broken(f"One element is over the limit of {limit} MiB", self._at)
+            if sum(self._text.count(opening, self._at) for opening in "[{") > MAX_RECORD_PARTS:
+                cause = f"One element holds over {MAX_RECORD_PARTS:,} others, the limit"
+                raise self._broken(cause, self._at)
             self._read_more()
 
     def base64_text(self) -> Iterator[str]:
@@ -166,7 +170,7 @@ class JsonStream:
         self._line, self._column = self._place(self._at)
         rest = self._text[self._at :]
         # Doubling keeps the repeated scans of one long element linear in its length.
-        wanted = max(CHUNK_BYTES, min(len(rest), MAX_ELEMENT_CHARACTERS - len(rest)))
+        wanted = CHUNK_BYTES + min(len(rest), max(MAX_ELEMENT_CHARACTERS - len(rest), 0))
         chunk, self._head = self._head + self._file.read(wanted), b""
         self._bytes_read += len(chunk)
         self._exhausted = not chunk

@@ -11,11 +11,10 @@ from typing import Any
 from xml.etree.ElementTree import Element, ParseError, XMLPullParser
 
 from steadydet.core.errors import InputError
-from steadydet.core.limits import MAX_DEPTH, MAX_RECORD_CHARACTERS, too_long
+from steadydet.core.limits import MAX_DEPTH, MAX_RECORD_CHARACTERS, MAX_RECORD_PARTS, too_long
 from steadydet.formats.remote import reading
 from steadydet.formats.text import head
 
-MAX_ELEMENTS = 500_000  # Inside one element, such as an image.
 _CHUNK_CHARACTERS = 1 << 16
 _DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["'](?!utf|ucs)([-\w]+)""", re.I)
 _DECLARATION = re.compile(r"^([\s\ufeff]*)<\?xml[^>]*\?>")
@@ -62,8 +61,8 @@ def elements(path: Path, opened: Collection[str] = ()) -> Iterator[tuple[Element
                         parents.append(element)
                         if len(parents) > MAX_DEPTH:
                             raise _refused(path, f"it is nested over {MAX_DEPTH} deep, the limit")
-                        if (count := count + 1) > MAX_ELEMENTS:
-                            cause = f"one element holds over {MAX_ELEMENTS:,} others, the limit"
+                        if (count := count + 1) > MAX_RECORD_PARTS:
+                            cause = f"one element holds over {MAX_RECORD_PARTS:,} others, the limit"
                             raise _refused(path, cause)
                         continue
                     parents.pop()

@@ -97,7 +97,7 @@ def _yaml(path: Path) -> Any:
     sizes: dict[str, int] = {}
     opened: list[tuple[str | None, int, set[str] | None]] = []  # Anchor, start, a mapping's keys.
     is_key: list[bool] = []
-    total = 0
+    total, too_deep = 0, f"it is nested over {MAX_DEPTH} deep, the limit"
     try:
         for event in yaml.parse(text, loader):
             if isinstance(event, yaml.CollectionEndEvent):
@@ -120,10 +120,12 @@ def _yaml(path: Path) -> Any:
             if total > MAX_VALUES:
                 raise _wrong(path, f"with its aliases it has over {MAX_VALUES:,} values, the limit")
             if len(opened) > MAX_DEPTH:
-                raise _wrong(path, f"it is nested over {MAX_DEPTH} deep, the limit")
+                raise _wrong(path, too_deep)
         return yaml.load(text, loader)
     except yaml.YAMLError as error:
         mark, cause = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        if "nesting" in str(cause):  # Newer parsers stop first.
+            raise _wrong(path, too_deep) from None
         raise InputError(
             f"{path}{f', line {mark.line + 1:,}' if mark else ''}: broken YAML "
             f"({cause or first_line(error)}). Correct that place; a Windows path takes no quotes."
