@@ -30,6 +30,11 @@ FAMILIES = {
     "rtdetr": {"model": "rtdetr-test_resnet", "detr": _SMALL_RTDETR | FROZEN},
     "detr": {"model": "detr-test_resnet", "detr": _SMALL_DETR | {"backbone_norm": "frozen"}},
 }
+RTDETR_RECIPE = {
+    "detr": _SMALL_RTDETR,  # With live batch norm.
+    "augment": {"zoom_out": 0.5, "iou_crop": 0.8, "batch_scales": [1, 1.5], "stop_epoch": 1},
+    "optimizer": {"ema_warmup": 3},
+}
 CLASSES = [Category(1, "disc"), Category(2, "square"), Category(3, "triangle")]
 
 

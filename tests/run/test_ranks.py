@@ -106,7 +106,7 @@ def test_one_two_and_three_ranks_score_alike(trained, tmp_path):
     assert results[0]["images"] == 21 and results[0]["metrics"]["segm"]["AP"] > 0
 
 
-@pytest.mark.parametrize("family", ["mask-rcnn", "retinanet"])
+@pytest.mark.parametrize("family", ["mask-rcnn", "retinanet", "rtdetr", "detr"])
 def test_two_ranks_learn_what_one_does_though_one_runs_out_of_memory(family, alone, tmp_path):
     settings, reference = alone(family, tmp_path / "run")
     fault = """
@@ -240,3 +240,12 @@ def test_each_local_rank_takes_a_gpu_of_its_own(monkeypatch):
         devices.open_device(Resources(), Ranks(0, 3, 0, 3), print)
     with pytest.raises(steadydet.InputError, match="CUDA_VISIBLE_DEVICES"):
         devices.open_device(Resources(device="cuda:1"), Ranks(0, 2, 0, 2), print)
+
+
+def test_two_ranks_with_live_batch_norm_equal_one_that_splits_the_same_way(shapes, tmp_path):
+    """With one image in a micro-batch, who holds which image cannot matter."""
+    settings = tiny.options(shapes, tmp_path / "a", "rtdetr", batch=2, micro_batch=1, **STABLE)
+    settings["detr"] = settings["detr"] | {"backbone_norm": "live", "head_norm": "live"}
+    steadydet.train(**settings)
+    output(*bare_ranks([tiny.command("train", settings | {"out": tmp_path / "b"})] * 2))
+    assert_learned_the_same(tmp_path / "b", tmp_path / "a")

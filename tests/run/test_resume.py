@@ -33,16 +33,15 @@ def essentials(summary):
 
 
 @pytest.mark.parametrize(
-    ("family", "optimizer"),
-    [*((family, {}) for family in tiny.FAMILIES), ("mask-rcnn", {"name": "sgd", "ema_decay": 0})],
+    ("family", "changes"),
+    [
+        *((family, {}) for family in tiny.FAMILIES),
+        ("mask-rcnn", {"optimizer": {"name": "sgd", "ema_decay": 0}}),
+        ("rtdetr", tiny.RTDETR_RECIPE),
+    ],
 )
-def test_a_run_killed_after_every_step_ends_as_an_unbroken_one(family, optimizer, shapes, tmp_path):
-    settings = {
-        "steps": 5,
-        "eval_every": 2,
-        "optimizer": optimizer,
-        "checkpoint": {"minutes": 1e-9},
-    }
+def test_a_run_killed_after_every_step_ends_as_an_unbroken_one(family, changes, shapes, tmp_path):
+    settings = {"steps": 5, "eval_every": 2, "checkpoint": {"minutes": 1e-9}} | changes
     unbroken = steadydet.train(**tiny.options(shapes, tmp_path / "a", family, **settings))
     options = tiny.options(shapes, tmp_path / "b", family, **settings)
     for _ in range(4):

@@ -40,6 +40,8 @@ def rewrite(arguments: Sequence[str], say: Say) -> list[str]:
     if start := flags.get("--resume"):
         if run := _our_run(start):
             say(f"-r is not needed: the same command resumes {run}.")
+            first = steadydet.translate(Path(run, "config.yaml"))["config"]["weights"]
+            ours += [] if _value(rest, "--weights") else [f"--weights={first}"]  # As -t gave them.
             ours += [] if "--output-dir" in flags or _value(rest, "--out") else [f"--out={run}"]
         else:
             say(f"-r takes the weights of {start}. The optimizer and the epochs start anew.")

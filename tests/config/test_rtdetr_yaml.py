@@ -1,0 +1,165 @@
+import re
+
+import pytest
+import yaml
+from rtdetr_projects import project
+
+import steadydet
+from steadydet import InputError
+
+
+@pytest.fixture
+def config(shapes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return project(tmp_path, shapes)
+
+
+def with_lines(config, lines):
+    config.write_text(config.read_text() + lines)
+    return steadydet.translate(config)
+
+
+def merged(file):
+    def merge(base, change):
+        if not (isinstance(base, dict) and isinstance(change, dict)):
+            return change
+        return base | {key: merge(base.get(key), value) for key, value in change.items()}
+
+    own, base = yaml.safe_load(file.read_bytes()), {}
+    for name in own.get("__include__", []):
+        base = merge(base, merged(file.parent / name))
+    return merge(base, own)
+
+
+def leaves(value, path=""):
+    members = value if isinstance(value, list) else [value]
+    for member in members or [None]:
+        if isinstance(member, dict) and member:
+            for key, inner in member.items():
+                yield from leaves(inner, f"{path}.{key}")
+        else:
+            yield path[1:]
+
+
+def test_every_stock_config_translates_with_a_status_for_every_key(real_data):
+    files = sorted(real_data("rtdetr_configs").glob("*/configs/rtdetr*/*.yml"))
+    refused = []
+    for file in files:
+        result = steadydet.translate(file, data=file.parent)
+        paths = {re.sub(r"\[\d+]", "", field["path"]) for field in result["fields"]}
+        assert paths == set(leaves(merged(file)))
+        if result["problems"]:
+            assert re.search("transformers' RT-DETR has no .* --model", result["problems"][0])
+            refused.append(file.stem.split("_")[1])
+            stand_in = result["problems"][0].rpartition(" ")[2].rstrip(".")
+            assert not steadydet.translate(file, data=file.parent, model=stand_in)["problems"]
+        else:
+            assert "unsupported" not in {field["status"] for field in result["fields"]}
+    assert (len(files), refused) == (28, ["dla34", "regnet"])
+
+
+def test_the_stock_recipes_have_their_published_values(real_data):
+    v1, v2 = (
+        real_data("rtdetr_configs") / f"{n}_pytorch/configs/{n}" for n in ("rtdetr", "rtdetrv2")
+    )
+    own = steadydet.translate(v1 / "rtdetr_r18vd_6x_coco.yml")["config"]
+    assert (own["model"], own["batch"], own["epochs"], own["eval_every"]) == (
+        "rtdetr-r18",
+        4,
+        72,
+        "epoch",
+    )
+    assert [round(640 * s) for s in own["augment"]["batch_scales"]][::4] == [480, 608, 672, 800]
+    assert [g["lr_factor"] for g in own["optimizer"]["groups"]] == pytest.approx([0.1, 0.1, 1])
+    assert (own["detr"]["backbone_norm"], own["detr"]["decoder_layers"]) == ("live", 3)
+    assert (own["augment"]["stop_epoch"], own["schedule"]["warmup_steps"]) == (None, 0)
+    own = steadydet.translate(v2 / "rtdetrv2_r18vd_120e_coco.yml")["config"]
+    assert (own["batch"], own["augment"]["stop_epoch"], own["augment"]["batch_scales"]) == (
+        16,
+        117,
+        [],
+    )
+    own = steadydet.translate(v2 / "rtdetrv2_r50vd_m_dsp_3x_coco.yml")["config"]
+    assert (own["detr"]["eval_layer"], own["detr"]["sampling"]) == (2, "discrete")
+    assert own["weights"].startswith("https://")
+
+
+def test_includes_then_the_file_then_updates_then_options(config):
+    updates = ["PResNet.depth=34", "optimizer.params=~", "epoches=3", "optimizer.lr=2e-4"]
+    own = steadydet.translate(config)["config"]
+    assert (own["model"], own["optimizer"]["lr"], own["epochs"]) == ("rtdetrv2-r18", 1e-4, 72)
+    own = steadydet.translate(config, update=updates, epochs=5)["config"]
+    assert (own["model"], own["optimizer"]["lr"], own["epochs"]) == ("rtdetrv2-r34", 2e-4, 5)
+    assert own["optimizer"]["groups"] == []
+
+
+def test_a_batch_for_each_gpu_is_multiplied_by_the_ranks(config, monkeypatch):
+    for name, value in {"RANK": "0", "WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    result = with_lines(config, "train_dataloader: {total_batch_size: ~, batch_size: 4}")
+    assert result["config"]["batch"] == 12
+
+
+def test_paths_are_found_from_another_folder_and_from_another_machine(
+    config, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(config.parent / "include")
+    stale = (
+        r"{ann_file: 'D:\x\dataset\train\_annotations.coco.json', img_folder: D:\x\dataset\train}"
+    )
+    result = with_lines(config, f"train_dataloader: {{dataset: {stale}}}")
+    own = result["config"]
+    assert not result["problems"]
+    assert own["images"] == str(tmp_path / "dataset" / "train")
+    assert own["val_images"] == str(tmp_path / "dataset" / "valid")
+
+
+@pytest.mark.parametrize("path", [r"C:\Users\me\a.json", r"D:\data\a.json", r"D:\new\train"])
+def test_a_windows_path_in_double_quotes_gets_the_fix(config, path):
+    with pytest.raises(InputError, match=r"mine.yml, line 4.*single quotes"):
+        with_lines(config, f'tuning: "{path}"')
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(config, encoding):
+    expected = steadydet.translate(config)
+    config.write_bytes(config.read_text().replace("\n", "\r\n").encode(encoding))
+    assert steadydet.translate(config) == expected
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ("__include__: [mine.yml]", "includes itself"),
+        ("__include__: [nowhere.yml]", "line 4: the included file 'nowhere.yml' does not exist"),
+        ("a: &a [*a]", "limit of 10,000 values or 32 levels"),
+        ("epoches: many", "mine.yml, line 4: epoches must be a whole number"),
+        ("epoches: 0", "line 4: epoches gives epochs = 0"),
+        ("optimizer: AdamW", "optimizer must be keys of its own"),
+        ("optimizer: {params: [{params: '('}]}", "not a regular expression"),
+        ("a: !thing {}", "the tag !thing is unknown"),
+    ],
+)
+def test_mistakes_name_their_place(config, lines, cause):
+    with pytest.raises(InputError, match=cause):
+        with_lines(config, lines)
+
+
+def test_includes_have_a_depth_limit(config):
+    for depth in range(40):
+        (config.parent / f"{depth}.yml").write_text(f"__include__: [{depth + 1}.yml]")
+    with pytest.raises(InputError, match="limit of 32 levels"):
+        steadydet.translate(config.parent / "0.yml")
+
+
+def test_what_would_build_another_network_stops_the_run_and_an_unknown_key_is_reported(config):
+    result = with_lines(config, "HybridEncoder: {act: relu, colour: red}")
+    assert "line 4: act can only be silu" in result["problems"][0]
+    statuses = {field["path"]: field["status"] for field in result["fields"]}
+    assert statuses["HybridEncoder.act"] == statuses["HybridEncoder.colour"] == "unsupported"
+
+
+def test_another_family_takes_the_recipe_without_the_architecture(config):
+    own = steadydet.translate(config, model="faster-rcnn-r18")["config"]
+    assert not any(own["detr"].values())
+    assert (own["augment"]["zoom_out"], own["optimizer"]["groups"]) == (0.5, None)
