@@ -43,7 +43,7 @@ def _item(entry: Entry) -> Item:
     if entry.name != "item" or isinstance(entry.value, Scalar):
         raise ValueError(f"found {entry.name}, but a label map holds only entries like {_EXAMPLE}.")
     fields: dict[str, str] = {}
-    for name, value, _ in entry.value:
+    for name, value, *_ in entry.value:
         if name in _UNUSED:
             continue
         if name not in _USED:
