@@ -30,7 +30,7 @@ def painted(tmp_path_factory):
     objects = [annotation(id=n, category_id=n + 1, bbox=list(box)) for n, box in enumerate(BOXES)]
     classes = [{"id": 1, "name": "red"}, {"id": 2, "name": "green"}]
     labels = coco([image(1, "1.png", 300, 200)], objects) | {"categories": classes}
-    return split(write(folder / "labels.json", labels))
+    return split(write(folder / "labels.json", labels))[0]
 
 
 def batches(data, augmentation, resize=SQUARE):
