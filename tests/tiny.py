@@ -42,6 +42,7 @@ def options(data, out, family="mask-rcnn", **changes):
     """Keyword arguments for a run of a few seconds."""
     basics = {"weights": "none", "size": 64, "batch": 4, "steps": 4, "max_dets": 10, "workers": 0}
     basics |= {"device": "cpu", "precision": "fp32", "data": data, "out": out}
+    basics |= {"report": {"html": False}}  # Drawing it would add seconds to every run.
     return FAMILIES[family] | basics | changes
 
 

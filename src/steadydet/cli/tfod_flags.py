@@ -28,7 +28,10 @@ _NO_EFFECT = {  # The reason, and the value at which there is nothing to say.
     "worker_replicas": (_RANKS, "1"),
     "num_workers": (_RANKS, "1"),
     "tpu_name": ("there is no TPU support", ""),
-    "eval_dir": ("scores are printed, and a live run records them itself", ""),
+    "eval_dir": (
+        "scores are printed, and a live run puts its watcher's in its own tensorboard folder",
+        "",
+    ),
     "eval_timeout": (_ENDS, None),
     "max_eval_retries": ("an evaluation that runs out of memory is redone", "0"),
     "hparams_overrides": ("use --set key=value", ""),
@@ -36,7 +39,6 @@ _NO_EFFECT = {  # The reason, and the value at which there is nothing to say.
     "throttle_secs": ("evaluation takes a share of the clock; see --eval-share", ""),
     **dict.fromkeys(("v", "verbosity", "stderrthreshold"), (_LOGS, None)),
     "log_dir": (_LOGS, ""),
-    "record_summaries": (_LOGS, "true"),
     "logtostderr": (_LOGS, "true"),
     "alsologtostderr": (_LOGS, "true"),
 }
@@ -71,6 +73,8 @@ def rewrite(arguments: Sequence[str], say: Say) -> list[str]:
         )
     if flags.pop("clone_on_cpu", "false") == "true":
         rest.append("--device=cpu")
+    if flags.pop("record_summaries", "true") == "false" and verb != "eval":
+        rest.append("--set=report.tensorboard=false")
     flags = {name: value for name, value in flags.items() if value not in ("", "false")}
     if verb == "eval" or (verb == "train" and "checkpoint_dir" in flags):
         verb, ours = "eval", _evaluating(flags, rest, say, from_train=verb == "train")

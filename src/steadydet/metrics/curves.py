@@ -61,6 +61,17 @@ def coco_curves(ranked: Ranked, caps: tuple[int, ...]) -> tuple[Floats, Floats]:
     return precision, recall
 
 
+def precision_curve(ranked: Ranked) -> Floats | None:
+    """At IoU 0.5 over all areas, for each recall point. None if the class has no object."""
+    if not (positives := np.count_nonzero(counted_objects(ranked, 0))):
+        return None
+    hit, matched = (ranked.lanes[:, :, 0] & 1 == 1).T
+    misses = (~matched & (ranked.outside & 1 == 0)).cumsum()[hit]
+    found = np.arange(1, len(misses) + 1)
+    envelope = _envelope(np.append(found / (found + misses), 0.0))
+    return envelope[(found / positives).searchsorted(RECALL_POINTS)]
+
+
 def scores_at_recall(ranked: Ranked) -> Floats:
     """[IoU, recall, area]: the score of the detection that reaches each recall, or 0."""
     scores = np.full((len(IOU_THRESHOLDS), len(RECALL_POINTS), len(AREA_RANGES)), UNDEFINED)

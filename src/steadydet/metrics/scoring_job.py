@@ -10,6 +10,8 @@ from steadydet.core.instances import Ints
 from steadydet.core.paste import SoftDetections
 from steadydet.data.store import shared_store
 from steadydet.formats.coco_results import result_lines
+from steadydet.metrics.diagnosis import Example
+from steadydet.metrics.mistakes import judge
 from steadydet.metrics.scorer import Scorer
 from steadydet.metrics.summary import Tallies
 
@@ -21,6 +23,7 @@ class Scoring(NamedTuple):
     max_dets: int
     protocol: str
     as_text: bool  # Also return the detections, as COCO results.
+    as_example: bool = False  # Also judge each detection, for a `Diagnosis`.
 
 
 class ScoringJob(NamedTuple):
@@ -33,6 +36,7 @@ class Scored(NamedTuple):
     image: int
     tallies: Tallies
     text: str
+    example: Example | None
 
 
 def score_image(job: ScoringJob) -> Scored:
@@ -43,4 +47,8 @@ def score_image(job: ScoringJob) -> Scored:
     scorer = Scorer(store, scoring.iou_types, scoring.max_dets, scoring.protocol)
     scorer.update(job.image, job.found.size, found)
     text = result_lines(store.image_id(job.image), found, store.classes) if scoring.as_text else ""
-    return Scored(job.image, scorer.tallies, text)
+    example = None
+    if scoring.as_example:
+        judged = judge(store.objects(job.image, masks=False), found, scoring.protocol)
+        example = Example(job.image, judged, found)
+    return Scored(job.image, scorer.tallies, text, example)

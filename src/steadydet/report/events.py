@@ -1,4 +1,4 @@
-"""Everything that a run tells goes through here, to the terminal and to `events.jsonl`."""
+"""Everything that a run tells goes from here to the terminal, `events.jsonl` and TensorBoard."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ import json
 import time
 from collections.abc import Container
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from steadydet.report.terminal import Terminal
+
+if TYPE_CHECKING:
+    from steadydet.report.tensorboard import TensorBoard
 
 EVENTS_VERSION = 1
 
@@ -18,6 +21,7 @@ EVENTS_VERSION = 1
 class Events:
     def __init__(self, *, quiet: bool = False) -> None:
         self.terminal = Terminal(quiet=quiet)
+        self.board: TensorBoard | None = None
         self._file: io.FileIO | None = None
         self._early: list[dict[str, Any]] = []  # What happened before there was a run folder.
         self._torn = False
@@ -41,6 +45,8 @@ class Events:
             self._append(event)
         else:
             self._early.append(event)
+        if self.board:
+            self.board.add(event)
 
     def take_unlogged(self, kinds: Container[str]) -> list[dict[str, Any]]:
         """For a process with no log. Events of other kinds are let go."""

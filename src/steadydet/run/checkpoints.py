@@ -15,6 +15,7 @@ from steadydet.models.weight_files import write_weights
 from steadydet.report.events import Events
 from steadydet.run.folder import STATE_FILE, Record, RunFolder
 from steadydet.run.learner import Learner
+from steadydet.run.recipe import recipe_metadata
 
 _STATE_VERSION = {"version": "1"}
 
@@ -57,7 +58,7 @@ class Checkpoints:
 
     def _commit(self, record: Record, claim: Callable[[], int | None]) -> None:
         is_new = record.step not in record.kept
-        digest = self._write(record.step) if is_new else record.weights_sha256
+        digest = self._write(record) if is_new else record.weights_sha256
         newest = sorted({*record.kept, record.step})[-self._settings.keep :]
         wanted = (claim(), record.best and record.best.step)
         kept = sorted({*newest, *(step for step in record.kept if step in wanted)})
@@ -66,12 +67,13 @@ class Checkpoints:
         if is_new:
             self._events.emit("checkpoint", step=record.step, weights_sha256=digest)
 
-    def _write(self, step: int) -> str:
-        with self._folder.new_checkpoint(step) as partial:
+    def _write(self, record: Record) -> str:
+        with self._folder.new_checkpoint(record.step) as partial:
             write_tensors(partial / STATE_FILE, self._learner.state_tensors(), _STATE_VERSION)
             with self._learner.averaged() as model:
                 model.write_companions(partial)
-                return write_weights(partial / WEIGHTS_FILE, model.state_dict(), model.spec)
+                notes = recipe_metadata(record.resolved, model.spec)
+                return write_weights(partial / WEIGHTS_FILE, model.state_dict(), model.spec, notes)
 
 
 def restore_checkpoint(checkpoint: Path, learner: Learner) -> None:

@@ -23,11 +23,13 @@ from steadydet.data.batches import plain_job
 from steadydet.data.dataset import Split, subset
 from steadydet.data.sample import Sample
 from steadydet.formats.coco_results import ResultWriter
+from steadydet.metrics.diagnosis import Diagnosis, Example
 from steadydet.metrics.scorer import Scorer, report_cap, report_maskless
 from steadydet.metrics.scoring_job import Scored, Scoring, ScoringJob, score_image
 from steadydet.models.detector import Detector
 from steadydet.models.spec import ModelSpec
 from steadydet.report.events import Events
+from steadydet.report.examples import Pair, Picture, side_by_side
 from steadydet.report.text import duration
 from steadydet.run.devices import Device
 from steadydet.run.governor import Governor, Phase
@@ -66,6 +68,7 @@ class Evaluator:
     ) -> None:
         self.split, self._total = subset(split, amount) if amount else split, len(split)
         self._spec, self._events, self._detect = spec, events, detect or self._detect_whole
+        self.peak_ram = 0  # This rank's, in the last evaluation.
         store, say = split.store, events.say
         self._labels = np.array(match_classes(spec.classes, store.classes), np.int64)
         self._report_classes(say)
@@ -105,20 +108,34 @@ class Evaluator:
         count = min(max(_REHEARSED_SHARE * len(self.split), _FEWEST_REHEARSED), _MOST_REHEARSED)
         images = subset(self.split, ranks * math.ceil(count / ranks)).images
         start = time.perf_counter()
-        self._score(images, means, None)
+        self._score(images, means, None, Diagnosis(len(self.split.store.classes)))
         return (time.perf_counter() - start) * len(self.split) / len(images)
 
-    def run(self, means: Means, writer: ResultWriter | None = None) -> Scorer:
-        """Only the leader has a writer, and only its scorer is filled."""
-        return self._score(self.split.images, means, writer)
+    def run(
+        self, means: Means, writer: ResultWriter | None = None, diagnosis: Diagnosis | None = None
+    ) -> Scorer:
+        """Only the leader has a writer, and only its scorer and its diagnosis are filled."""
+        return self._score(self.split.images, means, writer, diagnosis)
+
+    def picture(self, example: Example, threshold: float, governor: Governor) -> Picture | None:
+        """The labels beside the detections that reach `threshold`. None if it cannot be drawn."""
+        job = plain_job(self.split, example.image, self._spec.resizing)
+        shown = example.found.select(np.flatnonzero(example.found.scores >= threshold))
+        pair = Pair(job._replace(store=self.split.store.folder), shown)
+        if governor.pace.workers:  # The room to decode an image is theirs.
+            return governor.loader.offload(side_by_side, pair, job.path).result()
+        return side_by_side(pair)
 
     def result(self, scorer: Scorer, *, interval: bool = False) -> dict[str, Any]:
         total = self._total if len(self.split) < self._total else None
         return scorer.result(interval=interval, total_images=total)
 
-    def _score(self, images: Ints, means: Means, writer: ResultWriter | None) -> Scorer:
+    def _score(
+        self, images: Ints, means: Means, writer: ResultWriter | None, diagnosis: Diagnosis | None
+    ) -> Scorer:
         ranks, start = means.governor.ranks, time.perf_counter()
-        scoring = self._scoring._replace(as_text=ranks.from_leader(writer is not None))
+        as_text, self.peak_ram = ranks.from_leader(writer is not None), 0
+        scoring = self._scoring._replace(as_text=as_text, as_example=diagnosis is not None)
         scorer = Scorer(self.split.store, self.iou_types, scoring.max_dets, scoring.protocol)
         stride = 1 if ranks.size == 1 else _IMAGES_BETWEEN_MEETINGS * ranks.size
         with closing(self._scored(images[ranks.part], means, scoring)) as stream:
@@ -129,6 +146,8 @@ class Evaluator:
                     scorer.merge(scored.tallies)
                     if writer:
                         writer.add(scored.text)
+                    if diagnosis and scored.example:
+                        diagnosis.add(scored.example)
                 done = first + len(turn)
                 if left := (time.perf_counter() - start) / done * (len(images) - done):
                     progress = f"evaluating {done:,}/{len(images):,}  {duration(left)} left"
@@ -151,7 +170,7 @@ class Evaluator:
             for image, found in detections:
                 job = ScoringJob(scoring, image, found)
                 pending.append((job, governor.loader.offload(score_image, job, split.path(image))))
-                governor.review(Phase.EVALUATION)
+                self.peak_ram = max(self.peak_ram, governor.review(Phase.EVALUATION))
                 while len(pending) > 2 * governor.pace.workers:
                     yield oldest()
         finally:

@@ -20,7 +20,10 @@ from steadydet.core.files import is_held, make_folder, read_versioned_json, rena
 from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
 
 STATE_FILE = "training.safetensors"
-_OUR_FILES = ("config.yaml", "summary.json", "events.jsonl", "checkpoints")
+_OUR_FILES = (
+    *("config.yaml", "summary.json", "events.jsonl", "checkpoints"),
+    *("report.html", "diagnostics.json"),
+)
 
 
 class Best(BaseModel):

@@ -43,7 +43,14 @@ class Standings:
         return patience is not None and self._record.evaluations_since_best >= patience
 
     def note(
-        self, step: int, result: Mapping[str, Any], seconds: float, by: str, *, counts: bool
+        self,
+        step: int,
+        result: Mapping[str, Any],
+        seconds: float,
+        by: str,
+        *,
+        counts: bool,
+        **facts: int,
     ) -> None:
         """Any score can be the best. One with no gain uses up patience if it `counts`."""
         record = self._record
@@ -63,7 +70,9 @@ class Standings:
             record.evaluations_since_best = 0 if improved else record.evaluations_since_best + 1
             record.counted_step = max(record.counted_step, step)
         record.scored = [*(s for s in record.scored if s in record.kept), step]
-        self._events.emit("evaluation", step=step, best=is_best, seconds=seconds, by=by, **result)
+        self._events.emit(
+            "evaluation", step=step, best=is_best, seconds=seconds, by=by, **result, **facts
+        )
 
     def hear_watcher(self, *, now: bool = False) -> None:
         if time.monotonic() < self._next_listen and not now:

@@ -1,4 +1,4 @@
-"""The training loop. There is one, and `Training.run` reads top to bottom."""
+"""The training loop. There is one, and `Training._loop` reads top to bottom."""
 
 import time
 import zlib
@@ -9,9 +9,10 @@ from itertools import islice
 from typing import Any
 
 from steadydet.config.load import save_config
-from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError
+from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError, first_line
 from steadydet.core.files import write_json
 from steadydet.data.batches import BatchPlan
+from steadydet.metrics.diagnosis import Diagnosis
 from steadydet.report.events import Events
 from steadydet.run.assignment import fixed_settings
 from steadydet.run.checkpoints import Checkpoints
@@ -21,6 +22,7 @@ from steadydet.run.governor import Governor, Phase
 from steadydet.run.probe import gives_finite_losses
 from steadydet.run.ranks import RankLostError
 from steadydet.run.schedule import rate_factor
+from steadydet.run.showing import Showing, refuse_missing_trackers
 from steadydet.run.standings import Standings
 from steadydet.run.startup import Ready, resources_key
 from steadydet.run.step import StepResult, train_step
@@ -44,6 +46,7 @@ class Training:
     ) -> None:
         self._folder, self._place, self._ranks, self._events = folder, place, place.ranks, events
         self._config = config = ready.assignment.config
+        refuse_missing_trackers(config.report)
         self._learner, self._evaluator = ready.learner, ready.evaluator
         self._steps, self._schedule = ready.assignment.steps, ready.assignment.schedule
         self._record = record = _opening_record(ready)
@@ -64,10 +67,24 @@ class Training:
         self._timetable = Timetable(
             ready.assignment, record, self._standings, self._evaluator, events.say, **times
         )
+        self._showing = Showing(folder.path, ready, place, events)
         self._mean_loss, self._steps_timed = 0.0, 0
 
     def run(self) -> dict[str, Any]:
         self._begin()
+        try:
+            return self._loop()
+        except (Interrupted, SteadydetError):
+            raise
+        except Exception as error:
+            if self._ranks.leads:
+                cause = f"{type(error).__name__}: {first_line(error)}"
+                self._events.emit("end", status="crashed", step=self._record.step, error=cause)
+            raise
+        finally:
+            self._showing.close()
+
+    def _loop(self) -> dict[str, Any]:
         # Signals stay caught while a run that is cut short saves: torchrun sends one just then.
         with self._stop, self._beat if self._ranks.leads else nullcontext():
             try:
@@ -84,6 +101,7 @@ class Training:
                         self._offer()
                     else:
                         self._wait_for_watcher()
+                    self._showing.refresh()
                 self._save(required=True)
             except (Interrupted, SteadydetError) as error:
                 raise self._cut_short(error) from error.__cause__
@@ -116,6 +134,7 @@ class Training:
                 f"new run with --weights {folder.path} and another --out."
             )
         self._events.emit("start", step=record.step, steps=self._steps, message=message)
+        self._showing.begin(record.step)
 
     def _next_task(self) -> Task:
         self._stop.check()
@@ -145,6 +164,7 @@ class Training:
             self._skip(result)
         elif result.losses:
             self._report_step(result, batch, rate, ram, waited, time.perf_counter() - start)
+            self._showing.show_inputs(record.step, samples)
 
     def _skip(self, result: StepResult) -> None:
         record = self._record
@@ -211,14 +231,18 @@ class Training:
         assert self._evaluator
         record, start = self._record, time.perf_counter()
         saved = self._save(required=record.step >= self._steps or self._standings.out_of_patience)
+        diagnosis = Diagnosis(len(self._evaluator.split.store.classes))
         with self._clock("eval"), self._means() as means:
-            result = self._evaluator.result(self._evaluator.run(means))
+            scorer = self._evaluator.run(means, diagnosis=diagnosis)
+            result = self._evaluator.result(scorer)
         record.evaluated_step, seconds = record.step, time.perf_counter() - start
         if self._ranks.leads:
-            self._standings.note(
-                record.step, result, seconds, "run", counts=record.step < self._steps
-            )
-            self._timetable.note_cost(seconds)
+            counts, peak = record.step < self._steps, self._evaluator.peak_ram
+            self._standings.note(record.step, result, seconds, "run", counts=counts, ram_bytes=peak)
+            with self._clock("eval"):
+                self._showing.show_evaluation(record, diagnosis, scorer, self._governor)
+            self._timetable.note_cost(time.perf_counter() - start)
+        del scorer, diagnosis  # Saving needs their room.
         if saved:
             self._save()
         self._timetable.start_pause()

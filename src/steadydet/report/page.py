@@ -1,0 +1,121 @@
+"""Write a run's report.html: one file with no script, which asks the network for nothing."""
+
+import json
+import os
+import time
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from steadydet.core.errors import InputError
+from steadydet.core.files import read_versioned_json, whole_file
+from steadydet.report import charts, tables, verdict
+from steadydet.report.history import History
+from steadydet.report.text import duration, printable
+
+_LONGEST_NAME, _LONGEST_SETTINGS = 120, 50_000
+_ERRORS = {
+    "class": "on an object, with another class",
+    "location": "the right class, but an IoU of only 0.1 to 0.5",
+    "duplicate": "on an object that was already found",
+    "background": "any other wrong detection",
+    "missed": "objects with no detection of the kinds above",
+}
+
+
+def write_page(run: Path, out: Path, *, is_running: bool) -> dict[str, Any]:
+    history = History(run / "events.jsonl")
+    if not history.counts["start"]:
+        raise InputError(f"{run / 'events.jsonl'} is not the log of a steadydet run that began.")
+    summary, status = _summary(run, history), verdict.status_of(history, is_running=is_running)
+    findings, scored = verdict.verdict(history, summary, status), history.best or history.newest
+    details, why_not = _details(run, scored)
+    found = details.get("found")
+    matching = found if found and scored and found["step"] == scored["step"] else None
+    seconds = verdict.seconds_of(history, summary)
+    content = {
+        "name": Path(os.path.abspath(run)).name,
+        "history": history,
+        "as_of": time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(history.time)),
+        "findings": findings,
+        "phases": list(
+            zip(verdict.PHASES.values(), seconds.values(), charts.COLOURS, strict=False)
+        ),
+        "charts": charts.of_run(history),
+        "scored": scored,
+        "overall": scored and tables.overall(scored),
+        "per_class": scored and tables.per_class(scored, matching),
+        "found": None,
+        "why_not": why_not,
+        "error_kinds": _ERRORS,
+        "settings": _settings(run),
+    }
+    with whole_file(out) as file:
+        file.writelines(_template().generate(content | details))
+    return {
+        "report": str(out),
+        "status": status,
+        "steps": history.step,
+        "verdict": [{"topic": f.topic, "answer": f.answer, "detail": f.detail} for f in findings],
+    }
+
+
+def refresh_page(run: str, is_running: bool) -> None:
+    """What a run calls, in a process of its own."""
+    write_page(Path(run), Path(run, "report.html"), is_running=is_running)
+
+
+def _summary(run: Path, history: History) -> dict[str, Any]:
+    """Empty unless it is of the log's last ending."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        summary, ending = json.loads((run / "summary.json").read_bytes()), history.ending or {}
+        if (summary["status"], summary["steps"]) == (ending["status"], ending["step"]):
+            return summary
+    return {}
+
+
+def _details(run: Path, scored: dict[str, Any] | None) -> tuple[dict[str, Any], str]:
+    """What the diagnostics add to the page, or else why there are none."""
+    path = run / "diagnostics.json"
+    if not scored:
+        return {}, ""
+    if not path.exists():
+        return {}, (
+            "This run has stored no diagnostics: a watcher made its scores, an earlier release "
+            "trained it, or its disk was full. The run's own next evaluation adds them."
+        )
+    try:
+        found = read_versioned_json(path, 1)
+        drawn = charts.of_diagnostics(found)
+        return {"found": found, "found_charts": drawn, "confusion": tables.confusion(found)}, ""
+    except InputError as error:
+        return {}, str(error)
+    except (LookupError, TypeError, ValueError) as error:
+        return {}, f"{path} is damaged ({error!r})."
+
+
+def _settings(run: Path) -> str:
+    with suppress(OSError), (run / "config.yaml").open(encoding="utf-8", errors="replace") as file:
+        return file.read(_LONGEST_SETTINGS)
+    return ""
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"text": printable, "name": _name, "duration": duration}
+    environment.filters["count"] = "{:,}".format
+    source = files("steadydet.report").joinpath("page.html").read_text(encoding="utf-8")
+    return environment.from_string(source)
+
+
+def _name(name: object) -> str:
+    text = printable(str(name)[: 2 * _LONGEST_NAME], keep="")
+    return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 3] + "..."

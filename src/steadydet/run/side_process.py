@@ -1,0 +1,77 @@
+"""Work that a run can do without, in a process of its own: its faults and its memory end with it."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+
+import psutil
+
+from steadydet.memory.usage import process_bytes
+
+# The parent's import path replaces the child's, so that both run the same code.
+_BOOT = "import sys; sys.path[:] = {path!a}; from {module} import {name}; {name}(*{arguments!a})"
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+_LAST_WORDS_BYTES = 2000
+
+
+class SideProcess:
+    def __init__(self, function: str, *arguments: str | bool) -> None:
+        """`function` is named, not imported, so that its libraries stay out of this process."""
+        module, _, name = function.rpartition(".")
+        path = list(map(str, sys.path))
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`end` closes it)
+        self._process = subprocess.Popen(
+            [
+                sys.executable,
+                "-c",
+                _BOOT.format(path=path, module=module, name=name, arguments=arguments),
+            ],
+            stdin=subprocess.PIPE,
+            stdout=self._output,
+            stderr=self._output,
+            # A notebook's backend setting would stop matplotlib where that backend is absent.
+            env=os.environ | _ONE_THREAD | {"MPLBACKEND": "svg"},
+            # In a group of its own, it does not get the Ctrl-C that is meant for the run.
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            start_new_session=sys.platform != "win32",
+        )
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def held_bytes(self) -> int:
+        return sum(map(process_bytes, self._family()))
+
+    def close_input(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()
+
+    def wait(self, seconds: float) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+        return self.has_ended
+
+    def end(self) -> str | None:
+        """Kills it if need be. Returns the cause if it did not succeed."""
+        had_ended = self.has_ended
+        for member in self._family():
+            with suppress(psutil.Error):
+                member.kill()
+        self.close_input()
+        status = self._process.wait()
+        with self._output as output:
+            output.seek(max(output.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES, 0))
+            words = output.read().decode(errors="replace").strip().splitlines()
+        if not had_ended:
+            return "it took too long"
+        return None if status == 0 else words[-1] if words else f"exit status {status}"
+
+    def _family(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            if not self.has_ended:
+                own = psutil.Process(self._process.pid)
+                return [own, *own.children(recursive=True)]
+        return []
