@@ -51,6 +51,8 @@ def rewritten(line):
             "eval --checkpoint_dir=d --eval_training_data --data x",
             "eval d --watch --subset=0.2 --data x",
         ),
+        ("train p --norecord_summaries", "train p --set=report.tensorboard=false"),
+        ("train p --record_summaries=false --checkpoint_dir=d --val v", "eval d --watch --data=v"),
         ("eval run --data d", "eval run --data d"),
     ],
 )

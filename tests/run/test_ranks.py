@@ -150,6 +150,11 @@ def test_two_torchrun_nodes_train_together_with_no_shared_folder(alone, shapes, 
     ]
     assert output(*nodes)["status"] == "completed"
     assert not (tmp_path / "unused").exists()
+    ours, theirs = (
+        json.loads((run / "diagnostics.json").read_bytes()) for run in (tmp_path / "run", reference)
+    )
+    assert ours["by_threshold"]["detections"][0] == theirs["by_threshold"]["detections"][0] > 0
+    assert (ours["objects"], len(ours["worst"])) == (theirs["objects"], 5)
     assert_learned_the_same(tmp_path / "run", reference)
 
 

@@ -11,15 +11,15 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from steadydet.core.sizes import GIB, MIB
+from steadydet.core.sizes import GIB, MIB, format_bytes
 from steadydet.metrics.curves import RECALL_POINTS
 from steadydet.metrics.diagnosis import THRESHOLDS
 from steadydet.report.history import History
 from steadydet.report.text import KINDS
 
-COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8c6d31", "#7b52ab", "#8a9a1b")
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8c6d31", "#7b52ab", "#8a9a1b")
 _INK, _GREY, _RED = "#1c2430", "#9aa3af", "#c62828"
-_MOST_MARKS = 60
+_MOST_MARKS, _FARTHEST_BUDGET = 60, 5
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "steadydet",
@@ -69,7 +69,7 @@ class Chart:
 
 def of_run(history: History) -> list[Chart]:
     with matplotlib.style.context(_STYLE, after_reset=True):
-        return list(_of_run(history)) if history.last_step else []
+        return list(_of_run(history)) if "loss" in history.series.names() else []
 
 
 def of_diagnostics(found: Mapping[str, Any]) -> list[Chart]:
@@ -83,7 +83,7 @@ def _of_run(history: History) -> Iterator[Chart]:
     binned = f"Each point is the mean of {series.width:,} steps." * (series.width > 1)
     chart = Chart("Losses", "step", "loss", binned)
     chart.line("total", *series.means("loss"), _INK)
-    for name, colour in zip(history.losses.names(), cycle(COLOURS)):
+    for name, colour in zip(history.losses.names(), cycle(_COLOURS)):
         chart.line(name, *history.losses.means(name), colour, linewidth=1)
     yield chart.finish()
     if history.scores:
@@ -95,23 +95,24 @@ def _of_run(history: History) -> Iterator[Chart]:
     (steps, seconds), (_, waited) = series.means("seconds"), series.means("waited")
     if waited.sum() > 0.02 * seconds.sum():
         ideal = batch / (seconds - waited).clip(1e-4)
-        chart.line("with no wait for data", steps, ideal, COLOURS[1], linewidth=1)
-    chart.line("as it ran", steps, batch / seconds.clip(1e-4), COLOURS[0])
+        chart.line("with no wait for data", steps, ideal, _COLOURS[1], linewidth=1)
+    chart.line("as it ran", steps, batch / seconds.clip(1e-4), _COLOURS[0])
     yield chart.finish()
     chart = Chart("Learning rate", "step", "rate")
-    chart.line("learning rate", *series.means("lr"), COLOURS[0])
+    chart.line("learning rate", *series.means("lr"), _COLOURS[0])
     chart.axes.ticklabel_format(axis="y", scilimits=(-2, 6))
     yield chart.finish()
 
 
 def _scores(history: History) -> Chart:
     chart, steps = Chart("AP", "step", "AP"), sorted(history.scores)
-    for kind, colour in zip(KINDS, COLOURS, strict=False):
+    for kind, colour in zip(KINDS, _COLOURS, strict=False):
         scored = [step for step in steps if history.scores[step].get(kind, {}).get("AP", -1) >= 0]
         for name in ("AP", "AP50"):
             values = [history.scores[step][kind][name] for step in scored]
             marker = "o" if len(scored) < 30 else ""
             label, style = f"{KINDS[kind]} {name}", {"marker": marker, "clip_on": False}
+            style["markerfacecolor"] = "white" if name == "AP50" else colour
             chart.line(label, scored, values, colour, dashed=name == "AP50", **style)
     if history.best:
         chart.axes.axvline(history.best["step"], color=_GREY, linestyle="--", linewidth=1)
@@ -122,14 +123,18 @@ def _scores(history: History) -> Chart:
 
 def _memory(history: History, kind: str, title: str) -> Chart:
     series = history.series
-    unit, size = ("GiB", GIB) if history.budgets[kind] >= 2 * GIB else ("MiB", MIB)
+    steps, peaks = series.peaks(f"{kind}_bytes")
+    highest = max(peaks.max(), history.peaks[kind], 1)
+    unit, size = ("GiB", GIB) if highest >= 2 * GIB else ("MiB", MIB)
     note = "Of the first rank." * (history.plan.get("ranks", 1) > 1)
     chart = Chart(title, "step", unit, note)
-    steps, peaks = series.peaks(f"{kind}_bytes")
-    chart.line("peak of the steps", steps, peaks / size, COLOURS[0])
+    chart.line("peak of the steps", steps, peaks / size, _COLOURS[0])
     steps, budgets = series.peaks(f"{kind}_budget_bytes")
-    marker = "_" if len(steps) == 1 else ""
-    chart.line("budget", steps, budgets / size, _RED, dashed=True, marker=marker)
+    label, marker = f"budget, {format_bytes(history.budgets[kind])}", "_" * (len(steps) == 1)
+    if budgets.min() > _FARTHEST_BUDGET * highest:  # It would press the line flat.
+        chart.legend.append((f"{label}, is above the chart", _RED, True))
+    else:
+        chart.line(label, steps, budgets / size, _RED, dashed=True, marker=marker)
     if marked := sorted(history.scores):
         # Many would hide the chart, so they shrink to ticks.
         height, frame = 1 if len(marked) <= _MOST_MARKS else 0.05, chart.axes.get_xaxis_transform()
@@ -137,15 +142,15 @@ def _memory(history: History, kind: str, title: str) -> Chart:
         chart.legend.append(("evaluations", _GREY, False))
     if kind == "ram":
         steps, peaks = series.peaks("eval_ram_bytes")
-        chart.line("their peak", steps, peaks / size, COLOURS[1], marker="o", ls="")
+        chart.line("their peak", steps, peaks / size, _COLOURS[1], marker="o", ls="")
     return chart.finish()
 
 
 def _curves(kind: str, curves: Mapping[str, Any], names: list[str]) -> Chart:
-    note = "At IoU 0.5." + " The commonest classes are shown." * (len(names) > len(COLOURS))
+    note = "At IoU 0.5." + " The commonest classes are shown." * (len(names) > len(_COLOURS))
     chart = Chart(f"Precision and recall, {KINDS[kind]}", "recall", "precision", note)
     chart.line("mean of the classes", RECALL_POINTS, curves["mean"], _INK, linewidth=2, zorder=3)
-    for (label, curve), colour in zip(curves["classes"], COLOURS, strict=False):
+    for (label, curve), colour in zip(curves["classes"], _COLOURS, strict=False):
         chart.line(names[label], RECALL_POINTS, curve, colour, linewidth=1)
     chart.axes.set_xlim(0, 1)
     return chart.finish(1.03)
@@ -156,8 +161,8 @@ def _thresholds(found: Mapping[str, Any]) -> Chart:
     correct, shown = (np.array(found["by_threshold"][key]) for key in ("correct", "detections"))
     some, objects = shown > 0, max(found["objects"], 1)
     chart.line("F1", THRESHOLDS, 2 * correct / (shown + objects), _INK, linewidth=2, zorder=3)
-    chart.line("precision", THRESHOLDS[some], correct[some] / shown[some], COLOURS[0], marker="")
-    chart.line("recall", THRESHOLDS, correct / objects, COLOURS[1])
+    chart.line("precision", THRESHOLDS[some], correct[some] / shown[some], _COLOURS[0], marker="")
+    chart.line("recall", THRESHOLDS, correct / objects, _COLOURS[1])
     if found["correct"]:
         chart.line("best F1", [found["threshold"]] * 2, [0, 1.03], _GREY, dashed=True)
     chart.axes.set_xlim(0, 1)

@@ -4,11 +4,10 @@ import json
 import math
 from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -21,25 +20,39 @@ Event = dict[str, Any]
 LONGEST_LINE = 32 * MIB
 _MOST_EVALUATIONS, _MOST_MESSAGES, _LONGEST_MESSAGE = 400, 60, 2000
 _FIGURES = ("loss", "lr", "ram_bytes", "vram_bytes", "ram_budget_bytes", "vram_budget_bytes")
-_NEEDED = {
-    "start": {"step", "steps"},
-    "step": {"step", "seconds", "data_wait_seconds", "losses", *_FIGURES},
-    "evaluation": {"step", "seconds", "metrics", "per_class", "images"},
-    "end": {"step", "status"},
+_Step = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
+_Scores = dict[Literal["bbox", "segm"], dict[str, float]]
+_NEEDED: dict[str, dict[str, Any]] = {
+    "start": {"step": _Step, "steps": _Step},
+    "step": {"step": _Step, "losses": dict[str, float]}
+    | dict.fromkeys(("seconds", "data_wait_seconds", *_FIGURES), float),
+    "evaluation": {"step": _Step, "seconds": float, "metrics": _Scores, "per_class": list},
+    "checkpoint": {"step": _Step},
+    "end": {"step": _Step, "status": str},
+    "": {},
+}
+_SHAPES = {
+    kind: msgspec.defstruct("Shape", [("kind", str), ("time", float), *fields.items()])
+    for kind, fields in _NEEDED.items()
 }
 
 
 def parse_event(line: bytes) -> Event | None:
-    """None for a line that is damaged."""
-    event = None
+    """None for a line that is damaged. Raises InputError for one of a later release."""
     try:
-        event = msgspec.json.decode(line)
-    except (ValueError, RecursionError):  # Only the slow parser takes NaN and lone surrogates.
-        with suppress(ValueError, RecursionError):
+        try:
+            event = msgspec.json.decode(line)
+        except ValueError:  # Only the slow parser takes NaN and lone surrogates.
             event = json.loads(line)
-    if not (isinstance(event, dict) and isinstance(event.get("kind"), str) and "time" in event):
+        if event["version"] > EVENTS_VERSION:
+            raise InputError(
+                f"events.jsonl has format version {event['version']}, and this steadydet reads "
+                f"up to {EVENTS_VERSION}. Upgrade steadydet."
+            )
+        msgspec.convert(event, _SHAPES.get(event["kind"], _SHAPES[""]))
+    except (ValueError, TypeError, KeyError, RecursionError):
         return None
-    return event if event.keys() >= _NEEDED.get(event["kind"], set()) else None
+    return event
 
 
 class Sitting:
@@ -73,10 +86,7 @@ class History:
         self._ceilings = [math.inf, *accumulate(reversed(starts[1:]), min)]
         self._ceiling = math.inf
         for event in self._events(log, b""):
-            try:
-                self._note(event)
-            except (TypeError, ValueError, AttributeError, KeyError):
-                self.counts["damaged"] += 1
+            self._note(event)
         for event in filter(None, (self.best, self.newest)):
             self.scores[event["step"]] = event["metrics"]
 
@@ -88,11 +98,6 @@ class History:
                 if (event := parse_event(line)) is None:
                     # A last half line is being written, or was cut by a kill.
                     self.counts["damaged"] += not holding and line.endswith(b"\n")
-                elif event.get("version", 0) > EVENTS_VERSION:
-                    raise InputError(
-                        f"{log} has format version {event['version']}, and this steadydet reads "
-                        f"up to {EVENTS_VERSION}. Upgrade steadydet."
-                    )
                 else:
                     yield event
 

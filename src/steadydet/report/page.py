@@ -22,7 +22,7 @@ _ERRORS = {
     "location": "the right class, but an IoU of only 0.1 to 0.5",
     "duplicate": "on an object that was already found",
     "background": "any other wrong detection",
-    "missed": "objects with no detection of the kinds above",
+    "missed": "objects not found, not even in the wrong class or place",
 }
 
 
@@ -41,9 +41,7 @@ def write_page(run: Path, out: Path, *, is_running: bool) -> dict[str, Any]:
         "history": history,
         "as_of": time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(history.time)),
         "findings": findings,
-        "phases": list(
-            zip(verdict.PHASES.values(), seconds.values(), charts.COLOURS, strict=False)
-        ),
+        "phases": {verdict.PHASES[phase]: own for phase, own in seconds.items()},
         "charts": charts.of_run(history),
         "scored": scored,
         "overall": scored and tables.overall(scored),

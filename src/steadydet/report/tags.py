@@ -62,7 +62,7 @@ def _of_step(event: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _of_evaluation(event: Mapping[str, Any]) -> dict[str, float]:
-    figures = {}
+    figures: dict[str, float] = {}
     classes = [own for own in event["per_class"] if own["objects"]]
     for kind, metrics in event["metrics"].items():
         if event["protocol"] == "coco":

@@ -10,15 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tensorboardX.proto import event_pb2, summary_pb2
+from tensorboardX.proto import event_pb2, summary_pb2  # type: ignore[import-untyped]
 
 from steadydet.core.problems import Say
 from steadydet.formats.tfrecord import framed
 from steadydet.report.examples import Picture
 from steadydet.report.tags import scalars
 
-_Event, _SessionLog = vars(event_pb2)["Event"], vars(event_pb2)["SessionLog"]
-_Summary = vars(summary_pb2)["Summary"]
+_Event, _SessionLog, _Summary = event_pb2.Event, event_pb2.SessionLog, summary_pb2.Summary
 _RGB = 3
 
 

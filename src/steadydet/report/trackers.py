@@ -85,9 +85,9 @@ def follow(name: str, folder: str) -> None:
     run, ended = Path(folder), threading.Event()
     threading.Thread(target=_await_the_end, args=(ended,), daemon=True).start()
     path, status = run / "trackers" / f"{name}.json", "killed"
-    state = read_versioned_json(path, 1) if path.exists() else {"id": None, "offset": 0}
-    tracker = (_Mlflow if name == "mlflow" else _Wandb)(run, state["id"])
-    offset, is_last = state["offset"], False
+    state = read_versioned_json(path, 1) if path.exists() else {}
+    tracker = (_Mlflow if name == "mlflow" else _Wandb)(run, state.get("id"))
+    offset, is_last = state.get("offset", 0), False
     write_json(path, {"version": 1, "id": tracker.id, "offset": offset})
     while not is_last:
         is_last = ended.wait(_POLL_SECONDS)
@@ -110,7 +110,8 @@ def _await_the_end(ended: threading.Event) -> None:
 
 def _batches(log: Path, offset: int) -> Iterator[tuple[list[Event], int]]:
     """The whole lines after `offset`, and where each batch of them ends."""
-    events, start = [], offset
+    events: list[Event] = []
+    start = offset
     with log.open("rb") as file:
         file.seek(offset)
         for line in iter(partial(file.readline, LONGEST_LINE), b""):
@@ -126,7 +127,7 @@ def _batches(log: Path, offset: int) -> Iterator[tuple[list[Event], int]]:
 
 
 def _settings(run: Path) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in yaml.safe_load((run / "config.yaml").read_bytes()).items():
         members = value if isinstance(value, dict) else {"": value}
         flat |= {f"{key}.{name}".rstrip("."): own for name, own in members.items()}

@@ -167,7 +167,7 @@ def _advice(history: History, seconds: Mapping[str, float]) -> Finding:
         "checkpoint": (
             0.8,
             "Save less often",
-            "Raise --set checkpoint.minutes, or put --out on a faster disk. Each evaluation saves too.",
+            "Raise checkpoint.minutes, or put --out on a faster disk. Each evaluation saves too.",
         ),
     }
     phase = max(changes, key=lambda phase: changes[phase][0] * seconds[phase])
@@ -198,9 +198,10 @@ def _for_loading(history: History) -> tuple[float, str, str]:
     workers = history.plan.get("workers", 0)
     if history.counts["memory"]:
         return 1.0, "Give it more RAM", "Loading is cut back when memory is short. Raise --ram."
+    more = min(max(2 * workers, 2), 32)
     how = (
-        f"It had {plural(workers, 'loader worker')}. Try --set workers={min(max(2 * workers, 2), 32)} "
-        "if cores and --ram allow, or move the images to a faster disk."
+        f"It had {plural(workers, 'loader worker')}. Try --set workers={more} if cores and --ram "
+        "allow, or move the images to a faster disk."
     )
     return 1.0, "Load with more workers", how
 

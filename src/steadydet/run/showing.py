@@ -89,12 +89,12 @@ class Showing:
     def show_evaluation(
         self, record: Record, diagnosis: Diagnosis, scorer: Scorer, governor: Governor
     ) -> None:
-        """The stored diagnostics are the best checkpoint's; if a watcher scored that, the newest."""
+        """The stored diagnostics are the best step's, or the newest if a watcher scored that."""
         evaluator = self._ready.evaluator
         assert evaluator
         board, path = self._events.board, self._run / "diagnostics.json"
-        is_kept = not record.best or record.best.step != _diagnosed_step(path)
-        is_kept |= bool(record.best and record.best.step == record.step)
+        best = record.best.step if record.best else record.step
+        is_kept = best == record.step or best != _diagnosed_step(path)
         with self._optional(f"write {path}"):
             found, store = diagnosis.result(scorer.tallies), evaluator.split.store
             wanted = diagnosis.first * bool(board) + diagnosis.worst * is_kept
@@ -133,22 +133,23 @@ class Showing:
             pause = max(60 * self._settings.minutes, seconds / _DRAWING_SHARE)
             self._next_drawing = time.monotonic() + pause
 
-    def close(self) -> None:
+    def finish(self) -> None:
         """Call after the run's last event."""
-        deadline, self._events.board = time.monotonic() + GRACE_SECONDS, None
-        try:
-            for tracker in self._trackers.values():
-                tracker.close_input()
-            for name, tracker in self._trackers.items():
-                self._events.terminal.progress(f"Waiting for {name}...")
+        deadline = time.monotonic() + GRACE_SECONDS
+        for tracker in self._trackers.values():
+            tracker.close_input()
+        for name, tracker in self._trackers.items():
+            if not tracker.wait(1):
+                self._events.terminal.progress(f"Waiting for {name}...", force=True)
                 tracker.wait(max(deadline - time.monotonic(), 0))
-        finally:
-            for name in list(self._trackers):
-                self._end_tracker(name)
+        self.close()
         if self._draws:
-            self._draws = False
             self._told.clear()
             self._draw(is_running=False)
+
+    def close(self) -> None:
+        for name in list(self._trackers):
+            self._end_tracker(name)
 
     def _draw(self, *, is_running: bool) -> None:
         with self._optional("draw report.html", f"`steadydet report {self._run}` draws it later."):

@@ -1,4 +1,4 @@
-"""Work that a run can do without, in a process of its own: its faults and its memory end with it."""
+"""Work that a run can do without, in a process that takes its faults and its memory with it."""
 
 import os
 import subprocess

@@ -80,6 +80,7 @@ class Training:
             if self._ranks.leads:
                 cause = f"{type(error).__name__}: {first_line(error)}"
                 self._events.emit("end", status="crashed", step=self._record.step, error=cause)
+                self._showing.finish()
             raise
         finally:
             self._showing.close()
@@ -342,12 +343,18 @@ class Training:
         if not self._ranks.leads:
             return summary
         self._events.emit("end", status=status, step=record.step, **details)
+        self._write_summary(summary)
+        self._showing.finish()
+        if self._place.watch.peak > record.peak_ram_bytes:  # A tiny model takes less than drawing.
+            self._write_summary(summary := summary | {"peak_ram_bytes": self._place.watch.peak})
+        return summary
+
+    def _write_summary(self, summary: dict[str, Any]) -> None:
         try:
-            self._folder.mark(status)
+            self._folder.mark(summary["status"])
             write_json(self._folder.path / "summary.json", summary)
         except OSError as error:
             self._events.say(f"Could not write summary.json ({error.strerror}).")
-        return summary
 
     @contextmanager
     def _clock(self, name: str) -> Iterator[None]:
