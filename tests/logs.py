@@ -1,8 +1,16 @@
-"""Generated run folders, with only the events and fields that the first release wrote."""
+"""Generated run folders. The log has only the events and fields that the first release wrote."""
 
+import base64
+import io
 import json
 
+import numpy as np
+from PIL import Image
+
+from steadydet.core.instances import Detections, Objects
 from steadydet.core.sizes import GIB, MIB
+from steadydet.metrics.diagnosis import Diagnosis, Example
+from steadydet.metrics.mistakes import judge
 
 FIGURES = ["AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl"]
 PLAN = {"model": "faster-rcnn-r18", "device": "cuda:0", "precision": "bf16", "ranks": 1}
@@ -54,3 +62,20 @@ class Log:
 
     def end(self, status="completed", **details):
         self.emit("end", status=status, step=self.step, **details)
+
+
+def diagnose(log, names, noise=False):
+    """Each class has one object that is found, and one that is taken for the next class."""
+    diagnosis, boxes = Diagnosis(len(names)), np.array([[0.0, 0, 9, 9], [20, 0, 9, 9]])
+    for label in range(len(names)):
+        objects = Objects(boxes, np.array([label] * 2), np.ones(2), *np.zeros((2, 2), bool), [])
+        found = Detections(boxes, np.array([label, (label + 1) % len(names)]), np.full(2, 0.9))
+        diagnosis.add(Example(label, judge(objects, found, "coco"), found))
+    curves = {"mean": [0.5] * 101, "classes": [[label, [0.5] * 101] for label in range(7)]}
+    file, pixels = io.BytesIO(), np.random.default_rng(0).integers(0, 256, (448, 902, 3), np.uint8)
+    Image.fromarray(pixels * noise).save(file, "JPEG", quality=80)
+    jpeg = base64.b64encode(file.getvalue()).decode()
+    worst = [{"name": names[0], "jpeg": jpeg, "objects": 2, "correct": 1, "wrong": 1}] * 8
+    more = {"version": 1, "step": log.step, "names": names, "worst": worst}
+    stored = diagnosis.result({}) | more | {"curves": {"bbox": curves}}
+    (log.run / "diagnostics.json").write_text(json.dumps(stored))

@@ -1,19 +1,14 @@
 import base64
-import json
 import re
 import subprocess
 import sys
 from html.parser import HTMLParser
 
-import numpy as np
 import pytest
-from logs import Log
+from logs import Log, diagnose
 
 import steadydet
 from steadydet.cli.main import run
-from steadydet.core.instances import Detections, Objects
-from steadydet.metrics.diagnosis import Diagnosis, Example
-from steadydet.metrics.mistakes import judge
 from steadydet.run.folder import RunFolder
 
 NAMES = ["<script>alert(1)</script>", "=1+1", "[bold]", "$x^$", "{{ 7*7 }}", '"><img src=x>', "猫"]
@@ -32,20 +27,6 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.texts.append(data.strip())
-
-
-def diagnose(log, names):
-    """Each class has one object that is found, and one that is taken for the next class."""
-    diagnosis, boxes = Diagnosis(len(names)), np.array([[0.0, 0, 9, 9], [20, 0, 9, 9]])
-    for label in range(len(names)):
-        objects = Objects(boxes, np.array([label] * 2), np.ones(2), *np.zeros((2, 2), bool), [])
-        found = Detections(boxes, np.array([label, (label + 1) % len(names)]), np.full(2, 0.9))
-        diagnosis.add(Example(label, judge(objects, found, "coco"), found))
-    curves = {"mean": [0.5] * 101, "classes": [[label, [0.5] * 101] for label in range(7)]}
-    worst = [{"name": names[0], "jpeg": "", "objects": 2, "correct": 1, "wrong": 1}]
-    more = {"version": 1, "step": log.step, "names": names, "worst": worst}
-    stored = diagnosis.result({}) | more | {"curves": {"bbox": curves}}
-    (log.run / "diagnostics.json").write_text(json.dumps(stored))
 
 
 def test_a_thousand_classes_stay_small_and_their_names_stay_text(tmp_path, capsys):

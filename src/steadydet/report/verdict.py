@@ -61,11 +61,12 @@ def _state(history: History, status: str) -> Finding:
     if history.saved_step:
         resume = f"The same command resumes it from step {history.saved_step:,}."
     error = str((history.ending or {}).get("error", ""))[:2000]
-    left = duration(history.last_step.get("seconds_left", 0))
+    left = f"About {duration(history.last_step.get('seconds_left', 0))} left. "
+    left = f"{left * bool(history.last_step)}`steadydet report` draws this page anew."
     answer, detail = {
         "completed": (f"Finished at step {history.step:,}", "It ran its whole length."),
         "early_stopped": (f"Out of patience at {where}", "Its score had stopped rising."),
-        "running": (f"Running, at {where}", f"About {left} left." * bool(history.last_step)),
+        "running": (f"Running, at {where}", left),
         "interrupted": (f"Stopped at {where}", resume),
         "failed": (f"Failed at {where}", error),
         "crashed": (f"Crashed at {where}", f"{error} {resume}"),
@@ -145,6 +146,7 @@ def _trend(sitting: Sitting, kind: str, budget: int) -> tuple[str, str]:
     if early + rise / 5 < middle < late - rise / 5 and late < budget:  # Steadily, not at once.
         full = end + (budget - late) * (end - start) / rise
         detail += f" At that rate it reaches the budget near step {full:,.0f}."
+        return f"{name} grows {format_bytes(1000 * rise / (end - start))} in 1,000 steps", detail
     return f"{name} grew by {format_bytes(rise)}", detail
 
 
