@@ -71,7 +71,11 @@ def test_steps_that_were_redone_count_once_and_their_time_twice(tmp_path):
     [
         (lambda step: 900 * MIB + step * 7919 % 200 * MIB, "Flat", "around step"),
         (lambda step: min(500 + 4 * step, 900) * MIB, "Flat", "900 MiB"),
-        (lambda step: (1048 + step // 2) * MIB, "RAM grows 500 MiB in 1,000 steps", "near step 2,00"),
+        (
+            lambda step: (1048 + step // 2) * MIB,
+            "RAM grows 500 MiB in 1,000 steps",
+            "near step 2,00",
+        ),
         (lambda step: (900 if step < 800 else 1100) * MIB, "RAM grew by 200 MiB", "1.07 GiB"),
     ],
     ids=["noise", "warm-up", "leak", "jump"],

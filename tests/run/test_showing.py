@@ -12,8 +12,14 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import steadydet
+from steadydet.config.schema import ReportConfig
+from steadydet.core.sizes import MIB
+from steadydet.memory.budget import Budget
 from steadydet.report.tags import scalars
 from steadydet.run import showing
+from steadydet.run.forecast import Forecast, Workload
+from steadydet.run.pace import Pace
+from steadydet.run.side_sizes import with_report_part, with_room_for_trackers
 from steadydet.run.training import Training
 
 NAMES = ["<script>alert(1)</script>", "../=1+1", "[bold] $x^$"]
@@ -198,3 +204,20 @@ def test_a_tracker_that_is_not_installed_is_refused(shapes, tmp_path, monkeypatc
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(steadydet.InputError, match=r"steadydet\[wandb\]"):
         steadydet.train(**tiny.options(shapes, tmp_path, report={"wandb": True}))
+
+
+def test_the_forecast_gains_the_trackers_and_what_drawing_needs_beyond_a_step():
+    def parts(budget=2048 * MIB, activations=0, **settings):
+        settings = ReportConfig(**settings)
+        workload = with_room_for_trackers(Workload((64, 64), 1, 0, 0, 1, MIB), settings)
+        planned = {"runtime": 899 * MIB, "activations": activations}
+        forecast = Forecast(
+            Pace(1, 0, 0), workload, planned | {"evaluation": workload.metric_bytes}
+        )
+        found = with_report_part(forecast, settings, Budget(budget, "--ram", budget)).ram_parts
+        assert found["evaluation"] == MIB
+        return found.get("report", 0) // MIB
+
+    assert (parts(), parts(activations=50 * MIB), parts(activations=500 * MIB)) == (74, 24, 0)
+    assert (parts(html=False), parts(html=False, mlflow=True), parts(wandb=True)) == (0, 85, 144)
+    assert parts(budget=1000 * MIB) == 20

@@ -50,17 +50,15 @@ class Showing:
     def __init__(self, run: Path, ready: Ready, place: Workplace, events: Events) -> None:
         self._run, self._ready, self._place, self._events = run, ready, place, events
         self._settings = ready.assignment.config.report
+        planned = ready.forecast.ram_bytes - ready.forecast.ram_parts.get("report", 0)
+        self._room = GUARDED_SHARE * place.ram.bytes - planned  # For the trackers.
         self._trackers: dict[str, SideProcess] = {}
         self._draws = self._wants_inputs = False
         self._next_drawing = self._next_check = 0.0
         self._told: set[str] = set()
 
     def begin(self, step: int) -> None:
-        settings, events, forecast_bytes = (
-            self._settings,
-            self._events,
-            self._ready.forecast.ram_bytes,
-        )
+        settings, events, needed = self._settings, self._events, 0
         self._draws, self._wants_inputs = settings.html, settings.tensorboard
         self._next_drawing = time.monotonic() + min(60 * settings.minutes, _FIRST_DRAWING_SECONDS)
         if settings.tensorboard:
@@ -68,8 +66,7 @@ class Showing:
                 events.board = TensorBoard(self._run / "tensorboard", step, events.say)
         for name in (name for name in TRACKER_BYTES if getattr(settings, name)):
             with self._optional(f"start {name}"):
-                forecast_bytes += TRACKER_BYTES[name]
-                if forecast_bytes > GUARDED_SHARE * self._place.ram.bytes:
+                if (needed := needed + TRACKER_BYTES[name]) > self._room:
                     raise MemoryError(f"raise --ram by {format_bytes(TRACKER_BYTES[name])} for it")
                 (self._run / "trackers").mkdir(exist_ok=True)
                 folder = os.path.abspath(self._run)
@@ -121,11 +118,11 @@ class Showing:
         """Call between steps, when their memory is free."""
         if self._trackers and time.monotonic() >= self._next_check:
             self._next_check = time.monotonic() + _CHECK_SECONDS
-            for name, tracker in list(self._trackers.items()):
-                if tracker.has_ended:
-                    self._end_tracker(name)
-                elif tracker.held_bytes() > 2 * TRACKER_BYTES[name]:
-                    self._end_tracker(name, "it took too much memory")
+            held = {name: tracker.held_bytes() for name, tracker in self._trackers.items()}
+            if sum(held.values()) > self._room:
+                self._end_tracker(max(held, key=held.__getitem__), "--ram has no room for it")
+            for name in [name for name, own in self._trackers.items() if own.has_ended]:
+                self._end_tracker(name)
         if self._draws and (start := time.monotonic()) >= self._next_drawing:
             self._draw(is_running=True)
             seconds, peak = time.monotonic() - start, self._place.watch.take_recent_peak()
