@@ -113,7 +113,7 @@ def shapes(folder):
     for seed, (split, images) in enumerate((("train", 400), ("valid", 40))):
         write_shapes(folder / "data" / split, images, 128, seed)
     model = ["--model", "rtdetr-r18", "--weights", "imagenet", "--size", 128]
-    return learns(folder / "run", "--data", folder / "data", *model, "--steps", 400)
+    return learns(folder / "run", "--data", folder / "data", *model, "--steps", 200)
 
 
 def raccoon(folder):

@@ -29,7 +29,7 @@ def painted(tmp_path_factory):
     Image.fromarray(canvas).save(folder / "1.png")
     objects = [annotation(id=n, category_id=n + 1, bbox=list(box)) for n, box in enumerate(BOXES)]
     classes = [{"id": 1, "name": "red"}, {"id": 2, "name": "green"}]
-    labels = coco([image(1, "1.png", 300, 200)], objects) | {"categories": classes}
+    labels = coco(objects, [image(1, "1.png", 300, 200)], classes)
     return split(write(folder / "labels.json", labels))[0]
 
 
