@@ -11,7 +11,7 @@ from steadydet.core.coco_classes import COCO_CLASSES
 from steadydet.core.errors import InputError, brief, first_line
 from steadydet.core.model_names import ModelName, name_for
 from steadydet.core.sizes import MIB
-from steadydet.models.spec import ModelSpec, family_settings, stored_spec
+from steadydet.models.spec import WEIGHTS_FILE, ModelSpec, family_settings, stored_spec
 
 CONFIG_FILE, PREPROCESSOR_FILE = "config.json", "preprocessor_config.json"
 _TYPES = {"detr": "detr", "rtdetr": "rt_detr", "rtdetrv2": "rt_detr_v2"}
@@ -105,7 +105,8 @@ def preprocessor_config(spec: ModelSpec) -> dict[str, Any]:
 
 def described_spec(weights: Path) -> ModelSpec | None:
     """As far as it can be told without reading a tensor."""
-    return stored_spec(weights) or transformers_spec(weights.parent)
+    is_theirs = weights.name in (WEIGHTS_FILE, "pytorch_model.bin")
+    return stored_spec(weights) or (transformers_spec(weights.parent) if is_theirs else None)
 
 
 def transformers_spec(folder: Path) -> ModelSpec | None:
@@ -124,6 +125,7 @@ def transformers_spec(folder: Path) -> ModelSpec | None:
         settings |= {ours: config[own] for ours, own in _KEYS[family].items() if own in config}
         settings |= {"name": name.text, "timm_body": timm_body, "classes": _classes(config)}
         settings |= _preprocessing(_read(folder / PREPROCESSOR_FILE), name)
+        settings["freeze_stem"] = family_settings(name).get("freeze_stem", True)
         settings["dilated"] = bool(settings.get("dilated"))
         return ModelSpec.model_validate(settings)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
