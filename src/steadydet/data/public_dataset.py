@@ -27,7 +27,8 @@ from steadydet.data.images import UnreadableImageError, decode
 from steadydet.data.joined_classes import join_classes
 from steadydet.data.store import Store
 from steadydet.data.warp import Warp
-from steadydet.formats.layout import UNNAMED, Layout, Source, split_of
+from steadydet.formats.layout import Layout, Source
+from steadydet.formats.split_names import UNNAMED, split_of
 
 PathLike = str | os.PathLike[str]
 Target = dict[str, Any]
@@ -159,8 +160,8 @@ class Dataset:
 
 
 def _choose(layout: Layout, split: str | None) -> Source:
-    source = layout.training_file() if split is None else layout.find(split_of(Path(split)))
-    if source is None or (split is not None and split_of(Path(split)) == UNNAMED):
+    source = layout.training_file() if split is None else layout.find(split_of(split))
+    if source is None or (split is not None and split_of(split) == UNNAMED):
         raise InputError(
             f"{layout.name} has no split called {split!r}. Name another, or leave `split` out."
         )

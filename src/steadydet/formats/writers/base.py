@@ -1,0 +1,107 @@
+"""What every writer is given, and what several of them do alike."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, ClassVar, NamedTuple, TextIO
+
+import numpy as np
+from PIL import Image
+from pycocotools import mask as mask_api
+
+from steadydet.core.classes import Category, Id
+from steadydet.core.instances import Objects, to_xyxy
+from steadydet.core.masks import Box, Rle
+from steadydet.core.problems import Problems
+
+_ROUNDING = 0.01  # In pixels. Less than this past the edge is not worth a word.
+
+
+class Labelled(NamedTuple):
+    id: Id
+    name: str  # Safe to create, and no other image's stem is like its own.
+    width: int  # 0 where neither the labels nor an image say.
+    height: int
+    objects: Objects  # Its labels index the writer's classes.
+    copy: Callable[[IO[bytes]], None] | None  # Writes the image's file, if there is one.
+
+    @property
+    def stem(self) -> str:
+        return self.name.rpartition(".")[0]
+
+
+class Writer(ABC):
+    """Fills an empty folder, an image at a time. What the format cannot hold goes in `losses`."""
+
+    needs_sizes: ClassVar[bool] = False
+    mixes_splits: ClassVar[bool] = False  # All images share a folder.
+    codecs: ClassVar[tuple[str, ...] | None] = None  # Pillow's names, where only some will do.
+
+    def __init__(self, folder: Path, classes: Sequence[Category], losses: Problems) -> None:
+        self.folder, self.classes, self.losses = folder, classes, losses
+        self.names = [str(own.id) if own.name is None else own.name for own in classes]
+        self.objects = self.masks = 0  # Written so far.
+
+    @abstractmethod
+    def write_split(self, split: str, images: Iterable[Labelled]) -> None: ...
+
+    @abstractmethod
+    def finish(self, splits: Sequence[str]) -> None: ...
+
+    def lose(self, kind: str, image: Labelled) -> None:
+        self.losses.add(kind, image.name)
+
+    def boxes_inside(self, image: Labelled) -> Iterator[tuple[int, Box]]:
+        """Each object's row and corners, for formats whose boxes are shares of the image."""
+        whole = to_xyxy(image.objects.xywh)
+        inside = whole.clip(0, (image.width, image.height) * 2)
+        for row, (box, cut) in enumerate(zip(whole, inside, strict=True)):
+            moved = np.abs(box - cut).max() > _ROUNDING
+            if (box[2:] < box[:2]).any():
+                self.lose("inverted boxes are left out", image)
+            elif moved and (cut[2:] <= cut[:2]).any():
+                self.lose("boxes with nothing inside their image are left out", image)
+            else:
+                if moved:
+                    self.lose("boxes past the image's edge are clipped", image)
+                yield row, tuple(cut.tolist())
+
+    def rename_classes(self, allowed: Callable[[str], str]) -> None:
+        """For formats that know a class only by its name."""
+        taken, wanted = set(), set(self.names)
+        for label, name in enumerate(self.names):
+            new = base = allowed(name) or f"class_{label}"
+            count = 1
+            while new in taken or (new != name and new in wanted):
+                new = f"{base}-{(count := count + 1)}"
+            if new != name:
+                kind = "class names that repeat, or that the format cannot spell, are changed"
+                self.losses.add(kind, f"{name!r} to {new!r}")
+            self.names[label] = new
+            taken.add(new)
+
+
+def new_text(path: Path) -> TextIO:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.open("x", encoding="utf-8", errors="backslashreplace", newline="\n")
+
+
+def save_image(image: Labelled, folder: Path) -> None:
+    if image.copy:
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / image.name).open("xb") as file:
+            image.copy(file)
+
+
+def decimal(number: float, places: int) -> str:
+    """With no exponent, and no point if it is whole: many tools call int() on it."""
+    return f"{round(number, places) + 0.0:.{places}f}".rstrip("0").rstrip(".")
+
+
+def paint(canvas: Image.Image, mask: Rle, value: int) -> None:
+    x, y, width, height = map(int, mask.xywh())
+    if width and height:
+        inside = mask_api.decode(mask.coco())[y : y + height, x : x + width]
+        canvas.paste(value, (x, y), Image.fromarray(np.ascontiguousarray(inside, bool)))

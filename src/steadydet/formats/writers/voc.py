@@ -1,0 +1,118 @@
+"""Pascal VOC in its official layout, with the `labelmap.txt` that CVAT adds."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from PIL import Image
+
+from steadydet.core.classes import Category
+from steadydet.core.instances import to_xyxy
+from steadydet.core.masks import Mask
+from steadydet.core.problems import Problems
+from steadydet.formats.writers.base import Labelled, Writer, decimal, new_text, paint, save_image
+from steadydet.formats.writers.outlines import one_ring
+
+_PLACES = 4
+_VOID = 255
+_NOT_XML = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
+
+
+class VocWriter(Writer):
+    mixes_splits = True
+
+    def __init__(self, folder: Path, classes: Sequence[Category], losses: Problems) -> None:
+        super().__init__(folder, classes, losses)
+        self.rename_classes(lambda name: _NOT_XML.sub("_", name.strip()))
+        for own in classes:
+            if own.id != own.name:
+                losses.add("class ids are not kept, only names", f"{own.id}")
+
+    def write_split(self, split: str, images: Iterable[Labelled]) -> None:
+        with new_text(self.folder / "ImageSets" / "Main" / f"{split}.txt") as stems:
+            for image in images:
+                save_image(image, self.folder / "JPEGImages")
+                root = self._annotation(image)
+                with new_text(self.folder / "Annotations" / f"{image.stem}.xml") as file:
+                    file.write(tostring(root, "unicode") + "\n")
+                stems.write(f"{image.stem}\n")
+
+    def finish(self, splits: Sequence[str]) -> None:
+        with new_text(self.folder / "labelmap.txt") as file:
+            file.write("# label:color_rgb:parts:actions\nbackground:0,0,0::\n")
+            for number, name in enumerate(self.names, 1):
+                if ":" in name or name.startswith("#") or name == "background":
+                    kind = "class names that labelmap.txt cannot hold are only in the XML files"
+                    self.losses.add(kind, name)
+                else:
+                    file.write(f"{name}:{','.join(map(str, _colour(number)))}::\n")
+
+    def _annotation(self, image: Labelled) -> Element:
+        root, objects, whole = Element("annotation"), image.objects, self._save_masks(image)
+        _add(root, folder="JPEGImages", filename=image.name)
+        _add(SubElement(root, "size"), width=image.width, height=image.height, depth=3)
+        _add(root, segmented=int(bool(whole)))
+        for row, box in enumerate(to_xyxy(objects.xywh).tolist()):
+            if objects.crowd[row]:
+                self.lose("crowds become difficult objects", image)
+            entry, name = SubElement(root, "object"), self.names[objects.labels[row]]
+            difficult = int(objects.difficult[row] or objects.crowd[row])
+            _add(entry, name=name, pose="Unspecified", truncated=0, difficult=difficult)
+            xmin, ymin, xmax, ymax = (decimal(side, _PLACES) for side in box)
+            _add(SubElement(entry, "bndbox"), xmin=xmin, ymin=ymin, xmax=xmax, ymax=ymax)
+            if (mask := objects.masks[row]) is not None and row not in whole:
+                self._add_polygon(entry, mask, image)
+        self.masks += len(whole)
+        self.objects += len(objects)
+        indent(root)
+        return root
+
+    def _add_polygon(self, entry: Element, mask: Mask, image: Labelled) -> None:
+        """As Roboflow writes one."""
+        ring = one_ring(mask, image.width, image.height) if image.width else None
+        if ring is None:
+            self.lose("masks with no pixels, or on an image of unknown size, are left out", image)
+            return
+        self.lose(
+            "masks that the PNG cannot hold whole get a <polygon>, which few tools read", image
+        )
+        self.masks += 1
+        polygon = SubElement(entry, "polygon")
+        for number, (x, y) in enumerate(ring.tolist(), 1):
+            _add(polygon, **{f"x{number}": decimal(x, _PLACES), f"y{number}": decimal(y, _PLACES)})
+
+    def _save_masks(self, image: Labelled) -> set[int]:
+        """One picture, with the value k for the k-th object. Returns the rows that it holds."""
+        masks = {
+            row: mask.to_rle(image.height, image.width)
+            for row, mask in enumerate(image.objects.masks[: _VOID - 1])
+            if mask is not None and image.width
+        }
+        if not masks:
+            return set()
+        canvas = Image.new("P", (image.width, image.height))
+        areas = {row: mask.area() for row, mask in masks.items()}
+        for row in sorted(masks, key=lambda row: -areas[row]):  # Small ones lie over large ones.
+            paint(canvas, masks[row], row + 1)
+        canvas.putpalette(_PALETTE)
+        (self.folder / "SegmentationObject").mkdir(exist_ok=True)
+        with (self.folder / "SegmentationObject" / f"{image.stem}.png").open("xb") as file:
+            canvas.save(file, "PNG")
+        shown = canvas.histogram()
+        return {row for row, area in areas.items() if shown[row + 1] == area > 0}
+
+
+def _add(parent: Element, **children: object) -> None:
+    for tag, value in children.items():
+        SubElement(parent, tag).text = str(value)
+
+
+def _colour(number: int) -> list[int]:
+    """VOC deals a number's bits out to red, green and blue, from their highest bit down."""
+    return [sum((number >> 3 * n + own & 1) << 7 - n for n in range(8)) for own in range(3)]
+
+
+_PALETTE = [part for number in range(256) for part in _colour(number)]

@@ -1,0 +1,75 @@
+"""YOLO as Ultralytics reads it: `data.yaml`, and `images` and `labels` in each split's folder."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from steadydet.formats.writers.base import Labelled, Writer, decimal, new_text, save_image
+from steadydet.formats.writers.outlines import one_ring
+
+_PLACES = 8
+_SAME_BOX = 1.0  # In pixels.
+
+
+class YoloWriter(Writer):
+    needs_sizes = True
+
+    def write_split(self, split: str, images: Iterable[Labelled]) -> None:
+        (self.folder / split / "images").mkdir(parents=True)
+        for image in images:
+            save_image(image, self.folder / split / "images")
+            with new_text(self.folder / split / "labels" / f"{image.stem}.txt") as file:
+                lengths = set()
+                for label, shares in self._rows(image):
+                    file.write(f"{label} {' '.join(decimal(n, _PLACES) for n in shares)}\n")
+                    lengths.add(len(shares))
+                    self.objects += 1
+            if 4 in lengths and len(lengths) > 1:
+                kind = (
+                    "files that mix boxes and polygons are written so, which some trainers refuse"
+                )
+                self.lose(kind, image)
+
+    def finish(self, splits: Sequence[str]) -> None:
+        self.rename_classes(lambda name: name.strip().encode(errors="replace").decode())
+        for label, own in enumerate(self.classes):
+            if own.id not in (label, own.name):
+                self.losses.add("classes are numbered from 0", f"{own.id} to {label}")
+        for split in ("train", "val"):
+            if split not in splits:
+                self.losses.add("data.yaml lacks a split that Ultralytics requires", split)
+        for split in sorted(set(splits) - {"train", "val", "test"}):
+            self.losses.add("splits other than train, val and test are ignored by trainers", split)
+        with new_text(self.folder / "data.yaml") as file:
+            file.writelines(f"{split}: {split}/images\n" for split in splits)
+            file.write(f"nc: {len(self.names)}\nnames:{' {}' * (not self.names)}\n")
+            file.writelines(f"  {n}: {_quoted(name)}\n" for n, name in enumerate(self.names))
+
+    def _rows(self, image: Labelled) -> Iterator[tuple[int, list[float]]]:
+        objects, size = image.objects, np.array([image.width, image.height])
+        for row, box in self.boxes_inside(image):
+            if objects.crowd[row]:
+                self.lose("crowds are left out; --crowds-are-objects keeps them", image)
+                continue
+            if objects.difficult[row]:
+                self.lose("difficult objects become ordinary ones", image)
+            mask, corners = objects.masks[row], np.reshape(box, (2, 2))
+            points = None if mask is None else one_ring(mask, image.width, image.height)
+            if points is None:
+                if mask is not None:
+                    self.lose("objects whose mask has no pixels keep only their box", image)
+                points = np.array([corners.mean(axis=0), corners[1] - corners[0]])
+                shares = points / size
+            else:
+                self.masks += 1
+                # Filling rounds halves up, so a point on half a pixel must not come back lower.
+                shares = (points / size).round(_PLACES)
+                shares += (shares * size < points) * 10.0**-_PLACES
+                if np.abs([points.min(axis=0), points.max(axis=0)] - corners).max() > _SAME_BOX:
+                    self.lose("boxes that are not their mask's extent become that", image)
+            yield int(objects.labels[row]), shares.ravel().tolist()
+
+
+def _quoted(text: str) -> str:
+    plain = (c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08x}" for c in text)
+    return f'"{"".join(plain)}"'
