@@ -120,11 +120,13 @@ class Dataset:
         boxes = warp.boxes(inside).astype(np.float32)
         visible = (inside[:, 2:] - inside[:, :2]).prod(axis=1)
         kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1) & (self._crowds | ~objects.crowd)
-        kept &= visible >= MIN_VISIBLE_SHARE * objects.xywh[:, 2:].prod(axis=1)
+        with np.errstate(over="ignore"):
+            kept &= visible >= MIN_VISIBLE_SHARE * objects.xywh[:, 2:].prod(axis=1)
+            areas = (objects.areas * np.prod(warp.scale)).astype(np.float32)
         target: Target = {
             "boxes": boxes[kept],
             "labels": self._labels[objects.labels[kept]],
-            "area": (objects.areas[kept] * np.prod(warp.scale)).astype(np.float32),
+            "area": areas[kept],
             "iscrowd": objects.crowd[kept].astype(np.int64),
             "image_id": store.image_id(entry.image),
             "orig_size": np.array([entry.width, entry.height], np.int64),

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import colorsys
 from collections.abc import Sequence
-from importlib.util import find_spec
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from steadydet.core.instances import Objects, to_xyxy
+from steadydet.report.pictures import Font, _colour, _font
 from steadydet.report.text import printable
 
 TILE, TILES = 420, 12
 _COLUMNS, _GAP, _LINE = 4, 8, 20
-_GOLDEN_TURN = 0.618034
 _MASK_OPACITY = 90
 _NAMED_OBJECTS = 12  # With more, the names would hide the picture, and the legend serves.
 _LEGEND_LINES = 8
 _PAPER, _INK = (32, 32, 32), (235, 235, 235)
-Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
 class Tile(NamedTuple):
@@ -32,7 +28,7 @@ class Tile(NamedTuple):
 
 
 def contact_sheet(tiles: Sequence[Tile], names: Sequence[str]) -> Image.Image:
-    font, columns = _font(), min(len(tiles), _COLUMNS)
+    font, columns = _font(13), min(len(tiles), _COLUMNS)
     names = [_cut(name, TILE // 2, font) for name in names]
     width, step = columns * (TILE + _GAP) + _GAP, max(own.picture.height for own in tiles)
     step += _LINE + _GAP
@@ -78,20 +74,9 @@ def _labelled(tile: Tile, names: Sequence[str], font: Font) -> Image.Image:
     return picture
 
 
-def _colour(label: int) -> tuple[int, ...]:
-    return tuple(round(255 * c) for c in colorsys.hsv_to_rgb(label * _GOLDEN_TURN, 0.7, 1))
-
-
 def _cut(text: str, width: int, font: Font) -> str:
     whole = printable(text, keep="")
     shown = whole[: width // 3]
     while font.getlength(shown + "..." * (shown != whole)) > width:
         shown = shown[:-1]
     return shown + "..." * (shown != whole)
-
-
-def _font() -> Font:
-    """Pillow's own font has only Latin letters. matplotlib brings one with many scripts."""
-    spec = find_spec("matplotlib")
-    file = Path((spec and spec.origin) or "").parent / "mpl-data/fonts/ttf/DejaVuSans.ttf"
-    return ImageFont.truetype(file, 13) if file.is_file() else ImageFont.load_default(13)

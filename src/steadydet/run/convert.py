@@ -72,6 +72,8 @@ def convert(
         sources = _named(arguments.layout_of(data).splits())
         splits = {name: _open(source, to, options, events.say) for name, source in sources.items()}
         classes, places = join_classes(split.store.classes for split in splits.values())
+        if not classes:
+            raise InputError(f"{data} has no classes, so it has no labels to convert.")
         changes, counts = Problems(), {}
         with _filling(folder) as scratch:
             writer, names = _WRITERS[to](scratch, classes, changes), FileNames()

@@ -37,7 +37,7 @@ class YoloWriter(Writer):
                 self.losses.add("classes are numbered from 0", f"{own.id} to {label}")
         for split in ("train", "val"):
             if split not in splits:
-                self.losses.add("data.yaml lacks a split that Ultralytics requires", split)
+                self.losses.add("a split that Ultralytics requires is missing", split)
         for split in sorted(set(splits) - {"train", "val", "test"}):
             self.losses.add("splits other than train, val and test are ignored by trainers", split)
         with new_text(self.folder / "data.yaml") as file:
