@@ -147,6 +147,32 @@ def test_pycocotools_reads_the_same_from_the_copy(real_data, tmp_path):
             )
 
 
+def test_ids_that_are_text_become_numbers_that_pycocotools_can_look_up(tmp_path):
+    objects = [annotation(image_id="img_b", category_id="c")]
+    images = [image("img_a", "a.png"), image("img_b", "b.png")]
+    labels = write(tmp_path / "a.json", coco(objects, images, [{"id": "c", "name": "cat"}]))
+    result = steadydet.convert(labels, tmp_path / "out", "coco")
+    copy = COCO(tmp_path / "out" / "train" / "_annotations.coco.json")
+    (own,) = copy.loadAnns(copy.getAnnIds(2))
+    assert copy.loadImgs(own["image_id"])[0]["file_name"] == "b.png"
+    assert copy.loadCats(own["category_id"]) == [{"id": 1, "name": "cat"}]
+    assert [count for kind, count in changes(result).items() if "from 1" in kind] == [1, 2]
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_images_in_no_split_are_not_lost(tmp_path, to):
+    for number, folder in enumerate(("train", "extra")):
+        picture(tmp_path / "in" / folder / "1.png", colour=(number * 200, 0, 0))
+        write(tmp_path / "in" / folder / "a.json", coco())
+    result = steadydet.convert(tmp_path / "in", tmp_path / "out", to)
+    assert list(result["splits"]) == ["train", "other"]
+    if to == "yolo":
+        assert any("ignored by trainers" in kind for kind in changes(result))
+        assert (tmp_path / "out/other/labels/1.txt").read_text()
+    else:
+        assert steadydet.check(tmp_path / "out")["objects"] == 2
+
+
 @pytest.mark.skipif(not TENSORFLOW, reason="STEADYDET_TEST_TENSORFLOW names no Python that has it")
 def test_tensorflow_reads_the_same_from_the_records(shapes, tmp_path):
     steadydet.convert(shapes, tmp_path, "tfrecord")

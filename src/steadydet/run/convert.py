@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from steadydet.core.classes import Category
+from steadydet.core.classes import Category, Id
 from steadydet.core.errors import InputError, did_you_mean, plural
 from steadydet.core.files import make_folder, rename, sync
 from steadydet.core.instances import Ints
@@ -21,6 +21,8 @@ from steadydet.data.image_check import MISSING
 from steadydet.data.image_copy import ImageCopy, plan_copy
 from steadydet.data.images import UnreadableImageError
 from steadydet.data.joined_classes import join_classes
+from steadydet.data.store import Store
+from steadydet.formats.records import id_key
 from steadydet.formats.sources import Source
 from steadydet.formats.split_names import UNNAMED, split_of, split_words
 from steadydet.formats.writers.base import Labelled, Writer
@@ -150,7 +152,7 @@ def _images(
     split: Split, numbers: Ints, names: FileNames, writer: Writer, progress: Say
 ) -> Iterator[Labelled]:
     store = split.store
-    for image in range(len(store)):
+    for image, image_id in enumerate(_image_ids(store, writer)):
         progress(f"Writing image {image + 1:,} of {len(store):,} of {split.source}")
         wanted = store.image_name(image) or str(store.image_id(image))
         size, copy = store.declared_size(image) or (0, 0), None
@@ -170,7 +172,18 @@ def _images(
             writer.losses.add(copy.change if copy else missing, name)
         objects = store.objects(image, masks=True)
         objects = replace(objects, labels=numbers[objects.labels])
-        yield Labelled(store.image_id(image), name, *size, objects, copy and partial(_write, copy))
+        yield Labelled(image_id, name, *size, objects, copy and partial(_write, copy))
+
+
+def _image_ids(store: Store, writer: Writer) -> Iterator[Id]:
+    keys = (id_key(store.image_id(image)) for image in range(len(store)))
+    keeps = not writer.needs_numbers or all(type(key) is int and abs(key) < 2**63 for key in keys)
+    for image in range(len(store)):
+        own = id_key(store.image_id(image))
+        if not keeps:
+            kind = "images are numbered from 1, since COCO tools need numbers as ids"
+            writer.losses.add(kind, f"{own} to {image + 1}")
+        yield own if keeps else image + 1
 
 
 def _write(copy: ImageCopy, target: IO[bytes]) -> None:

@@ -15,7 +15,9 @@ from steadydet.core.classes import Category, Id
 from steadydet.core.instances import Objects, to_xyxy
 from steadydet.core.masks import Box, Rle
 from steadydet.core.problems import Problems
+from steadydet.formats.records import id_key
 
+_MAX_CLASS_ID = 2**31 - 1  # A label map's ids are int32.
 _ROUNDING = 0.01  # In pixels. Less than this past the edge is not worth a word.
 
 
@@ -36,6 +38,7 @@ class Writer(ABC):
     """Fills an empty folder, an image at a time. What the format cannot hold goes in `losses`."""
 
     needs_sizes: ClassVar[bool] = False
+    needs_numbers: ClassVar[bool] = False  # As image ids.
     mixes_splits: ClassVar[bool] = False  # All images share a folder.
     codecs: ClassVar[tuple[str, ...] | None] = None  # Pillow's names, where only some will do.
 
@@ -67,6 +70,17 @@ class Writer(ABC):
                 if moved:
                     self.lose("boxes past the image's edge are clipped", image)
                 yield row, tuple(cut.tolist())
+
+    def class_numbers(self, lowest: int) -> list[int]:
+        """The classes' own ids if all will do, and else numbers from 1."""
+        ids = [id_key(own.id) for own in self.classes]
+        numbers = [key for key in ids if isinstance(key, int) and lowest <= key <= _MAX_CLASS_ID]
+        if len(numbers) < len(ids):
+            numbers = list(range(1, len(ids) + 1))
+        for key, number in zip(ids, numbers, strict=True):
+            if key != number:
+                self.losses.add("classes are numbered from 1", f"{key} to {number}")
+        return numbers
 
     def rename_classes(self, allowed: Callable[[str], str]) -> None:
         """For formats that know a class only by its name."""

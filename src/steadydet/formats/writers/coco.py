@@ -3,20 +3,29 @@
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from steadydet.core.classes import Category
 from steadydet.core.masks import Mask, Rle
+from steadydet.core.problems import Problems
 from steadydet.formats.writers.base import Labelled, Writer, new_text, save_image
 
 
 class CocoWriter(Writer):
+    needs_numbers = True  # pycocotools takes an id that is text for a list of its letters.
+
+    def __init__(self, folder: Path, classes: Sequence[Category], losses: Problems) -> None:
+        super().__init__(folder, classes, losses)
+        self._ids = self.class_numbers(lowest=0)
+
     def write_split(self, split: str, images: Iterable[Labelled]) -> None:
         folder = self.folder / split
         waiting, before = folder / "annotations.partial", self.objects
         categories = [
-            {"id": own.id, "name": name} for own, name in zip(self.classes, self.names, strict=True)
+            {"id": key, "name": name} for key, name in zip(self._ids, self.names, strict=True)
         ]
         with new_text(folder / "_annotations.coco.json") as file:
             file.write('{"info": {}, "licenses": [],\n"images": [')
@@ -45,7 +54,7 @@ class CocoWriter(Writer):
             yield {
                 "id": self.objects + 1,  # pycocotools takes the id 0 for no match.
                 "image_id": image.id,
-                "category_id": self.classes[objects.labels[row]].id,
+                "category_id": self._ids[objects.labels[row]],
                 "bbox": objects.xywh[row].tolist(),
                 "area": float(objects.areas[row]),
                 "iscrowd": int(objects.crowd[row]),

@@ -19,8 +19,6 @@ from steadydet.formats.tf_example import BYTES, FLOATS, INTS
 from steadydet.formats.tfrecord import MAX_RECORD_BYTES, framed
 from steadydet.formats.writers.base import Labelled, Writer, new_text, paint
 
-_MAX_ID = 2**31 - 1  # A label map's ids are int32.
-
 
 class RecordWriter(Writer):
     needs_sizes = True
@@ -29,12 +27,7 @@ class RecordWriter(Writer):
     def __init__(self, folder: Path, classes: Sequence[Category], losses: Problems) -> None:
         super().__init__(folder, classes, losses)
         self.rename_classes(lambda name: name.encode(errors="replace").decode())
-        self._ids = [own.id for own in classes if type(own.id) is int and 0 < own.id <= _MAX_ID]
-        if len(self._ids) < len(classes):
-            self._ids = list(range(1, len(classes) + 1))
-        for own, number in zip(classes, self._ids, strict=True):
-            if own.id not in (number, own.name):
-                losses.add("classes are numbered from 1", f"{own.id} to {number}")
+        self._ids = self.class_numbers(lowest=1)
 
     def write_split(self, split: str, images: Iterable[Labelled]) -> None:
         with (self.folder / f"{split}.record").open("xb") as file:
