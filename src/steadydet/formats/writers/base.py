@@ -17,6 +17,7 @@ from steadydet.core.masks import Box, Rle
 from steadydet.core.problems import Problems
 from steadydet.formats.records import id_key
 
+USUAL_SPLITS = frozenset(("train", "val", "test"))
 _MAX_CLASS_ID = 2**31 - 1  # A label map's ids are int32.
 _ROUNDING = 0.01  # In pixels. Less than this past the edge is not worth a word.
 

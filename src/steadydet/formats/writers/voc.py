@@ -13,7 +13,15 @@ from steadydet.core.classes import Category
 from steadydet.core.instances import to_xyxy
 from steadydet.core.masks import Mask
 from steadydet.core.problems import Problems
-from steadydet.formats.writers.base import Labelled, Writer, decimal, new_text, paint, save_image
+from steadydet.formats.writers.base import (
+    USUAL_SPLITS,
+    Labelled,
+    Writer,
+    decimal,
+    new_text,
+    paint,
+    save_image,
+)
 from steadydet.formats.writers.outlines import one_ring
 
 _PLACES = 4
@@ -32,13 +40,16 @@ class VocWriter(Writer):
                 losses.add("class ids are not kept, only names", f"{own.id}")
 
     def write_split(self, split: str, images: Iterable[Labelled]) -> None:
-        with new_text(self.folder / "ImageSets" / "Main" / f"{split}.txt") as stems:
+        listing = self.folder / "ImageSets" / "Main" / f"{split}.txt"
+        with new_text(listing) as stems:
             for image in images:
                 save_image(image, self.folder / "JPEGImages")
                 root = self._annotation(image)
                 with new_text(self.folder / "Annotations" / f"{image.stem}.xml") as file:
                     file.write(tostring(root, "unicode") + "\n")
                 stems.write(f"{image.stem}\n")
+        if split not in USUAL_SPLITS:  # In VOC, these are the images that no list names.
+            listing.unlink()
 
     def finish(self, splits: Sequence[str]) -> None:
         with new_text(self.folder / "labelmap.txt") as file:

@@ -4,7 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from steadydet.formats.writers.base import Labelled, Writer, decimal, new_text, save_image
+from steadydet.formats.writers.base import (
+    USUAL_SPLITS,
+    Labelled,
+    Writer,
+    decimal,
+    new_text,
+    save_image,
+)
 from steadydet.formats.writers.outlines import one_ring
 
 _PLACES = 8
@@ -38,7 +45,7 @@ class YoloWriter(Writer):
         for split in ("train", "val"):
             if split not in splits:
                 self.losses.add("a split that Ultralytics requires is missing", split)
-        for split in sorted(set(splits) - {"train", "val", "test"}):
+        for split in sorted(set(splits) - USUAL_SPLITS):
             self.losses.add("splits other than train, val and test are ignored by trainers", split)
         with new_text(self.folder / "data.yaml") as file:
             file.writelines(f"{split}: {split}/images\n" for split in splits)
