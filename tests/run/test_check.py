@@ -22,7 +22,7 @@ CVAT = "cvat_format coco_format_v1 pascalvoc_format imagenet_format yolo_format 
     [
         ("bccd", "voc", 364, 4888, 0, BCCD),
         ("coco_val2017", "coco", 206, 1786, 1786, 80),
-        ("eval_cases/instances_val2014_100.json", "coco", 100, 839, 839, 80),
+        ("eval_cases", "coco", 100, 839, 839, 80),
         ("raccoon", "voc", 200, 217, 0, 1),
         ("raccoon/data/test.record", "tfrecord", 40, 44, 0, 1),
         ("roboflow_seg", "coco", 156, 5337, 5337, 10),

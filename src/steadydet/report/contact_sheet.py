@@ -16,6 +16,7 @@ TILE, TILES = 420, 12
 _COLUMNS, _GAP, _LINE = 4, 8, 20
 _MASK_OPACITY = 90
 _NAMED_OBJECTS = 12  # With more, the names would hide the picture, and the legend serves.
+_BOLD_OBJECTS = 60
 _LEGEND_LINES = 8
 _PAPER, _INK = (32, 32, 32), (235, 235, 235)
 
@@ -64,7 +65,7 @@ def _labelled(tile: Tile, names: Sequence[str], font: Font) -> Image.Image:
     few = len(objects) <= _NAMED_OBJECTS
     for (x0, y0, x1, y1), label in zip(boxes.tolist(), objects.labels, strict=True):
         edges = (x0, y0, max(x1 - 1, x0), max(y1 - 1, y0))
-        canvas.rectangle(edges, outline=_colour(label), width=1 + few)
+        canvas.rectangle(edges, outline=_colour(label), width=1 + (len(objects) <= _BOLD_OBJECTS))
     for row, (x0, y0, _, _) in enumerate(boxes.tolist() if few else ()):
         caption = names[objects.labels[row]] + " (crowd)" * bool(objects.crowd[row])
         length = round(font.getlength(caption)) + 4
