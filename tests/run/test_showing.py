@@ -128,7 +128,9 @@ def test_a_crash_leaves_a_page_and_after_the_resume_each_step_is_charted_once(
     assert len(tiny.events(tmp_path, "report")) == 1  # The next would pass its share of the clock.
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "Crashed at step 3 of 4" in page and "ZeroDivisionError: by &lt;b&gt;" in page
+    (tmp_path / "diagnostics.json.7.partial").touch()
     assert steadydet.train(**settings)["weights_sha256"] == plain
+    assert not list(tmp_path.glob("*.partial"))
     assert [own.step for own in board(tmp_path).Scalars("Loss/total_loss")] == [1, 2, 3, 4]
 
 

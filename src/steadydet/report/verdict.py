@@ -210,6 +210,8 @@ def _for_loading(history: History) -> tuple[float, str, str]:
 
 def _for_evaluation(history: History, share: float) -> tuple[float, str, str]:
     if (count := history.counts["own_evaluation"]) < 3 or share <= 0.05:
-        return 0.75, "Evaluate on fewer images", "--eval-subset 0.25 estimates AP from a quarter."
+        images = (history.newest or {}).get("images", 0)
+        how = f"--eval-subset {max(images // 4, 2)} estimates AP from a quarter of those it scored."
+        return 0.75 * (images >= 8), "Evaluate on fewer images", how
     how = f"It evaluated {count:,} times. Start with --eval-share 0.05, and no --eval-every."
     return 1 - max(0.05 / share, 1 / count), "Evaluate less often", how

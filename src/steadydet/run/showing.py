@@ -61,6 +61,10 @@ class Showing:
         settings, events, needed = self._settings, self._events, 0
         self._draws, self._wants_inputs = settings.html, settings.tensorboard
         self._next_drawing = time.monotonic() + min(60 * settings.minutes, _FIRST_DRAWING_SECONDS)
+        for pattern in ("report.html.*.partial", "diagnostics.json.*.partial"):  # Left by a kill.
+            with suppress(OSError):
+                for leftover in self._run.glob(pattern):
+                    leftover.unlink()
         if settings.tensorboard:
             with self._optional("start TensorBoard's file"):
                 events.board = TensorBoard(self._run / "tensorboard", step, events.say)
