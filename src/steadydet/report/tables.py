@@ -81,6 +81,7 @@ def confusion(found: Mapping[str, Any]) -> Table:
     note = "Rows are the true classes, and columns what the model said."
     if len(present) > len(shown):
         note += f" These are the {len(shown)} most confused of {len(present):,} classes."
+        note += " The others count as one class, so confusions among them lie on the diagonal."
     return Table(["", *names, "(not found)"], rows, note)
 
 
