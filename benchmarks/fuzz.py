@@ -52,9 +52,10 @@ def mutated(content, rng):
 
 
 def open_everything(file):
-    for data in (file.parent, file):
+    folder = next(folder for folder in file.parents if folder.name == "set")
+    for data in (folder, file):
         for split in Layout(data).splits():
-            found, _ = samples.read(data, split, tolerant=True, cache_dir=file.parents[1] / "cache")
+            found, _ = samples.read(data, split, tolerant=True, cache_dir=folder.parent / "cache")
             for image in range(len(found.store)):
                 found.store.objects(image, masks=True)
 
@@ -125,7 +126,8 @@ def fuzz(name, files, read, scratch, seconds, seed):
     clean, rng, failures = file.read_bytes(), random.Random(f"{seed} {name}"), {}
     read(file)  # The clean file must be read, or the rest would show nothing.
     tried, accepted, end = 0, 0, time.monotonic() + seconds
-    while (start := time.monotonic()) < end:
+    while time.monotonic() < end:
+        start = time.process_time()
         file.write_bytes(content := mutated(clean, rng))
         faulthandler.dump_traceback_later(HUNG_SECONDS, exit=True)
         try:
@@ -137,9 +139,9 @@ def fuzz(name, files, read, scratch, seconds, seed):
             frames = traceback.extract_tb(error.__traceback__)
             last = [frame for frame in frames if "steadydet" in frame.filename][-1]
             place = f"{type(error).__name__} at {Path(last.filename).name}:{last.lineno}"
-            failures.setdefault(place, f"{str(error)[:200]}, case {tried}: {content[:1500]}")
-        if time.monotonic() - start > SLOW_SECONDS:
-            failures.setdefault("slow", f"case {tried}: {content[:1500]}")
+            failures.setdefault(place, f"{str(error)[:200]}, case {tried}: {content[:600]}")
+        if time.process_time() - start > SLOW_SECONDS:
+            failures.setdefault("slow", f"case {tried}: {content[:600]}")
         tried += 1
         shutil.rmtree(folder.parent / "cache", ignore_errors=True)
     faulthandler.cancel_dump_traceback_later()

@@ -98,7 +98,7 @@ def test_csv_rows_of_one_image_need_not_be_together(tmp_path):
         (HEADER + 'a.jpg,4000,3000,cat,"1,234",3,2000,23', "thousands separator"),
         ((HEADER + "a.jpg,4000,3000,cat,1.234,3,2000,23").replace(",", ";"), "thousands"),
         (HEADER + "a.jpg,40,30,cat,2,3,12,23\na.jpg,80,60,cat,2,3,12,23", "80 x 60 here"),
-        (HEADER + "a.jpg,40,30,cat,2,3,12,23\nTotal: 1", "line 3: 'Total: 1' is no row"),
+        (HEADER + "a.jpg,40,30,cat,2,3,12,23\nTotal: 1", "line 3: 'Total: 1' is no image"),
         (HEADER + "a.jpg,40,30,cat,20,32,3,23\n" * 3, "ymin and xmax changed places"),
         (HEADER.replace("class", "kind") + "a.jpg,40,30,cat,2,3,12,23", "no column class"),
         ("file,kind,w,h,left,top,right,low\na.jpg,cat,40,30,2,3,12,23", "no column class"),

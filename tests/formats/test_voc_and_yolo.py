@@ -48,6 +48,13 @@ def test_a_stale_filename_yields_to_the_files_own_name(tmp_path):
         read(tmp_path)
 
 
+def test_joined_folders_never_lend_each_other_an_image(tmp_path):
+    files = {"x/1.xml": voc(), "x/a.jpg": None, "y/1.xml": voc()}
+    split, _ = read(tree(tmp_path, files), tolerant=True)
+    assert (split.images.tolist(), split.path(1)) == ([0], tmp_path / "y/a.jpg")
+    assert [split.store.image_id(image) for image in range(2)] == [1, "a.jpg"]
+
+
 def test_voc_objects_are_read_by_name_and_from_direct_children(tmp_path):
     part = voc_object("head", (0, 0, 1, 1)).replace("object>", "part>")
     roboflow = "<object><name> dog </name><bndbox><xmin>2</xmin><xmax>12</xmax><ymin>3,0</ymin>"
@@ -96,7 +103,9 @@ def test_image_sets_split_and_classes_keep_one_id(tmp_path):
 
 def test_a_split_named_alone_has_the_ids_of_the_whole_set(tmp_path):
     tree(tmp_path, {"train/a.xml": voc(), "valid/b.xml": voc(voc_object("dog"))})
+    tree(tmp_path, {"test_of_eels/c.xml": voc(voc_object("eel")), "classes.txt": "eel"})
     assert read(tmp_path / "valid")[0].classes == [(1, "cat"), (2, "dog")]
+    assert read(tree(tmp_path / "other", {"a.txt": YOLO_ROW}))[0].classes == [(0, "0")]
 
 
 @pytest.mark.parametrize(
@@ -183,7 +192,8 @@ DARKNET |= {"train.txt": "data/obj/a.jpg\n", "valid.txt": "D:\\x\\obj\\b.JPG", "
         ROBOFLOW | {"data.yaml": NAMES + "path: G:\\x\ntrain: train\nval: val/images"},
         ROBOFLOW
         | {"data.yaml": NAMES + "train: /content/x/train/images\nval: C:\\x\\valid\\images"},
-        ROBOFLOW | {"classes.txt": "cat"},
+        ROBOFLOW | {"Classes.TXT": "cat"},
+        ROBOFLOW | {"data.yaml": "train: train\rval: valid\rNames: [cat]"},
         ULTRALYTICS
         | {"set.yml": NAMES + "path: ../datasets/x\ntrain: [images/train]\nval: images/val"},
         ULTRALYTICS

@@ -41,4 +41,4 @@ def match_classes(ours: Sequence[Category], theirs: Sequence[Category]) -> list[
 
 def _name_key(category: Category) -> str | None:
     # macOS writes an accent as a character of its own.
-    return category.name and unicodedata.normalize("NFC", category.name)
+    return category.name and unicodedata.normalize("NFC", category.name.strip())

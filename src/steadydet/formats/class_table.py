@@ -59,8 +59,9 @@ class ClassTable:
             ids = {name: int(name) for name in names}
         alike: dict[str, str] = {}
         for link, (name, key) in enumerate(zip(self._names, self._ids, strict=True)):
-            if (other := alike.setdefault(name.casefold(), name)) != name:
-                kind = "class names that differ only in case are separate classes"
+            loose = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+            if (other := alike.setdefault(loose, name)) != name:
+                kind = "class names that look alike, as in another case, are separate classes"
                 problems.add(kind, f"{other!r} and {name!r}")
             yield ClassRecord(ids[name] if key is None else key, name, None, link)
 

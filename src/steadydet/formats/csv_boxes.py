@@ -73,7 +73,6 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
     path = item.label
     assert path
     header, columns = _columns(path)
-    prefix = f"{reading.place(path)} " * (len(reading.source.parts) > 1)
     total = wrong = wrong_if_crossed = 0
     for line, row in rows(path, header, is_data=bool(_bare(header))):
         cells = {column: row[at] for column, at in columns.items()}
@@ -86,7 +85,7 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
             total += 1
             wrong += not _is_sound(x0, y0, x1, y1, size)
             wrong_if_crossed += not _is_sound(x0, x1, y0, y1, size)
-        yield Sheet(prefix + name, name, size, f"{prefix}line {line}", shapes)
+        yield Sheet(name, name, size, f"line {line}", shapes)
     if wrong >= max(3, total / 10) and not wrong_if_crossed:
         raise InputError(
             f"{path}: {wrong:,} of its {total:,} boxes are inverted or outside their image, and "
@@ -98,9 +97,8 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
 def _geometry(cells: dict[str, str], separator: str) -> tuple[tuple[int, int], list[float]]:
     if not cells["filename"]:
         raise ValueError("the row names no image")
-    is_bare = not any(cell for column, cell in cells.items() if column != "filename")
-    if is_bare and suffix_of(cells["filename"]) not in IMAGE_SUFFIXES:
-        raise ValueError(f"{brief(cells['filename'])} is no row of the table")
+    if not cells["class"] and suffix_of(cells["filename"]) not in IMAGE_SUFFIXES:
+        raise ValueError(f"{brief(cells['filename'])} is no image, and the row has no class")
     size = image_size(*(number(cells.get(side), side) for side in ("width", "height")))
     largest = max(size) or LARGEST_LIKELY_SIDE
     for side in _CORNERS if separator == ";" else ():  # Such spreadsheets write 1.234 for 1234.

@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from steadydet.core.errors import brief
+from steadydet.core.errors import InputError, brief
 from steadydet.core.limits import MAX_DECODED_PIXELS, MAX_OBJECTS_PER_IMAGE, too_many_objects
 from steadydet.core.masks import check_runs, placed_bitmap
 from steadydet.formats import outlines
@@ -18,6 +18,7 @@ from steadydet.formats.sheets import Declared, Item, Reader, Reading, Shape, She
 from steadydet.formats.text import image_size, number, placed
 from steadydet.formats.xml_stream import elements
 
+_DEFAULT = "default"  # The subset of a task that was given none.
 _NO_AREA = ("polyline", "points", "tag", "cuboid", "skeleton")
 
 
@@ -25,35 +26,43 @@ def subsets_of(path: Path) -> list[str]:
     """Those of a project. A task or a job is one subset."""
     for _, element in elements(path, opened=("track",)):
         if element.tag == "meta":
-            names = (element.findtext("project/subsets") or "").splitlines()
-            names += [subset.text or "" for subset in element.iterfind("project/tasks/task/subset")]
-            return list(dict.fromkeys(filter(None, map(str.strip, names))))
+            return _subsets(element)
         if element.tag != "version":
             break
     return []
 
 
+def _subsets(meta: Element) -> list[str]:
+    names = (meta.findtext("project/subsets") or "").splitlines()
+    names += [subset.text or _DEFAULT for subset in meta.iterfind("project/tasks/task/subset")]
+    return list(dict.fromkeys(filter(None, map(str.strip, names))))
+
+
 def _read(item: Item, reading: Reading) -> Iterator[Sheet | Declared]:
     path = item.label
     assert path
-    prefix = f"{reading.place(path)} " * (len(reading.source.parts) > 1)
-    wanted = reading.source.subsets
+    wanted, known = reading.source.subsets, []
     sizes: dict[str | None, tuple[int, int]] = {}  # Of each task's video.
     for parent, element in elements(path, opened=("track",)):
         owner = parent if parent.tag == "track" else element
-        subset = owner.get("subset", "").strip()
+        subset = owner.get("subset", "").strip() or _DEFAULT
         if element.tag == "meta":
             labels = element.iterfind(".//labels/label")
             yield Declared([label.findtext("name") or "" for label in labels if _has_area(label)])
             with placed(path, "meta"):
-                sizes = _video_sizes(element)
-        elif owner.tag in ("image", "track") and (not wanted or (subset or wanted[0]) in wanted):
-            folder = f"{subset}/" * bool(subset and wanted)
+                sizes, known = _video_sizes(element), _subsets(element)
+        elif owner.tag in ("image", "track") and len(known) > 1 and subset not in known:
+            raise InputError(
+                f"{path}, {owner.tag} {brief(owner.get('id'))}: its subset, {brief(subset)}, is "
+                "not one of the project's. Export the project again."
+            )
+        elif owner.tag in ("image", "track") and (len(known) < 2 or subset in (wanted or known)):
+            folder = f"{subset}/" * bool(wanted and owner.get("subset"))
             if owner.tag == "image":
-                yield _image(path, element, prefix, folder)
+                yield _image(path, element, folder)
             elif element.tag != "attribute":
                 size = sizes.get(parent.get("task_id")) or sizes.get(None, (0, 0))
-                yield _frame(path, parent, element, size, prefix, folder)
+                yield _frame(path, parent, element, size, folder)
 
 
 def _has_area(label: Element) -> bool:
@@ -70,7 +79,7 @@ def _video_sizes(meta: Element) -> dict[str | None, tuple[int, int]]:
     return sizes
 
 
-def _image(path: Path, element: Element, prefix: str, folder: str) -> Sheet:
+def _image(path: Path, element: Element, folder: str) -> Sheet:
     name, own = element.get("name", "").strip(), element.get("id", "").strip() or None
     place = f"image {brief(name)}"
     with placed(path, place):
@@ -85,13 +94,11 @@ def _image(path: Path, element: Element, prefix: str, folder: str) -> Sheet:
             group = drawn.get("group_id", "0")
             shape = _shape(count, drawn.get("label", ""), drawn, size)
             shapes.append((shape, None if group == "0" else group))
-    key = f"{prefix}{folder}{name} {own}"
-    return Sheet(key, folder + name, size, prefix + place, outlines.grouped(shapes, size), own)
+    key = f"{folder}{name} {own}"
+    return Sheet(key, folder + name, size, place, outlines.grouped(shapes, size), own)
 
 
-def _frame(
-    path: Path, track: Element, drawn: Element, size: tuple[int, int], prefix: str, folder: str
-) -> Sheet:
+def _frame(path: Path, track: Element, drawn: Element, size: tuple[int, int], folder: str) -> Sheet:
     with placed(path, f"track {brief(track.get('id'))} frame {brief(drawn.get('frame'))}"):
         frame, count = int(drawn.get("frame", "")), int(track.get("id", "0"))
         if not 0 <= count < 1 << 31:
@@ -99,7 +106,7 @@ def _frame(
         is_gone = FLAGS.get(drawn.get("outside", "0").strip().lower())
         shapes = [] if is_gone else [_shape(count, track.get("label", ""), drawn, size)]
     name = f"{folder}frame_{frame:06}"
-    return Sheet(prefix + name, name, size, f"{prefix}frame {frame}", shapes, frame)
+    return Sheet(name, name, size, f"frame {frame}", shapes, frame)
 
 
 def _shape(count: int, name: str, drawn: Element, size: tuple[int, int]) -> Shape:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from steadydet.core.errors import InputError
@@ -11,7 +12,7 @@ from steadydet.formats import csv_boxes, cvat, voc, yolo, yolo_config, yolo_spli
 from steadydet.formats.pairing import child, names_in
 from steadydet.formats.shards import listing
 from steadydet.formats.sources import LabelSet
-from steadydet.formats.split_names import UNNAMED, split_of
+from steadydet.formats.split_names import UNNAMED, less_split, split_of
 from steadydet.formats.survey import Folder, format_of, survey
 from steadydet.formats.text import head_lines
 from steadydet.formats.xml_stream import root_tag
@@ -56,7 +57,7 @@ def in_files(files: Sequence[Path], name: str) -> Splits:
     root = Path(os.path.commonpath([part.parent for part in parts]))
     if len(parts) > 1 and kind not in _FILE_AN_IMAGE:
         return _sets(kind, root, root, parts)
-    source = LabelSet(kind, name, root, tuple(parts), class_file=_class_file(kind, parts[0]))
+    source = LabelSet(kind, name, root, tuple(parts), class_file=_class_file(kind, parts[0], root))
     return _with_relatives(_by_subset(UNNAMED, source), parts[0])
 
 
@@ -123,17 +124,16 @@ def _sets(kind: str, given: Path, top: Path, parts: Sequence[Path]) -> Splits:
     found: Splits = {}
     for split, members in groups.items():
         members = _less_trainval(members)
-        # Folders of one split are joined. Of files, one is more often a copy of the other.
-        is_joined = kind in _FILE_AN_IMAGE or len({m.parent for m in members}) == len(members)
-        for own in [members] if is_joined else [[member] for member in members]:
+        # Folders of one split are joined. Whole files are not: their images' names could clash.
+        for own in [members] if kind in _FILE_AN_IMAGE else [[member] for member in members]:
             source = LabelSet(kind, shown(own), top, tuple(own), notes=tuple(notes))
-            source = replace(source, class_file=_class_file(kind, own[0]))
+            source = replace(source, class_file=_class_file(kind, own[0], top))
             for name, sources in _by_subset(split, source).items():
                 found.setdefault(name, []).extend(sources)
     if unlisted:
         lists = [file for files in unlisted.values() for file in files]
         rest = LabelSet(kind, f"the rest of {shown(unlisted)}", top, tuple(unlisted))
-        class_file = _class_file(kind, rest.parts[0])
+        class_file = _class_file(kind, rest.parts[0], top)
         found[UNLISTED] = [replace(rest, without=tuple(lists), class_file=class_file)]
     everything = tuple(source for sources in found.values() for source in sources)
     return {
@@ -150,7 +150,13 @@ def _image_sets(part: Path, top: Path) -> tuple[list[Path], Path]:
                 break
             for inner in (child(sets, "main"), sets, child(sets, "segmentation")):
                 files = [inner / name for name in names_in(inner, (".txt",))] if inner else []
-                files = [f for f in files if not _OF_ONE_CLASS.fullmatch(f.stem) and head_lines(f)]
+                ends = tuple(f"_{file.stem}" for file in files)
+                files = [
+                    file
+                    for file in files
+                    if not (_OF_ONE_CLASS.fullmatch(file.stem) or file.stem.endswith(ends))
+                    and head_lines(file)
+                ]
                 if files:
                     return files, folder
     return [], part
@@ -181,13 +187,17 @@ def _by_subset(split: str, source: LabelSet) -> Splits:
     }
 
 
-def _class_file(kind: str, part: Path) -> Path | None:
+def _class_file(kind: str, part: Path, top: Path) -> Path | None:
     if kind == "yolo":
-        return yolo_splits.class_file_near(part)
+        return yolo_splits.class_file_near(part, top)
     names = ("labelmap.txt", "label_list.txt") if kind == "voc" else ()
     root = (voc.annotations_of(part) or part).parent
     near = (part, root, root.parent) if part.suffix.lower() == ".xml" else (part, root)
     return next(filter(None, (child(folder, *names) for folder in near)), None)
+
+
+def _is_like(pattern: str, name: str) -> bool:
+    return less_split(name) == pattern
 
 
 def _with_relatives(found: Splits, path: Path) -> Splits:
@@ -199,9 +209,11 @@ def _with_relatives(found: Splits, path: Path) -> Splits:
         return {UNNAMED: [replace(source, peers=(replace(source, parts=(annotations,)),))]}
     for own in (path, path.parent):
         if split_of(own.name) != UNNAMED:
-            folders = list(survey(own.parent, lambda name: split_of(name) != UNNAMED, 2))
+            pattern = less_split(own.name)
+            top, *inner = survey(own.parent, partial(_is_like, pattern), 2)
+            files = [file for file in top.files if _is_like(pattern, file.name)]
             try:
-                family = _search(own.parent, folders)
+                family = _search(own.parent, [top._replace(files=files), *inner])
             except InputError:  # A fault of theirs is shown when they are read.
                 break
             for sources in family.values():

@@ -38,11 +38,10 @@ def looks_like_label_studio(start: str) -> bool:
 def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
     path = item.label
     assert path
-    prefix = f"{reading.place(path)} " * (len(reading.source.parts) > 1)
     with open_json(path) as stream:
         for count, entry in enumerate(stream.items()):
-            place = f"{prefix}task [{count}]"
-            with placed(path, f"task [{count}]"):
+            place = f"task [{count}]"
+            with placed(path, place):
                 require_object(entry)
                 name, works = _task(entry)
                 own = identifier(entry, "id") if "id" in entry else None

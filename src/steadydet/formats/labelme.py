@@ -20,7 +20,16 @@ from steadydet.formats import outlines
 from steadydet.formats.coco_fields import number, text
 from steadydet.formats.json_stream import open_json
 from steadydet.formats.pairing import base_name, names_in, without_image_suffix
-from steadydet.formats.sheets import OTHER_FORMAT, Item, Reader, Reading, Shape, Sheet, paired_image
+from steadydet.formats.sheets import (
+    OTHER_FORMAT,
+    Item,
+    Reader,
+    Reading,
+    Shape,
+    Sheet,
+    paired_image,
+    unless_alone,
+)
 from steadydet.formats.text import image_size, placed
 
 _OWN_KEY = re.compile(r'"(shapes|imagePath|imageData)"\s*:')
@@ -70,6 +79,8 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
             shapes.append((_shape(count, entry, size), entry.group_id))
     name = file.name if file else base_name(written) or path.stem
     embedded = partial(_image_bytes, path) if fields.get("imageData") else None
+    if not (file or embedded):
+        file = unless_alone(path.parent / name, reading)
     own, joined = without_image_suffix(path.stem), outlines.grouped(shapes, size)
     yield Sheet(str(path), name, size, reading.place(path), joined, own, file, embedded)
 

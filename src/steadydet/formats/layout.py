@@ -93,8 +93,8 @@ class Layout:
         if not self._sources:
             raise InputError(
                 f"{given}: no COCO JSON file or TFRecord is here, nor VOC, YOLO, CSV, WIDER FACE, "
-                "LabelMe, VIA, CVAT or Label Studio labels. Name the label file itself, or export "
-                "the labels in one of these formats."
+                "LabelMe, VIA, CVAT or Label Studio labels. Name the label file itself, to see "
+                "what is wrong with it, or export the labels in one of these formats."
             )
 
     def _search_folder(self, folder: Location) -> None:
@@ -109,13 +109,19 @@ class Layout:
             records, _ = record_files(folder.glob(pattern))
             for name, files in shard_sets(sorted(records, key=str)).items():
                 self._add(_split_at(files[0], depth), source_of(files, name))
-        # Records that include training's are what a project trained on. A stray test set is not.
         if isinstance(folder, Path) and not self._sources.keys() & {"train", UNNAMED}:
-            others = [source for sources in self._sources.values() for source in sources]
-            if found := discovery.in_folder(folder):
-                self._sources = {}
-                notes = [f"TFRecords beside it are passed over ({listing(others)})"]
-                self._add_all(found, notes * bool(others))
+            self._search_other_formats(folder)
+
+    def _search_other_formats(self, folder: Path) -> None:
+        """Records of only a test split yield to labels that cover training too."""
+        records = [source for sources in self._sources.values() for source in sources]
+        is_own = any(_files(source)[0].parent == folder for source in records)
+        found = discovery.in_folder(folder)
+        if not records:
+            self._add_all(found)
+        elif "train" in found or (UNNAMED in found and not is_own):
+            self._sources = {}
+            self._add_all(found, [f"TFRecords beside it are passed over ({listing(records)})"])
 
     def _search_pattern(self, pattern: Location) -> None:
         found = _matches(pattern)

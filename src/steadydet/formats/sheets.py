@@ -9,7 +9,7 @@ from typing import NamedTuple
 from steadydet.core.classes import Id
 from steadydet.core.masks import Box, Mask
 from steadydet.core.problems import Problems
-from steadydet.formats.pairing import Finder
+from steadydet.formats.pairing import Finder, base_name
 from steadydet.formats.sources import LabelSet
 
 OTHER_FORMAT = "files of another format among the labels are passed over"
@@ -76,11 +76,17 @@ class Reader(NamedTuple):
     repeats_images: bool = False  # It is usual for one image to come in several sheets.
 
 
+def unless_alone(expected: Path, reading: Reading) -> Path | None:
+    """An unpaired image of joined folders is not searched for: another's could have its name."""
+    return expected if len(reading.source.parts) > 1 else None
+
+
 def paired_image(item: Item, written: str, reading: Reading) -> Path | None:
-    """The image that is named like its label file. The name inside that file is often stale."""
+    """The image named like its label file, or else by it: the name inside is often stale."""
     assert item.label
-    name = written.replace("\\", "/").rpartition("/")[2].casefold()
-    named = [image for image in item.images if image.name.casefold() == name] or item.images
+    name = base_name(written).casefold()
+    images = item.images or reading.finder.images_of(item.label.parent, base_name(written))
+    named = [image for image in images if image.name.casefold() == name] or images
     if len(named) > 1:
         raise ValueError(f"it could belong to {named[0]} or to {named[1]}, and names neither")
     if named and name and not name.startswith(named[0].stem.casefold()):

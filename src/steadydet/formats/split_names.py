@@ -20,3 +20,8 @@ def split_of(relative: Path | str) -> str:
 
 def split_words(split: str) -> list[str]:
     return [word for word, meaning in _SPLIT_WORDS.items() if meaning == split]
+
+
+def less_split(name: str) -> str:
+    """The same for train_labels.csv and test_labels.csv."""
+    return re.sub("[a-z]+", lambda word: "*" if word[0] in _SPLIT_WORDS else word[0], name.lower())

@@ -26,7 +26,8 @@ def head(path: Path, count: int = 4096) -> str:
             content = file.read(count)
     except OSError:
         return ""
-    return content.decode(json.detect_encoding(content), "ignore").lstrip("\ufeff \t\r\n")
+    text = content.decode(json.detect_encoding(content), "ignore")
+    return text.replace("\r", "\n").lstrip("\ufeff \t\n")
 
 
 def head_lines(path: Path) -> list[str]:

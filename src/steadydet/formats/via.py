@@ -13,6 +13,7 @@ import msgspec
 
 from steadydet.core.classes import MAX_CLASSES
 from steadydet.core.errors import InputError, brief
+from steadydet.core.limits import MAX_OBJECTS_PER_IMAGE, too_many_objects
 from steadydet.formats import outlines
 from steadydet.formats.coco_fields import number
 from steadydet.formats.json_stream import JsonStream, open_json
@@ -52,14 +53,13 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
     path = item.label
     assert path
     key = _class_attribute(path, reading)
-    prefix = f"{reading.place(path)} " * (len(reading.source.parts) > 1)
     for place, image in _images(path):
         shapes = []
         for count, region in enumerate(image.drawn()):
             with placed(path, f"{place} region {count}"):
                 name = _ONLY_CLASS if key is None else _class(region.region_attributes.get(key))
                 shapes.append(_shape(count, name, region.shape_attributes))
-        yield Sheet(prefix + image.filename, image.filename, (0, 0), prefix + place, shapes)
+        yield Sheet(image.filename, image.filename, (0, 0), place, shapes)
 
 
 def _images(path: Path) -> Iterator[tuple[str, _Image]]:
@@ -99,7 +99,9 @@ def _entries(stream: JsonStream) -> Iterator[tuple[str, Any]]:
 def _class_attribute(path: Path, reading: Reading) -> str | None:
     """VIA has no classes, only attributes that each project names as it likes."""
     used: dict[str, None] = {}
-    for _, image in _images(path):
+    for place, image in _images(path):
+        if len(image.regions) > MAX_OBJECTS_PER_IMAGE:
+            raise too_many_objects(f"{path}, {place}")
         for region in image.drawn():
             filled = (
                 key for key, value in region.region_attributes.items() if value not in ("", {})
@@ -111,7 +113,7 @@ def _class_attribute(path: Path, reading: Reading) -> str | None:
         for key in used:
             if plain(key) in (wanted, f"{wanted}s", f"{wanted}es"):
                 kind = f"the region attribute {key!r} is the class, and others are ignored"
-                for other in used.keys() - {key}:
+                for other in sorted(used.keys() - {key}):
                     reading.problems.add(kind, brief(other))
                 return key
     raise InputError(
@@ -132,7 +134,7 @@ def _class(value: Any) -> str:
 
 
 def _shape(count: int, name: str, drawn: dict[str, Any]) -> Shape:
-    kind = drawn.get("name")
+    kind = str(drawn.get("name")).strip().lower()
     if kind == "rect":
         return outlines.box(count, name, *(number(drawn, k) for k in ("x", "y", "width", "height")))
     if kind in ("circle", "ellipse"):

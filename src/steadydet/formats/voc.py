@@ -14,7 +14,16 @@ from steadydet.core.masks import indexed_masks
 from steadydet.formats import outlines
 from steadydet.formats.coco_fields import FLAGS, ODD_DIFFICULT
 from steadydet.formats.pairing import base_name, child, names_in, without_image_suffix
-from steadydet.formats.sheets import OTHER_FORMAT, Item, Reader, Reading, Shape, Sheet, paired_image
+from steadydet.formats.sheets import (
+    OTHER_FORMAT,
+    Item,
+    Reader,
+    Reading,
+    Shape,
+    Sheet,
+    paired_image,
+    unless_alone,
+)
 from steadydet.formats.text import filled_lines, image_size, number, placed
 from steadydet.formats.xml_stream import elements
 
@@ -135,7 +144,7 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
         with placed(item.mask, f"for {path.name}"):
             size = _add_masks(shapes, item.mask, size)
     name = file.name if file else written or path.stem
-    own = without_image_suffix(path.stem)
+    own, file = without_image_suffix(path.stem), file or unless_alone(path.parent / name, reading)
     yield Sheet(str(path), name, size, reading.place(path), shapes, own, file)
 
 

@@ -26,7 +26,9 @@ PIXELS_AS_SHARES = "objects in pixels, where YOLO has shares from 0 to 1, are le
 _LARGEST_SHARE = 2  # Beyond this it is no box that runs past the edge.
 _TXT = (".txt",)
 _ROW = re.compile(r"\d+([.,]0*)?([\s;,]+[-+]?[\d.][-+\d.e]*){4}", re.I)
-_NO_LABELS = re.compile(r"(.*classes|labels?|names|readme.*|licen[sc]e|source)\.txt", re.I)
+_NO_LABELS = re.compile(
+    r"(.*classes|labels?|names|readme.*|licen[sc]e|source|train|val|valid|test)\.txt", re.I
+)
 
 
 def holds_rows(path: Path) -> bool:
@@ -59,15 +61,17 @@ def _items(reading: Reading) -> Iterator[Item]:
 
 
 def _folder(labels: Path, reading: Reading) -> Iterator[Item]:
-    has_labels_only = "labels" in map(str.lower, labels.parts[-3:])
+    has_labels_only = "labels" in map(str.lower, labels.parts[-2:])
     for name in names_in(labels, _TXT):
         label, stem = labels / name, name[:-4]
         # Among images there are notes and lists too.
         if (
             reading.finder.images_of(labels, stem)
-            or (has_labels_only and not _NO_LABELS.fullmatch(name) and not is_image_list(label))
             or holds_rows(label)
-            or not head_lines(label)
+            or (
+                not _NO_LABELS.fullmatch(name)
+                and (not head_lines(label) or (has_labels_only and not is_image_list(label)))
+            )
         ):
             yield from _paired(label, labels, stem, reading)
     for folder in (labels, *image_folders(labels)[:1]):

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from steadydet.core.errors import InputError
 from steadydet.formats import yolo, yolo_config
-from steadydet.formats.pairing import child, image_folders, names_in, relocations
+from steadydet.formats.pairing import entries, image_folders, names_in, relocations
 from steadydet.formats.shards import listing
 from steadydet.formats.sources import LabelSet
-from steadydet.formats.split_names import UNNAMED, split_of
+from steadydet.formats.split_names import UNNAMED, less_split, split_of
 from steadydet.formats.survey import Folder, survey
 
-_CLASS_FILES = ("classes.txt", "predefined_classes.txt", "_darknet.labels", "_classes.txt")
+_CLASS_FILE = re.compile(r"(_|predefined_)?classes\.txt|.*\.(labels|names|ya?ml|data)", re.I)
+_INNER_FOLDER = re.compile(r"labels|images|obj(_\*_data)?|\*\d*")
 _FOLDERS_UP = 3
 
 
@@ -44,20 +46,18 @@ def from_config(given: Path, folders: Sequence[Folder]) -> dict[str, list[LabelS
     for folder in label_folders(folders, list(filter(yolo.holds_rows, _texts(folders)))):
         nearby.setdefault(split_of(os.path.relpath(folder, file.parent)), []).append(folder)
     splits, notes = {}, []
-    for split, entries in config.splits.items():
-        found = [_parts(written, config.bases) for written in entries]
+    for split, paths in config.splits.items():
+        found = [_parts(written, config.bases) for written in paths]
         if all(found):
             splits[split] = [part for parts in found for part in parts]
         elif any(found):
-            lost = entries[[bool(parts) for parts in found].index(False)]
+            lost = paths[[bool(parts) for parts in found].index(False)]
             raise InputError(f"{given}: {lost}, a part of {split}, is not there. Correct the path.")
         elif split in nearby:
             splits[split] = nearby[split]
-            notes.append(
-                f"{split} is not at {listing(entries)}, so {listing(nearby[split])} is used"
-            )
+            notes.append(f"{split} is not at {listing(paths)}, so {listing(nearby[split])} is used")
         else:
-            notes.append(f"there is no {split} split at {listing(entries)}")
+            notes.append(f"there is no {split} split at {listing(paths)}")
     splits = splits or nearby
     if not nearby and not any(map(_has_labels, (p for parts in splits.values() for p in parts))):
         raise _NoLabelsError(
@@ -73,7 +73,7 @@ def from_config(given: Path, folders: Sequence[Folder]) -> dict[str, list[LabelS
                 f"{given} ({split})" if split != UNNAMED else str(given),
                 next(iter(config.bases)),
                 tuple(dict.fromkeys(parts)),
-                class_file=file if config.names else class_file_near(parts[0]),
+                class_file=file if config.names else class_file_near(parts[0], file.parent),
                 keypoints=config.keypoints,
                 notes=tuple(notes),
             )
@@ -106,16 +106,22 @@ def with_lists(
     return listed
 
 
-def class_file_near(part: Path) -> Path | None:
+def class_file_near(part: Path, top: Path) -> Path | None:
     """Settings come first, since a stray classes.txt is often an older one."""
     start = part if part.is_dir() else part.parent
     folders = [start, *start.parents[:_FOLDERS_UP]]
     for folder in folders:
-        files = [folder / name for name in names_in(folder, (*yolo_config.SUFFIXES, ".names"))]
+        names = sorted(entry.name for entry in entries(folder) if _CLASS_FILE.fullmatch(entry.name))
+        files = [folder / name for name in names]
+        texts = [file for file in files if file.suffix.lower() in (".txt", ".labels")]
+        texts.sort(key=lambda file: len(file.name))
         lists = [file for file in files if file.suffix.lower() == ".names"]
-        found = [*_configs(files), child(folder, *_CLASS_FILES), *lists * (len(lists) == 1)]
+        found = [*_configs(files), *texts, *lists * (len(lists) == 1)]
         if file := next(filter(None, found), None):
             return file
+        # Above the data set lie other data sets' lists.
+        if top not in folder.parents and not _INNER_FOLDER.fullmatch(less_split(folder.name)):
+            break
     return None
 
 
