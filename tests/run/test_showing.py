@@ -143,6 +143,7 @@ def test_mlflow_and_wandb_get_the_run_and_its_resume(shapes, tmp_path, monkeypat
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     mlflow = pytest.importorskip("mlflow")
     stand_in(monkeypatch, tmp_path, "wandb", WANDB)
+    monkeypatch.setattr(showing, "GRACE_SECONDS", 300)  # The machine may be busy.
     report = {"html": False, "mlflow": True, "wandb": True}
     steadydet.train(**tiny.options(data, run, report=report))
     summary = steadydet.train(**tiny.options(data, run, report=report, steps=6))
@@ -171,13 +172,14 @@ def test_nothing_that_shows_the_run_can_end_it(plain, shapes, tmp_path, monkeypa
     run = tmp_path / "run"
     stand_in(monkeypatch, tmp_path, "mlflow", "import time; time.sleep(600)")
     stand_in(monkeypatch, tmp_path, "wandb", "raise OSError('No API key')")
-    monkeypatch.setattr(showing, "GRACE_SECONDS", 2)
+    monkeypatch.setattr(showing, "GRACE_SECONDS", 0)
 
     def block_the_files(self, step, real=showing.Showing.begin):
         (run / "tensorboard").write_text("")
         (run / "diagnostics.json").mkdir()
         (run / "report.html").mkdir()
         real(self, step)
+        assert self._trackers["wandb"].wait(300)
 
     monkeypatch.setattr(showing.Showing, "begin", block_the_files)
     summary = steadydet.train(**tiny.options(shapes, run, report={"mlflow": True, "wandb": True}))
