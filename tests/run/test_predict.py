@@ -233,3 +233,12 @@ def test_tiles_find_what_is_too_small_in_the_whole(trained, model, shapes, tmp_p
     assert best.masks[0] == read(saved)[0]["segmentation"]
     with pytest.raises(InputError, match="Leave out --tile"):
         steadydet.evaluate(trained, watch=True, tile=80, **CPU)
+
+
+def test_settings_reach_the_model_or_are_refused(trained, model, first):
+    stretched = steadydet.load(trained, size="64,96", set={"resize": "stretch"}, **CPU)
+    assert [stretched.preprocessing[key] for key in ("size", "resize")] == [(64, 96), "stretch"]
+    with pytest.raises(InputError, match="has no setting detr"):
+        steadydet.load(trained, set=["detr.class_ids=raw"], **CPU)
+    with pytest.raises(InputError, match="drops scores under"):
+        model.predict(first, threshold=0.001)

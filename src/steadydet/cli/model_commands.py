@@ -46,6 +46,12 @@ def predict(
     vram: shared.Vram = None,
     device: shared.Device = None,
     precision: shared.Precision = None,
+    set: Annotated[
+        list[str] | None,
+        option(
+            "KEY=VALUE", "What a .pth file leaves open, like detr.class_ids=raw.", None, "--set"
+        ),
+    ] = None,
     as_json: shared.Json = False,
 ) -> None:
     """Find objects in images, and save pictures, COCO results and a CSV table."""

@@ -11,7 +11,7 @@ from steadydet.data.image_inputs import Images, Input, Inputs, OneImage
 from steadydet.memory.budget import ram_budget
 from steadydet.report.events import Events
 from steadydet.report.prediction_files import holds_pictures
-from steadydet.run.arguments import PathLike
+from steadydet.run.arguments import PathLike, Settings
 from steadydet.run.detections import Detections, class_name, published
 from steadydet.run.predict_request import PredictOptions, open_predictor, predict_options
 from steadydet.run.stop import StopRequest
@@ -128,6 +128,7 @@ def load(
     vram: int | str | None = None,
     device: str | None = None,
     precision: str | None = None,
+    set: Settings = None,
     quiet: bool = False,
 ) -> Model:
     """Load a run folder's best checkpoint, a checkpoint, a weights file or a hub model.
@@ -136,7 +137,7 @@ def load(
     """
     given: dict[str, Any] = {"threshold": threshold, "tile": tile, "size": size, "ram": ram}
     given |= {"max_dets": max_dets, "vram": vram, "device": device, "precision": precision}
-    options = predict_options(given)
+    options = predict_options(given, set)
     with Events(quiet=quiet) as events:
         budget = ram_budget(options.ram, events.say)
         return Model(open_predictor(os.fspath(model), options, budget, events), quiet)

@@ -20,7 +20,7 @@ from steadydet.report.prediction_files import (
     holds_pictures,
 )
 from steadydet.report.text import duration
-from steadydet.run.arguments import PathLike, optional_path
+from steadydet.run.arguments import PathLike, Settings, optional_path
 from steadydet.run.detections import class_name
 from steadydet.run.predict_request import open_predictor, predict_options
 from steadydet.run.ranks import Ranks
@@ -48,6 +48,7 @@ def predict(
     vram: int | str | None = None,
     device: str | None = None,
     precision: str | None = None,
+    set: Settings = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Find objects in files, folders, patterns, arrays or PIL images, and save them in `out`.
@@ -58,7 +59,7 @@ def predict(
     Ranks.from_environment().refuse_several("predict")
     given: dict[str, Any] = {"threshold": threshold, "tile": tile, "size": size, "ram": ram}
     given |= {"max_dets": max_dets, "vram": vram, "device": device, "precision": precision}
-    options = predict_options(given)
+    options = predict_options(given, set)
     with Events(quiet=quiet) as events:
         inputs = Inputs(images, events.terminal.line, holds_pictures)
         if inputs.total == 0:

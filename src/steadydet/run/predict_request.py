@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from steadydet.config.load import validate
-from steadydet.config.schema import MaxDets, Resources, Share, Side, Size
+from steadydet.config.schema import DetrConfig, MaxDets, Resources, Share, Side, Size
 from steadydet.core.model_names import parse_name
-from steadydet.core.resize import Resize
+from steadydet.core.resize import Mode, Resize
 from steadydet.memory.allocator import make_allocation_predictable
 from steadydet.memory.budget import Budget
 from steadydet.report.events import Events
@@ -23,10 +23,14 @@ class PredictOptions(Resources):
     tile: Side | None = None
     size: Size | None = None
     max_dets: MaxDets | None = None  # In an image, or in each tile.
+    resize: Mode | None = None
+    detr: DetrConfig = DetrConfig()  # For what a .pth file does not say.
 
 
-def predict_options(given: Mapping[str, Any]) -> PredictOptions:
-    return validate(PredictOptions, arguments.overrides(given, None))
+def predict_options(
+    given: Mapping[str, Any], settings: arguments.Settings = None
+) -> PredictOptions:
+    return validate(PredictOptions, arguments.overrides(given, settings))
 
 
 def worst_workload(resize: Resize) -> Workload:
@@ -40,7 +44,7 @@ def open_predictor(model: str, options: PredictOptions, ram: Budget, events: Eve
     spec = own_spec(model)  # Other weights need torch to say what they are; assume large ones.
     name = spec.parsed_name if spec else parse_name("mask-rcnn-r101")
     size = options.size or (spec.size if spec else name.default_size)
-    resize = name.resizing(size, spec.resize if spec else None)
+    resize = name.resizing(size, options.resize or (spec.resize if spec else None))
     refuse_unless_torch_fits(ram, name, worst_workload(resize), copies=0)
     make_allocation_predictable()
     from steadydet.run.predictor import Predictor

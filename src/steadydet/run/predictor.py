@@ -5,6 +5,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from steadydet.config.model_settings import refuse_foreign_settings
+from steadydet.config.schema import EvalOptions
 from steadydet.core.errors import DoesNotFitError
 from steadydet.core.instances import Detections
 from steadydet.core.paste import SoftDetections
@@ -13,7 +15,9 @@ from steadydet.data.image_inputs import Input
 from steadydet.data.images import UnreadableImageError
 from steadydet.data.photo import Photo
 from steadydet.memory.budget import Budget
-from steadydet.models.build import build, spec_of
+from steadydet.models.build import build, model_settings, spec_of
+from steadydet.models.detr_start import with_stated_labels
+from steadydet.models.spec import ModelSpec
 from steadydet.report.events import Events
 from steadydet.run.detecting import detect, needed_scale, tile_size
 from steadydet.run.evaluation import Means
@@ -42,18 +46,12 @@ class Predictor:
     def __init__(self, source: str, options: PredictOptions, ram: Budget, events: Events) -> None:
         say = events.say
         with open_workplace(options, ram, Ranks(), say) as place:
-            weights = find_weights(source, say)
-            self.path, self.recipe, spec = (
-                weights.path,
-                stored_recipe(weights.path),
-                spec_of(weights),
-            )
-            self.spec = spec = spec.changed(
-                **options.model_dump(include={"size", "max_dets"}, exclude_none=True),
-                score_threshold=min(spec.score_threshold, options.threshold),
-            )
+            settings = options.detr.model_dump(exclude_none=True)
+            weights = with_stated_labels(find_weights(source, say), settings, say)
+            self.path, self.recipe = weights.path, stored_recipe(weights.path)
+            self.spec = spec = _adjusted(spec_of(weights), options)
             if spec.classes[0].name is None:
-                say("These weights name no classes, so each label stands for itself.")
+                say("These weights name no classes, so their labels are taken for category ids.")
             planner = Planner(place, spec, worst_workload(spec.resizing), copies=0)
             self._model = planner.build(lambda: build(spec, weights, 0, say).to(place.device.torch))
             weights.tensors.clear()  # An old-style file is held in RAM, not mapped.
@@ -130,3 +128,13 @@ class Shift:
 
 class _TooLargeError(DoesNotFitError):
     """The fault is one image's, so the others can go on."""
+
+
+def _adjusted(stored: ModelSpec, options: PredictOptions) -> ModelSpec:
+    as_for_eval = EvalOptions(resize=options.resize, detr=options.detr)
+    refuse_foreign_settings(as_for_eval, stored.parsed_name)
+    spec = stored.changed(
+        **options.model_dump(include={"size", "resize", "max_dets"}, exclude_none=True),
+        **model_settings(options.detr.model_dump(exclude_none=True)),
+    )
+    return spec.changed(score_threshold=min(spec.score_threshold, options.threshold))
