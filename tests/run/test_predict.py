@@ -124,6 +124,14 @@ def test_one_file_is_the_whole_model(trained, model, first, tmp_path, monkeypatc
     assert np.array_equal(moved.predict(first).xyxy, model.predict(first).xyxy)
 
 
+def test_a_checkpoint_has_its_settings_and_no_paths(trained, model, shapes, tmp_path):
+    assert (model.config["optimizer.lr"], model.config["weights"]) == (4e-3, "none")
+    options = tiny.options(shapes / "train", tmp_path / "run", steps=1, val_split=0)
+    steadydet.train(**options | {"weights": trained}, quiet=True)
+    content = local_weights(tmp_path / "run").read_bytes()
+    assert b"a local file" in content and tmp_path.parent.name.encode() not in content
+
+
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_family_predicts_in_tiles(family, tmp_path):
     network = tiny.model(family, max_dets=5)
