@@ -155,7 +155,7 @@ def main():
     parser.add_argument("seconds", type=float)
     parser.add_argument("parsers", nargs="*")
     parser.add_argument("--seed", type=int, default=0)
-    given = parser.parse_args()
+    given = parser.parse_intermixed_args()
     warnings.simplefilter("error", RuntimeWarning)  # Users would see these as noise.
     os.fsync = lambda descriptor: None  # Waiting for the disk would take most of the time.
     with tempfile.TemporaryDirectory() as scratch:
