@@ -6,16 +6,18 @@ Arguments: the numbers of images and polygons, which default to a third of COCO'
 import sys
 import tempfile
 from pathlib import Path
+from subprocess import PIPE
 
+import psutil
 from generate import coco_sized
-from outside import measure, verdict
+from outside import MIB, _held, verdict
 
 import steadydet
 
 KINDS, WORKERS = ("steadydet", "CocoDetection"), 2
 # It reads every label but no pixels: decoding is the same work for both, and nearly all the time.
 EPOCH = """
-import gc, pickle, sys, time
+import gc, pickle, sys
 from pathlib import Path
 import torch.utils.data, torchvision, steadydet
 
@@ -43,17 +45,17 @@ if __name__ == "__main__":
         dataset, 256, shuffle=True, collate_fn=sum, num_workers=workers, worker_init_fn=settle,
         multiprocessing_context=start if workers else None, persistent_workers=workers > 0,
     )
-    print([sum(loader), time.time()], file=sys.__stdout__)
-    time.sleep(1.5)
+    print(sum(loader), file=sys.__stdout__, flush=True)
+    sys.stdin.read()  # The workers stay alive until they have been measured.
 """
 
 
 def after_an_epoch(script, kind, labels, polygons, start):
     """MiB held by the loop and its workers, which are still alive."""
-    run = measure([sys.executable, script, kind, labels, WORKERS * bool(start), start])
-    count, ended = run.result
-    assert count == polygons
-    return next(held for at, held, _ in run.trace if at > ended)
+    command = [sys.executable, script, kind, labels, str(WORKERS * bool(start)), start]
+    with psutil.Popen(command, stdin=PIPE, stdout=PIPE) as process:
+        assert int(process.stdout.readline()) == polygons
+        return sum(map(_held, [process, *process.children(recursive=True)])) / MIB
 
 
 def main(images=40_000, polygons=290_000):
