@@ -18,7 +18,8 @@ _SMALL_SINGLE_MAP = _SMALL_RCNN | {"rpn_channels": 16, "mask_size": 15, "mask_co
 _SMALL_HEAD = {"channels": 16, "head_convs": 2, "score_threshold": 0.001}
 _SMALL_DETR = {"channels": 16, "queries": 30, "encoder_layers": 1, "decoder_layers": 2}
 _SMALL_DETR |= {"encoder_ffn": 32, "decoder_ffn": 32, "encoder_heads": 2, "decoder_heads": 2}
-_SMALL_RTDETR = _SMALL_DETR | {"encoder_channels": 16, "denoising": 12, "most_denoised": 24}
+_SMALL_RTDETR = _SMALL_DETR | {"encoder_channels": 48, "denoising": 12, "most_denoised": 24}
+_DETRS_OWN = {"backbone_norm": "frozen", "encoder_layers": 2, "encoder_ffn": 4096}
 FROZEN = {"backbone_norm": "frozen", "head_norm": "frozen"}
 FAMILIES = {
     "mask-rcnn": {"model": "mask-rcnn-test_resnet", "rcnn": _SMALL_RCNN},
@@ -28,7 +29,7 @@ FAMILIES = {
     "fcos": {"model": "fcos-test_resnet", "one_stage": _SMALL_HEAD},
     "ssdlite": {"model": "ssdlite-test_resnet", "one_stage": {"channels": 64, "maps": 3}},
     "rtdetr": {"model": "rtdetr-test_resnet", "detr": _SMALL_RTDETR | FROZEN},
-    "detr": {"model": "detr-test_resnet", "detr": _SMALL_DETR | {"backbone_norm": "frozen"}},
+    "detr": {"model": "detr-test_resnet", "detr": _SMALL_DETR | _DETRS_OWN},
 }
 RTDETR_RECIPE = {
     "detr": _SMALL_RTDETR,  # With live batch norm.

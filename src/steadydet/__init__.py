@@ -9,21 +9,38 @@ from typing import TYPE_CHECKING, Any
 from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError
 
 if TYPE_CHECKING:
+    from steadydet.data.public_dataset import Dataset
     from steadydet.run.api import compare, demo, doctor, evaluate, plan, score, train, translate
+    from steadydet.run.check import check
+    from steadydet.run.convert import convert
+    from steadydet.run.detections import Detections
+    from steadydet.run.loaded_model import Model, load
+    from steadydet.run.monitor import monitor
+    from steadydet.run.predict import predict
+    from steadydet.run.reporting import write_report
 
 __version__ = "0.1.0"
 __all__ = [
+    "Dataset",
+    "Detections",
     "DoesNotFitError",
     "InputError",
+    "Model",
     "SteadydetError",
+    "check",
     "compare",
+    "convert",
     "demo",
     "doctor",
     "evaluate",
+    "load",
+    "monitor",
     "plan",
+    "predict",
     "score",
     "train",
     "translate",
+    "write_report",
 ]
 _HOMES = {  # The others are in run.api.
     "Dataset": "data.public_dataset",

@@ -39,7 +39,8 @@ def train(
         typer.Argument(metavar="[CONFIG]", help="Our YAML, a pipeline.config, or RT-DETR's YAML."),
     ] = None,
     data: Annotated[
-        list[str] | None, option("DATA", "COCO JSON, TFRecords, or a folder.", DATA, "--data")
+        list[str] | None,
+        option("DATA", "A label file, a folder or a pattern, in any format.", DATA, "--data"),
     ] = None,
     val: Annotated[
         list[str] | None, option("DATA", "The validation set, if not in --data.", DATA)

@@ -19,7 +19,9 @@ DATA, MODEL, RUN, EVALUATION, RESOURCES = "Data", "Model", "Run", "Evaluation", 
 Text = str | None
 
 Images = Annotated[Text, option("DIR", "Where the images are, if they are not found.", DATA)]
-Labels = Annotated[Text, option("FILE", "The label map of TFRecords.", DATA)]
+Labels = Annotated[
+    Text, option("FILE", "Class names: a label map, classes.txt or data.yaml.", DATA)
+]
 Remap = Annotated[list[str] | None, option("OLD=NEW", "Rewrite paths from another machine.", DATA)]
 CacheDir = Annotated[
     Text, option("DIR", "Where label indexes are kept; also STEADYDET_CACHE.", DATA)

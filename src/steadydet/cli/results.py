@@ -1,6 +1,7 @@
 """Each command's result as text for people."""
 
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from steadydet.core.errors import plural
@@ -68,6 +69,8 @@ def training(summary: dict[str, Any]) -> str:
         return text.printable("\n".join([*lines, f"The same command resumes from step {saved:,}."]))
     best = f" (step {summary['best_step']:,}, scored above)" if summary["best_step"] else ""
     lines.append(f"The model{best}: {summary['run']}")
+    if (page := Path(summary["run"], "report.html")).exists():
+        lines.append(f"The report: {page}")
     if "pictures" in summary:
         lines.append(f"Pictures of its predictions: {summary['pictures']}")
     return f"{text.scores(summary)}\n\n{text.printable(chr(10).join(lines))}".lstrip("\n")

@@ -15,7 +15,7 @@ from steadydet.core.masks import Box
 from steadydet.data.embedded import EmbeddedImage, ImageFile
 from steadydet.data.warp import Warp
 
-_UPRIGHT = {
+UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -49,7 +49,7 @@ def read_header(path: ImageFile) -> Header:
         orientation = image.getexif().get(ExifTags.Base.Orientation) if has_exif else 1
         if image.format == "TIFF":  # Pillow turns these itself.
             orientation = 1
-        orientation = orientation if orientation in _UPRIGHT else 1
+        orientation = orientation if orientation in UPRIGHT else 1
         return Header(*image.size, orientation, _full_size_cost(image))
 
 
@@ -67,14 +67,14 @@ def decode(path: ImageFile, orientation: int, warp: Warp) -> Image.Image:
         scale = max(warp.scale)
         drafted = stored.draft("RGB", (math.ceil(width * scale), math.ceil(height * scale)))
         shrink = width / drafted[1][2] if drafted else 1.0
-        image = _as_rgb(stored)
+        image = as_rgb(stored)
         # Turning comes last: a draft ends in part of a pixel, which a turn would move to the start.
-        window = np.divide(_stored_window(warp.window, orientation, width, height), shrink)
+        window = np.divide(stored_window(warp.window, orientation, width, height), shrink)
         window = window.clip(0, image.size * 2)
         size = warp.cut_size[::-1] if orientation >= 5 else warp.cut_size
         image = image.resize(size, Image.Resampling.BILINEAR, tuple(window.tolist()))
     if orientation != 1:
-        image = image.transpose(_UPRIGHT[orientation])
+        image = image.transpose(UPRIGHT[orientation])
     if warp.transposed:
         image = image.transpose(Image.Transpose.TRANSPOSE)
     if warp.flip_x:
@@ -84,7 +84,7 @@ def decode(path: ImageFile, orientation: int, warp: Warp) -> Image.Image:
     return image
 
 
-def _stored_window(window: Box, orientation: int, width: int, height: int) -> Box:
+def stored_window(window: Box, orientation: int, width: int, height: int) -> Box:
     x0, y0, x1, y1 = window
     if orientation >= 5:
         x0, y0, x1, y1 = y0, x0, y1, x1
@@ -95,7 +95,7 @@ def _stored_window(window: Box, orientation: int, width: int, height: int) -> Bo
     return x0, y0, x1, y1
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # Pillow would clip 16-bit values at 255.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     return image if image.mode == "RGB" else image.convert("RGB")

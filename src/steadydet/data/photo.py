@@ -17,13 +17,13 @@ from steadydet.core.errors import first_line
 from steadydet.core.masks import MAX_PIXELS, Box
 from steadydet.data.embedded import ImageFile
 from steadydet.data.images import (
-    _UPRIGHT,
+    UPRIGHT,
     Header,
     UnreadableImageError,
-    _as_rgb,
-    _stored_window,
+    as_rgb,
     open_image,
     read_header,
+    stored_window,
 )
 
 Content = ImageFile | Image.Image | NDArray[Any]
@@ -49,7 +49,7 @@ class Photo(NamedTuple):
                 orientation = content.getexif().get(ExifTags.Base.Orientation)
             except (OSError, ValueError, SyntaxError, AssertionError) as error:
                 raise UnreadableImageError(first_line(error)) from None
-            header = Header(*content.size, orientation if orientation in _UPRIGHT else 1)
+            header = Header(*content.size, orientation if orientation in UPRIGHT else 1)
         else:
             with _any_size():
                 header = read_header(content)
@@ -107,7 +107,7 @@ class Pixels(NamedTuple):
     def view(self, window: Box, size: tuple[int, int]) -> Image.Image:
         """A window of the upright image, resampled to `size`, as RGB."""
         image, orientation = self.stored, self.header.orientation
-        stored = _stored_window(window, orientation, self.header.width, self.header.height)
+        stored = stored_window(window, orientation, self.header.width, self.header.height)
         x0, y0, x1, y1 = np.divide(stored, self.shrink).clip(0, image.size * 2).tolist()
         width, height = size[::-1] if orientation >= 5 else size
         down = (y1 - y0) / height
@@ -119,10 +119,10 @@ class Pixels(NamedTuple):
             rows = min(step, height - row)
             start, end = y0 + row * down, min(y0 + (row + rows) * down, y1)
             top, bottom = max(int(start) - reach, 0), min(math.ceil(end) + reach, image.height)
-            band = _as_rgb(image.crop((left, top, right, bottom)))
+            band = as_rgb(image.crop((left, top, right, bottom)))
             box = (x0 - left, start - top, x1 - left, end - top)
             result.paste(band.resize((width, rows), Image.Resampling.BILINEAR, box), (0, row))
-        return result if orientation == 1 else result.transpose(_UPRIGHT[orientation])
+        return result if orientation == 1 else result.transpose(UPRIGHT[orientation])
 
 
 @contextmanager

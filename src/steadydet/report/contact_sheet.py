@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from steadydet.core.instances import Objects, to_xyxy
-from steadydet.report.pictures import Font, _colour, _font
+from steadydet.report.pictures import Font, caption_font, class_colour
 from steadydet.report.text import printable
 
 TILE, TILES = 420, 12
@@ -29,7 +29,7 @@ class Tile(NamedTuple):
 
 
 def contact_sheet(tiles: Sequence[Tile], names: Sequence[str]) -> Image.Image:
-    font, columns = _font(13), min(len(tiles), _COLUMNS)
+    font, columns = caption_font(13), min(len(tiles), _COLUMNS)
     names = [_cut(name, TILE // 2, font) for name in names]
     width, step = columns * (TILE + _GAP) + _GAP, max(own.picture.height for own in tiles)
     step += _LINE + _GAP
@@ -45,7 +45,7 @@ def contact_sheet(tiles: Sequence[Tile], names: Sequence[str]) -> Image.Image:
         length = _LINE + round(font.getlength(names[label]))
         if x + length > width:
             x, y = _GAP, y + _LINE
-        canvas.rectangle((x, y + 2, x + 12, y + 14), _colour(label))
+        canvas.rectangle((x, y + 2, x + 12, y + 14), class_colour(label))
         canvas.text((x + _LINE - 2, y), names[label], _INK, font)
         x += length + 2 * _GAP
     return sheet.crop((0, 0, width, min(y + _LINE + _GAP, sheet.height)))
@@ -61,16 +61,18 @@ def _labelled(tile: Tile, names: Sequence[str], font: Font) -> Image.Image:
         if mask is not None and x1 > x0 and y1 > y0:
             cells = mask.sample(tuple((box / zoom).tolist()), y1 - y0, x1 - x0)
             opacity = np.ascontiguousarray(cells, np.uint8) * np.uint8(_MASK_OPACITY)
-            picture.paste(_colour(label), (x0, y0), Image.fromarray(opacity))
+            picture.paste(class_colour(label), (x0, y0), Image.fromarray(opacity))
     few = len(objects) <= _NAMED_OBJECTS
     for (x0, y0, x1, y1), label in zip(boxes.tolist(), objects.labels, strict=True):
         edges = (x0, y0, max(x1 - 1, x0), max(y1 - 1, y0))
-        canvas.rectangle(edges, outline=_colour(label), width=1 + (len(objects) <= _BOLD_OBJECTS))
+        canvas.rectangle(
+            edges, outline=class_colour(label), width=1 + (len(objects) <= _BOLD_OBJECTS)
+        )
     for row, (x0, y0, _, _) in enumerate(boxes.tolist() if few else ()):
         caption = names[objects.labels[row]] + " (crowd)" * bool(objects.crowd[row])
         length = round(font.getlength(caption)) + 4
         x, y = max(min(x0, picture.width - length), 0), max(y0 - 16, 0)
-        canvas.rectangle((x, y, x + length, y + 16), _colour(objects.labels[row]))
+        canvas.rectangle((x, y, x + length, y + 16), class_colour(objects.labels[row]))
         canvas.text((x + 2, y), caption, "black", font)
     return picture
 

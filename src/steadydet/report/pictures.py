@@ -25,12 +25,12 @@ def draw(picture: Image.Image, zoom: float, found: Detections, names: Sequence[s
     Where captions would bury the objects, a legend takes their place.
     """
     canvas, side = ImageDraw.Draw(picture), max(picture.size)
-    font = _font(max(side // 70, 10 if side < 256 else 12))
+    font = caption_font(max(side // 70, 10 if side < 256 else 12))
     if len(found) > _MOST_CAPTIONS:
         _legend(picture, found, names, font)
     boxes = (to_xyxy(found.xywh) * zoom).round().astype(int).tolist()
     for row, (x0, y0, x1, y1) in reversed(list(enumerate(boxes))):
-        colour = _colour(found.labels[row])
+        colour = class_colour(found.labels[row])
         if found.masks is not None and x1 > x0:
             step = max(_CELLS_AT_ONCE // (x1 - x0), 1)
             for top in range(y0, y1, step):
@@ -45,14 +45,14 @@ def draw(picture: Image.Image, zoom: float, found: Detections, names: Sequence[s
         for row, (x0, y0, _, _) in reversed(list(enumerate(boxes))):
             label = found.labels[row]
             caption = f"{_short(names[label])} {found.scores[row]:.2f}"
-            _tag(picture, caption, x0, y0, font, _colour(label))
+            _tag(picture, caption, x0, y0, font, class_colour(label))
 
 
 def _legend(picture: Image.Image, found: Detections, names: Sequence[str], font: Font) -> None:
     labels, counts = np.unique(found.labels, return_counts=True)
     for line, place in enumerate(np.argsort(-counts, kind="stable")[:_LEGEND_ROWS], 1):
         caption = f"{_short(names[labels[place]])}: {counts[place]:,}"
-        _tag(picture, caption, 0, line * _line_height(font), font, _colour(labels[place]))
+        _tag(picture, caption, 0, line * _line_height(font), font, class_colour(labels[place]))
 
 
 def _tag(
@@ -74,12 +74,12 @@ def _short(name: str) -> str:
     return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 3] + "..."
 
 
-def _colour(label: int) -> tuple[int, ...]:
+def class_colour(label: int) -> tuple[int, ...]:
     return tuple(round(255 * c) for c in colorsys.hsv_to_rgb(label * _GOLDEN_TURN, 0.7, 1))
 
 
 @functools.lru_cache(8)
-def _font(size: int) -> Font:
+def caption_font(size: int) -> Font:
     """matplotlib brings one with accents, Greek and Cyrillic, which Pillow's own lacks."""
     spec = importlib.util.find_spec("matplotlib")
     path = Path((spec and spec.origin) or "").parent / "mpl-data/fonts/ttf/DejaVuSans.ttf"

@@ -36,6 +36,7 @@ class Workload:
     batch: int
     metric_bytes: int
     scored_canvas: tuple[int, int] = (0, 0)
+    smaller_canvases: tuple[tuple[int, int], ...] = ()  # Those of the other batch scales.
 
     @property
     def pixels(self) -> int:
@@ -82,7 +83,10 @@ def measure_workload(
         widest = fitted.max(axis=0) if mixes else fitted[fitted.prod(axis=1).argmax()]
         canvases.append(own.canvas([(int(widest[0]), int(widest[1]))]))
     objects = int(training.object_counts().max()) if training else 0
+    scales = augmentation.batch_scales if augmentation else ()
+    scaled = {own.canvas([own.fitted(1, 1)]) for own in map(resize.scaled, scales)}
     return Workload(
+        smaller_canvases=tuple(sorted(scaled - {canvases[0]})),
         canvas=canvases[0],
         scored_canvas=canvases[-1],
         objects=objects,

@@ -23,7 +23,7 @@ from steadydet.run.forecast import (
 from steadydet.run.learner import Learner
 from steadydet.run.out_of_memory import GPU, RAM, Exhausted
 from steadydet.run.pace import Pace
-from steadydet.run.probe import Reading, probe_evaluation, probe_training
+from steadydet.run.probe import Reading, probe_evaluation, probe_training, warm_up
 from steadydet.run.workplace import Workplace
 
 Built = TypeVar("Built")
@@ -57,6 +57,7 @@ class Planner:
     ) -> Forecast:
         """`largest` is the micro-batch to use if it fits; None leaves the choice to us."""
         model, workload = learner.model, self._workload
+        warm_up(learner, self._place, workload.smaller_canvases)
         self._note_static(model, learner.state_bytes())
 
         def probe(micro_batch: int, canvas: tuple[int, int] = workload.canvas) -> Reading:

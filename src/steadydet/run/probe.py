@@ -1,7 +1,9 @@
 """Run the worst case once and measure it: the largest shape with the most objects."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ from steadydet.data.warp import Warp
 from steadydet.models.detector import Detector
 from steadydet.run.devices import Device
 from steadydet.run.learner import Learner
-from steadydet.run.out_of_memory import attempt
+from steadydet.run.out_of_memory import Exhausted, attempt
 from steadydet.run.step import backward_pass
 from steadydet.run.workplace import Workplace
 
@@ -38,6 +40,14 @@ def probe_training(
     sample = _worst_sample(canvas, max(objects, model.saturating_objects()), model.spec.masks)
     samples = [sample] * micro_batch
     return _measure(place, lambda: backward_pass(learner, place.device, samples, canvas, 1))
+
+
+def warm_up(learner: Learner, place: Workplace, canvases: Iterable[tuple[int, int]]) -> None:
+    """Each shape adds to the kernel caches, and the probes that follow must count them full."""
+    with suppress(Exhausted):
+        for canvas in canvases:
+            sample = _worst_sample(canvas, 1, learner.model.spec.masks)
+            place.guarded(partial(backward_pass, learner, place.device, [sample], canvas, 1))
 
 
 def probe_evaluation(model: Detector, place: Workplace, canvas: tuple[int, int]) -> Reading:

@@ -31,6 +31,7 @@ from steadydet.run.forecast import Forecast
 from steadydet.run.learner import Learner
 from steadydet.run.optimizers import report_idle_groups
 from steadydet.run.planner import Planner
+from steadydet.run.side_sizes import with_report_part, with_room_for_trackers
 from steadydet.run.standings import full_metric
 from steadydet.run.workplace import Workplace
 
@@ -96,7 +97,8 @@ def get_ready(
             learner.restore_numbers(saved.learner)
         return learner
 
-    planner = Planner(place, spec, assignment.workload(), assignment.weight_copies)
+    workload = with_room_for_trackers(assignment.workload(), config.report)
+    planner = Planner(place, spec, workload, assignment.weight_copies)
     learner = planner.build(make_learner)
     start = None  # An old-style file is held in RAM, not mapped.
     with learner.averaged() as model:
@@ -113,6 +115,7 @@ def get_ready(
             f"batch's {config.batch} at a time, so this split is inexact: another micro-batch "
             "would learn slightly differently."
         )
+    forecast = with_report_part(forecast, config.report, place.ram)
     plan = _describe(assignment, evaluator, forecast, place)
     return Ready(assignment, learner, evaluator, forecast, plan)
 

@@ -37,9 +37,15 @@ _LOSSES |= {"loss_giou": ("giou_weight", 0.0)}
 _COSTS = {"cost_class": ("class_cost", 2.0), "cost_bbox": ("box_cost", 5.0)}
 _COSTS |= {"cost_giou": ("giou_cost", 2.0)}
 # The only values that transformers' network, or our loss, can have.
-_FIXED_RESNET = {"variant": ["d"], "num_stages": [4], "return_idx": [1, 2, 3], "act": ["relu"]}
-_FIXED_HGNET = {"return_idx": [1, 2, 3], "use_lab": [False]}
-_FIXED_ENCODER = {
+_Fixed = dict[str, list[Any]]
+_FIXED_RESNET: _Fixed = {
+    "variant": ["d"],
+    "num_stages": [4],
+    "return_idx": [1, 2, 3],
+    "act": ["relu"],
+}
+_FIXED_HGNET: _Fixed = {"return_idx": [1, 2, 3], "use_lab": [False]}
+_FIXED_ENCODER: _Fixed = {
     "feat_strides": [8, 16, 32],
     "use_encoder_idx": [2],
     "enc_act": ["gelu"],
@@ -47,7 +53,7 @@ _FIXED_ENCODER = {
     "depth_mult": [1.0],
     "pe_temperature": [10000.0],
 }
-_FIXED_DECODER = {
+_FIXED_DECODER: _Fixed = {
     "feat_strides": [8, 16, 32],
     "num_levels": [3],
     "activation": ["relu"],
@@ -178,7 +184,7 @@ def _translate_shape(model: Model) -> None:
         block.mark("kept", "there is none.", "dropout")
 
 
-def _require(block: Block, fixed: Mapping[str, list[Any]]) -> None:
+def _require(block: Block, fixed: _Fixed) -> None:
     for key, wanted in fixed.items():
         if (block.all(key, type(wanted[0])) or wanted) != wanted:
             shown = wanted[0] if len(wanted) == 1 else wanted

@@ -39,8 +39,13 @@ def _translate_groups(optimizer: Block, rate: float) -> None:
     for own in optimizer.each("params"):
         own.mark_if_empty("not-needed", "it is empty.")
         if own.names():
-            group = {"pattern": own.get("params", ""), "lr_factor": own.get("lr", rate) / rate}
-            groups.append(group | {"weight_decay": (own.all("weight_decay", float) or [None])[0]})
+            group: dict[str, object] = {
+                "pattern": own.get("params", ""),
+                "lr_factor": own.get("lr", rate) / rate,
+            }
+            groups.append(
+                group | {"weight_decay": next(iter(own.all("weight_decay", float)), None)}
+            )
             own.mark("translated", "one of optimizer.groups.", "params", "lr", "weight_decay")
     optimizer.ledger.put("optimizer.groups", groups)
 

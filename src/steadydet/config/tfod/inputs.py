@@ -73,7 +73,9 @@ def translate_evaluation(evaluation: Block) -> None:
     evaluation.mark("not-needed", note, "eval_master", "use_dummy_loss_in_eval")
     evaluation.mark("kept", "each class gets its AP.", "include_metrics_per_category")
     evaluation.mark("kept", "masks are scored if there are any.", "eval_instance_masks")
-    evaluation.mark("unsupported", "evaluation draws no pictures.", *_PICTURES)
+    evaluation.mark(
+        "substituted", "TensorBoard gets the first 4 images, at the best-F1 threshold.", *_PICTURES
+    )
     if names := evaluation.all("metrics_set", str):
         _translate_metrics(evaluation, names)
 
