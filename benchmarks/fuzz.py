@@ -22,6 +22,7 @@ import coco_files
 import label_files as samples
 import numpy as np
 import pipelines
+import rtdetr_projects
 import tf_records
 from outside import verdict
 
@@ -116,6 +117,10 @@ def targets(scratch):
         "label-map": ({"m.pbtxt": "item { id: 1 name: 'c\\141t' }, item {id: 2}"}, read_class_list),
         "class-list": ({"m.txt": "# x\nbackground:0,0,0::\ncat:1,2,3::\n"}, read_class_list),
         "pipeline": ({"pipeline.config": pipeline}, load_config),
+        "rtdetr": (
+            {"r.yml": "__include__: [b.yml]" + rtdetr_projects.BASE, "b.yml": "use_ema: True"},
+            load_config,
+        ),
         "config": ({"c.yaml": "data: a\nsize: [64, 96]\noptimizer: {lr: 0.1}\n"}, load_config),
     }
 
