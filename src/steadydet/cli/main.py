@@ -11,6 +11,7 @@ import typer
 from steadydet.cli import (  # noqa: F401 (importing a module adds its commands)
     commands,
     data_commands,
+    export_command,
     model_commands,
     monitor_command,
     report_command,

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torchvision.ops import batched_nms, nms
 
 _MAX_LOG_SCALE = math.log(1000 / 16)
 Weights = tuple[float, float]  # For the centre, and for the size.
@@ -25,6 +26,20 @@ def decode(deltas: Tensor, references: Tensor, weights: Weights) -> Tensor:
 
 def has_size(xyxy: Tensor, smallest: float) -> Tensor:
     return (xyxy[:, 2:] - xyxy[:, :2] >= smallest).all(dim=1)
+
+
+def suppress(xyxy: Tensor, scores: Tensor, labels: Tensor | None, iou: float, most: int) -> Tensor:
+    """The rows of the best `most` boxes that NMS leaves, within each label."""
+    if torch.compiler.is_exporting():  # See `exporting.operators`.
+        labels = torch.zeros_like(scores, dtype=torch.int64) if labels is None else labels
+        return torch.ops.steadydet.suppress(xyxy, scores, labels, iou, most)
+    kept = nms(xyxy, scores, iou) if labels is None else batched_nms(xyxy, scores, labels, iou)
+    return kept[:most]
+
+
+def best(scores: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """Along the last axis, however short. Unlike `min`, this leaves an export's sizes open."""
+    return scores.topk(torch.sym_min(most, scores.shape[-1]))
 
 
 def _centred(xyxy: Tensor) -> tuple[Tensor, Tensor]:

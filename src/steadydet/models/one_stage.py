@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torchvision.ops import batched_nms, clip_boxes_to_image, sigmoid_focal_loss
+from torchvision.ops import clip_boxes_to_image, sigmoid_focal_loss
 
-from steadydet.models import matching
+from steadydet.models import boxes, matching
 from steadydet.models.detector import Detector, Images, Prediction, Target
 from steadydet.models.recompute import recomputed
 
@@ -70,7 +70,7 @@ class OneStage(Detector):
             # An anchor in the padding can end up as a line on the image's edge.
             usable = (xyxy[:, 2:] > xyxy[:, :2]).all(dim=1).nonzero()[:, 0]
             xyxy, scores, labels = xyxy[usable], found.scores[usable], found.labels[usable]
-            kept = batched_nms(xyxy, scores, labels, self.spec.nms_iou)[:max_dets]
+            kept = boxes.suppress(xyxy, scores, labels, self.spec.nms_iou, max_dets)
             predictions.append(Prediction(xyxy[kept], labels[kept], scores[kept], None))
         return predictions
 
@@ -125,9 +125,10 @@ class OneStage(Detector):
 
 def best_of(chances: Tensor, least: float, most: int) -> tuple[Tensor, Tensor, Tensor]:
     """From [anchors, classes], the best scores with their anchors and labels."""
-    scores, places = chances.flatten().topk(min(most, chances.numel()))
-    places = places[scores > least]
-    return scores[: len(places)], places // chances.shape[1], places % chances.shape[1]
+    scores, places = boxes.best(chances.flatten(), most)
+    rows = (scores > least).nonzero()[:, 0]
+    scores, places = scores[rows], places[rows]
+    return scores, places // chances.shape[1], places % chances.shape[1]
 
 
 class FinalConv(nn.Conv2d):

@@ -19,7 +19,7 @@ class Pyramid:
         self._features, self._canonical_side = features[: len(strides)], canonical_side
         self._strides = strides
         self._table: Tensor | None = None
-        if features[0].device.type == "cpu":
+        if features[0].device.type == "cpu" and not torch.compiler.is_exporting():
             rows = [level.permute(0, 2, 3, 1).flatten(0, 2) for level in self._features]
             self._table = torch.cat(rows).float()
 
@@ -33,7 +33,7 @@ class Pyramid:
 
     def pool_by_kernel(self, xyxy: Tensor, images: Tensor, levels: Tensor, size: int) -> Tensor:
         regions = torch.cat([images[:, None].float(), xyxy], dim=1)
-        pooled = xyxy.new_zeros((len(xyxy), self._features[0].shape[1], size, size))
+        pooled = xyxy.new_zeros((xyxy.shape[0], self._features[0].shape[1], size, size))
         for level, (feature, stride) in enumerate(zip(self._features, self._strides, strict=True)):
             rows = (levels == level).nonzero()[:, 0]
             pooled[rows] = roi_align(feature.float(), regions[rows], size, 1 / stride, _SAMPLES)

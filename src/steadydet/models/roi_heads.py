@@ -12,7 +12,7 @@ from torchvision.models.detection.faster_rcnn import (
     TwoMLPHead,
 )
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
-from torchvision.ops import batched_nms, clip_boxes_to_image
+from torchvision.ops import clip_boxes_to_image
 
 from steadydet.core.sizes import round_up
 from steadydet.models import boxes, matching
@@ -120,12 +120,12 @@ class RegionHeads(nn.Module):
         likely = chances > self.spec.score_threshold
         if worst_case:
             likely |= chances == chances.amax(dim=1, keepdim=True)
-        rows, labels = likely.nonzero().T
+        rows, labels = likely.nonzero().unbind(dim=1)
         xyxy = boxes.decode(deltas[rows, labels + 1], proposals[rows], _WEIGHTS)
         xyxy, scores = clip_boxes_to_image(xyxy, size), chances[rows, labels]
         usable = boxes.has_size(xyxy, 1e-2).nonzero()[:, 0]
-        best = batched_nms(xyxy[usable], scores[usable], labels[usable], self.spec.nms_iou)
-        kept = usable[best[:max_dets]]
+        found = xyxy[usable], scores[usable], labels[usable]
+        kept = usable[boxes.suppress(*found, self.spec.nms_iou, max_dets)]
         xyxy, labels, masks = xyxy[kept], labels[kept], None
         if self.spec.masks:
             masks = self._draw(pyramid, xyxy, _in_image(image, xyxy), labels + 1).sigmoid()
@@ -167,7 +167,10 @@ class RegionHeads(nn.Module):
         self, head: Callable[..., Tensor], multiple: int, xyxy: Tensor, *columns: Tensor
     ) -> Tensor:
         """Run a head over regions, padded to a multiple, and in pieces where that saves memory."""
-        count = len(xyxy)
+        count = xyxy.shape[0]
+        if torch.compiler.is_exporting():  # One spare region, as runtimes stumble over none.
+            filled = [functional.pad(column, (0, 1)) for column in columns]
+            return head(_pad_boxes(xyxy, count + 1), *filled)[:count]
         padded = piece = round_up(max(count, 1), multiple)
         if self.frugal:
             piece = 2 * multiple
@@ -209,13 +212,13 @@ def _slots(regions: Regions) -> Tensor:
 
 
 def _pad_boxes(xyxy: Tensor, count: int) -> Tensor:
-    filler = xyxy.new_zeros((count - len(xyxy), 4))
+    filler = xyxy.new_zeros((count - xyxy.shape[0], 4))
     filler[:, 2:] = 1
     return torch.cat([xyxy, filler])
 
 
 def _in_image(image: int, xyxy: Tensor) -> Tensor:
-    return torch.full((len(xyxy),), image, device=xyxy.device)
+    return torch.full(xyxy.shape[:1], image, device=xyxy.device)
 
 
 def _start_small(layer: nn.Linear | nn.Conv2d, deviation: float) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.models.detection.rpn import RPNHead
-from torchvision.ops import Conv2dNormActivation, clip_boxes_to_image, nms
+from torchvision.ops import Conv2dNormActivation, clip_boxes_to_image
 
 from steadydet.models import boxes, matching
 from steadydet.models.anchors import anchor_generator, grid_anchors
@@ -63,16 +63,22 @@ def propose(
     kept_boxes, kept_rows, first_row = [], [], 0
     candidates = max(count, _SINGLE_MAP_CANDIDATES * spec.parsed_name.single_map)
     for logits in scores.logits.split(scores.level_sizes):
-        top, rows = logits.topk(min(candidates, len(logits)))
-        rows, first_row = rows + first_row, first_row + len(logits)
+        top, rows = boxes.best(logits, candidates)
+        rows, first_row = rows + first_row, first_row + logits.shape[0]
         xyxy = boxes.decode(scores.deltas[rows], scores.anchors[rows], _WEIGHTS)
         xyxy = clip_boxes_to_image(xyxy, size)
         usable = boxes.has_size(xyxy, 1e-3).nonzero()[:, 0]
-        kept = usable[nms(xyxy[usable], top[usable].sigmoid(), spec.rpn_nms_iou)]
+        kept = usable[
+            boxes.suppress(xyxy[usable], top[usable].sigmoid(), None, spec.rpn_nms_iou, count)
+        ]
         kept_boxes.append(xyxy[kept])
         kept_rows.append(rows[kept])
     rows = torch.cat(kept_rows)
-    best = scores.logits[rows].sigmoid().sort(descending=True, stable=True).indices[:count]
+    chances = scores.logits[rows].sigmoid()
+    if torch.compiler.is_exporting():  # ONNX has no sort, and its TopK is stable.
+        best = boxes.best(chances, count)[1]
+    else:
+        best = chances.sort(descending=True, stable=True).indices[:count]
     return torch.cat(kept_boxes)[best], rows[best]
 
 

@@ -95,7 +95,9 @@ class SetDetector(Detector):
         for scores, labels, boxes, (height, width) in zip(
             *self.best_guesses(images, max_dets), self.frames(images), strict=True
         ):
-            xyxy = corners(boxes) * boxes.new_tensor([width, height] * 2)
+            # A tensor made of the sizes would fix them in an export.
+            x0, y0, x1, y1 = corners(boxes).unbind(dim=1)
+            xyxy = torch.stack([x0 * width, y0 * height, x1 * width, y1 * height], dim=1)
             kept = slice(None) if worst_case else scores > self.spec.score_threshold
             found.append(Prediction(xyxy[kept], labels[kept], scores[kept], None))
         return found

@@ -81,8 +81,8 @@ class Ssd(OneStage):
     def candidates(self, levels: list[Level], image: int, least: float, most: int) -> Candidates:
         (level,) = levels
         chances = level.logits[image].softmax(dim=1)[:, 1:].T
-        scores, rows = chances.topk(min(most, len(level.anchors)), dim=1)
-        labels, places = (scores > least).nonzero().T
+        scores, rows = boxes.best(chances, most)
+        labels, places = (scores > least).nonzero().unbind(dim=1)
         rows = rows[labels, places]
         xyxy = boxes.decode(level.offsets[image, rows], level.anchors[rows], _WEIGHTS)
         return Candidates(xyxy, scores[labels, places], labels)

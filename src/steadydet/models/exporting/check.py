@@ -1,0 +1,121 @@
+"""Run the written file in onnxruntime, against what PyTorch finds in the same pictures."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnxruntime
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw
+
+from steadydet.models.detector import Detector, Images
+from steadydet.models.exporting.graph import metadata
+from steadydet.models.exporting.network import THRESHOLD, scoring_over
+
+Outputs = dict[str, NDArray[Any]]
+_ALL_SCORES = -1.0
+_SCORE_TOLERANCE, _MASK_TOLERANCE = 2e-3, 0.02
+_BOX_TOLERANCE = 2e-3  # Of the picture's long side.
+_LEAST_AGREEING = 0.9  # Rounding can turn a near tie in NMS, or at the cap, either way.
+
+
+class Trial(NamedTuple):
+    pixels: NDArray[np.uint8]
+    threshold: float | None  # In place of the file's own.
+    expected: Outputs
+
+
+class Agreement(NamedTuple):
+    size: tuple[int, int]
+    detections: int
+    agreeing: int
+    box_error: float  # The largest among those that agree, in pixels.
+    score_error: float
+
+    @property
+    def passes(self) -> bool:
+        return self.agreeing >= _LEAST_AGREEING * self.detections
+
+
+def make_trials(model: Detector) -> list[Trial]:
+    """Wide and shrunk, tall and enlarged, and a strip. A good model finds nothing in made-up
+    pictures, so these keep every score; the last trial is of the file as users will run it.
+    """
+    side = model.spec.size[0]
+    shapes = [(1.83, 1.37, _ALL_SCORES), (0.47, 0.81, _ALL_SCORES), (2.6, 0.45, _ALL_SCORES)]
+    trials = []
+    for seed, (across, down, threshold) in enumerate([*shapes, (0.9, 0.9, None)]):
+        picture = _picture(round(across * side), round(down * side), seed)
+        trials.append(Trial(np.asarray(picture), threshold, detect(model, picture, threshold)))
+    return trials
+
+
+def detect(model: Detector, picture: Image.Image, threshold: float | None = None) -> Outputs:
+    """What the file is to give, by PyTorch and Pillow."""
+    spec = model.spec
+    width, height = size = spec.resizing.fitted(*picture.size)
+    canvas = Image.new("RGB", spec.resizing.canvas([size]))
+    canvas.paste(picture.resize(size, Image.Resampling.BILINEAR))
+    images = Images(torch.from_numpy(np.array(canvas))[None], [(height, width)])
+    threshold = spec.score_threshold if threshold is None else threshold
+    with torch.no_grad(), scoring_over(model, threshold):
+        (found,) = model.detect(images, spec.max_dets)
+    ids = np.array([category["id"] for category in metadata(spec)["classes"]], object)
+    return {
+        "boxes": found.xyxy.numpy() * np.tile(np.divide(picture.size, size), 2),
+        "scores": found.scores.numpy(),
+        "class_ids": ids[found.labels.numpy()],
+    } | ({} if found.masks is None else {"masks": found.masks.numpy()})
+
+
+def run_trials(file: Path, trials: list[Trial]) -> list[Agreement]:
+    agreements = []
+    for threshold in dict.fromkeys(trial.threshold for trial in trials):
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # They hold far more.
+        value = onnxruntime.OrtValue.ortvalue_from_numpy(np.array(threshold or 0, np.float32))
+        if threshold is not None:
+            options.add_initializer(THRESHOLD, value)
+        session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+        for trial in trials:
+            if trial.threshold == threshold:
+                outputs = session.run(list(trial.expected), {"image": trial.pixels})
+                found = dict(zip(trial.expected, outputs, strict=True))
+                agreements.append(compare(trial.expected, found, trial.pixels.shape[1::-1]))
+        del session
+    return agreements
+
+
+def compare(expected: Outputs, found: Outputs, size: tuple[int, int]) -> Agreement:
+    """Pair detections one to one, in any order."""
+    free, errors = np.ones(len(found["scores"]), bool), []
+    for row, score in enumerate(expected["scores"]):
+        moved = np.abs(found["boxes"] - expected["boxes"][row]).max(axis=1)
+        rescored = np.abs(found["scores"] - score)
+        alike = free & (found["class_ids"] == expected["class_ids"][row])
+        alike &= (moved <= _BOX_TOLERANCE * max(size)) & (rescored <= _SCORE_TOLERANCE * score**0.5)
+        for twin in sorted(np.flatnonzero(alike), key=moved.__getitem__):
+            redrawn = found["masks"][twin] - expected["masks"][row] if "masks" in found else 0
+            if np.abs(redrawn).max() <= _MASK_TOLERANCE:
+                free[twin] = False
+                errors.append((moved[twin], rescored[twin]))
+                break
+    box_error, score_error = np.max([(0, 0), *errors], axis=0).tolist()
+    count = max(len(expected["scores"]), len(free))
+    return Agreement(size, count, len(errors), box_error, score_error)
+
+
+def _picture(width: int, height: int, seed: int) -> Image.Image:
+    """Blobs under grain. A plain area would give its anchors equal scores, in no set order."""
+    rng = np.random.default_rng(seed)
+    ground = Image.fromarray(rng.integers(20, 140, (7, 7, 3), np.uint8))
+    picture = ground.resize((width, height), Image.Resampling.BICUBIC)
+    canvas = ImageDraw.Draw(picture)
+    for draw in (canvas.ellipse, canvas.rectangle) * 4:
+        corner = rng.uniform(0, 0.75, 2) * picture.size
+        box = np.append(corner, corner + rng.uniform(0.15, 0.4, 2) * min(picture.size))
+        draw(box.tolist(), tuple(rng.integers(0, 230, 3).tolist()))
+    grain = rng.integers(0, 25, (height, width, 3), np.uint8)
+    return Image.fromarray(np.minimum(np.asarray(picture), 230) + grain)
