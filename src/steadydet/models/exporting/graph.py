@@ -11,6 +11,7 @@ import steadydet
 from steadydet.core.resize import STRIDE, Resize
 from steadydet.models.detector import Detector
 from steadydet.models.exporting.network import THRESHOLD, has_one_canvas, trace
+from steadydet.models.exporting.operators import OPSET
 from steadydet.models.spec import ModelSpec
 
 # Sizes are a height and a width. The resizing is Pillow's bilinear one, which training used.
@@ -26,19 +27,21 @@ _FIT = """
     rounded_size = Cast <to = 7> (rounded_sides)
     resized_size = Max (rounded_size, one_pixel)
 """
-_RESIZE_AND_PAD = """
+_RESIZE = """
     image_planes = Transpose <perm = [2, 0, 1]> (image)
     planes_shape = Concat <axis = 0> (colours, resized_size)
     resized_planes = Resize <mode = "linear", antialias = 1, exclude_outside = 1>
         (image_planes, , , planes_shape)
     resized = Transpose <perm = [1, 2, 0]> (resized_planes)
+"""
+_PAD = """
+    resized_row = Unsqueeze (resized_size, no_margin)
     canvas_sizes = GatherElements (canvas_by_side, resized_row)
     canvas_size = Squeeze (canvas_sizes)
     margins = Sub (canvas_size, resized_size)
     canvas_pads = Concat <axis = 0> (no_margins, margins, no_margin)
     padded_image = Pad (resized, canvas_pads)
 """
-_ROW = "resized_row = Unsqueeze (resized_size, no_margin)"
 _BLOCKS = """
     block_counts = Div (canvas_size, block_side)
     block_rows, block_columns = Split <num_outputs = 2> (block_counts)
@@ -60,7 +63,7 @@ def whole_graph(model: Detector) -> onnx.ModelProto:
     graph, resize = file.graph, spec.resizing
     fit = _FIT if resize.mode == "fit" else "resized_size = Identity (fixed_size)"
     blocks = "canvas = Identity (padded_image)" if has_one_canvas(resize) else _BLOCKS
-    for position, node in enumerate(_nodes(_SIZE, fit, _ROW, _RESIZE_AND_PAD, blocks)):
+    for position, node in enumerate(_nodes(_SIZE, fit, _RESIZE, _PAD, blocks)):
         graph.node.insert(position, node)
     graph.node.extend(_nodes(_BACK_TO_THE_IMAGE))
     ids, used = _class_ids(spec), {name for node in graph.node for name in node.input}
@@ -85,6 +88,15 @@ def whole_graph(model: Detector) -> onnx.ModelProto:
     file.producer_name, file.producer_version = "steadydet", steadydet.__version__
     helper.set_model_props(file, {key: json.dumps(own) for key, own in metadata(spec).items()})
     return file
+
+
+def resizer() -> onnx.ModelProto:
+    """The file's resizing alone."""
+    return onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["": {OPSET}]> resizer '
+        "(uint8[?, ?, 3] image, int64[2] resized_size) => (uint8[?, ?, 3] resized) "
+        f"<int64[1] colours = {{3}}> {{{_RESIZE}}}"
+    )
 
 
 def metadata(spec: ModelSpec) -> dict[str, Any]:
