@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 from torchvision.ops import nms
 
 from steadydet import InputError
-from steadydet.models import matching, one_stage, roi_heads
+from steadydet.models import boxes, matching
 from steadydet.models.detector import Images
 from steadydet.models.roi_align import Pyramid
 
@@ -68,8 +68,7 @@ def test_every_tensor_is_made_on_the_inputs_device(family, monkeypatch):
     """With "meta" as the default device, a tensor that would stay on the CPU cannot mix."""
     monkeypatch.setattr(Pyramid, "pool_by_lookup", Pyramid.pool_by_kernel)
     # batched_nms copies a constant from the default device, which is fine but not from "meta".
-    for module in (roi_heads, one_stage):
-        monkeypatch.setattr(module, "batched_nms", lambda xyxy, own, _, iou: nms(xyxy, own, iou))
+    monkeypatch.setattr(boxes, "batched_nms", lambda xyxy, own, _, iou: nms(xyxy, own, iou))
     model, (images, targets) = tiny.model(family), tiny.batch([3, 2])
     with torch.device("meta"):
         losses = model.losses(images, targets)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnxruntime
+import onnxruntime  # type: ignore[import-untyped]
 import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
@@ -110,12 +110,12 @@ def compare(expected: Outputs, found: Outputs, size: tuple[int, int]) -> Agreeme
 
 def _resized(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
     """onnxruntime rounds a few pixels the other way, which is enough to move a DETR's weakest
-    guesses. So its pixels are taken wherever they are within one level of Pillow's.
+    guesses. So its pixels are taken wherever they are within a level of Pillow's on each axis.
     """
     session = onnxruntime.InferenceSession(resizer().SerializeToString(), providers=_PROVIDERS)
     inputs = {"image": np.asarray(picture), "resized_size": np.array(size[::-1], np.int64)}
     (theirs,), ours = session.run(None, inputs), np.asarray(picture.resize(size, _FILTER))
-    return Image.fromarray(np.where(np.abs(theirs.astype(np.int16) - ours) <= 1, theirs, ours))
+    return Image.fromarray(np.where(np.abs(theirs.astype(np.int16) - ours) <= 2, theirs, ours))
 
 
 def _picture(width: int, height: int, seed: int) -> Image.Image:

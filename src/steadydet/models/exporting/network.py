@@ -49,7 +49,8 @@ class _Network(nn.Module):
         images = Images(canvas[None], [(resized.shape[0], resized.shape[1])])
         with scoring_over(self.model, threshold):
             (found,) = self.model.detect(images, self.model.spec.max_dets)
-        return found.xyxy, found.scores, found.labels, *([found.masks] * self.model.spec.masks)
+        masks = [] if found.masks is None else [found.masks]
+        return found.xyxy, found.scores, found.labels, *masks
 
 
 def trace(model: Detector) -> onnx.ModelProto:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from onnxscript import FLOAT, INT64
-from onnxscript import opset18 as op
+from onnxscript import FLOAT, INT64, opset18
 from torch import Tensor
 from torchvision.ops import batched_nms
 
 OPSET = 18
+op: Any = opset18  # Its annotations allow no plain numbers, and the exporter does.
 
 
 @torch.library.custom_op("steadydet::suppress", mutates_args=())
