@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-import steadydet
 from steadydet.core.resize import STRIDE, Resize
 from steadydet.models.detector import Detector
 from steadydet.models.exporting.network import THRESHOLD, has_one_canvas, trace
@@ -85,7 +84,7 @@ def whole_graph(model: Detector) -> onnx.ModelProto:
     graph.output.extend(describe(name, kind, ["detections", *rest]) for name, kind, rest in outputs)
     for part in (graph, *graph.node, *graph.initializer):
         del part.metadata_props[:]  # Stack traces, with this machine's paths.
-    file.producer_name, file.producer_version = "steadydet", steadydet.__version__
+    file.producer_name, file.producer_version = "steadydet", ""
     helper.set_model_props(file, {key: json.dumps(own) for key, own in metadata(spec).items()})
     return file
 
