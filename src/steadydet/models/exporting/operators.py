@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from onnxscript import FLOAT, INT64, opset18
+from onnxscript import BOOL, FLOAT, INT64, opset18
 from torch import Tensor
 from torchvision.ops import batched_nms
 
@@ -35,6 +35,12 @@ def _suppress_in_onnx(xyxy: FLOAT, scores: FLOAT, labels: INT64, iou: float, mos
     return op.Gather(kept, 2, axis=1)
 
 
+def _all_true(flags: BOOL) -> BOOL:
+    """transformers asserts with this in RT-DETRv2, and the exporter has no translation."""
+    return op.Cast(op.ReduceMin(op.Cast(flags, to=INT64.dtype), keepdims=0), to=BOOL.dtype)
+
+
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.steadydet.suppress.default: _suppress_in_onnx,
+    torch.ops.aten._is_all_true.default: _all_true,
 }
