@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from steadydet.run.check import check
     from steadydet.run.convert import convert
     from steadydet.run.detections import Detections
+    from steadydet.run.export import export
     from steadydet.run.loaded_model import Model, load
     from steadydet.run.monitor import monitor
     from steadydet.run.predict import predict
@@ -33,6 +34,7 @@ __all__ = [
     "demo",
     "doctor",
     "evaluate",
+    "export",
     "load",
     "monitor",
     "plan",
@@ -58,7 +60,7 @@ _HOMES = {  # The others are in run.api.
 
 def __getattr__(name: str) -> Any:
     # Loader workers import this package too, and must stay small.
-    if name in __all__ or name in _HOMES:
+    if name in __all__:
         return getattr(importlib.import_module(f"steadydet.{_HOMES.get(name, 'run.api')}"), name)
     raise AttributeError(f"module 'steadydet' has no attribute {name!r}")
 

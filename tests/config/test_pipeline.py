@@ -8,9 +8,9 @@ from pipelines import FINE_TUNES, RCNN, SSD, pipeline
 
 import steadydet
 from steadydet import InputError
+from steadydet.config import paths
 from steadydet.config.load import flatten
 from steadydet.config.schema import ScheduleConfig
-from steadydet.config.tfod import paths
 from steadydet.run.schedule import rate_factor
 
 STATUSES = {"kept", "translated", "substituted", "not-needed", "unsupported"}
