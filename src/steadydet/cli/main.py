@@ -1,6 +1,7 @@
 """The entry point: run a command, and turn its failure into a message and an exit status."""
 
 import json
+import os
 import sys
 from collections.abc import Sequence
 from itertools import takewhile
@@ -60,7 +61,21 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    try:
+        sys.exit(run(sys.argv[1:]))
+    except BrokenPipeError:  # Whoever read the help, such as `head`, has had enough.
+        sys.exit(1)
+    finally:
+        _drop_unwritable_output()
+
+
+def _drop_unwritable_output() -> None:
+    """Or Python would try it again as it ends, complain, and change the exit status."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _fail(message: str, status: int, as_json: bool, facts: dict[str, Any]) -> int:
