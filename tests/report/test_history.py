@@ -141,3 +141,19 @@ def test_damaged_lines_are_counted_and_a_later_format_is_refused(tmp_path):
     path.write_text('{"version": 2, "time": 0, "kind": "start"}\n')
     with pytest.raises(InputError, match="Upgrade"):
         History(path)
+
+
+@pytest.mark.parametrize(
+    ("pace", "advice"),
+    [
+        ({"micro_batch": 2}, "Load with more workers"),
+        ({"prefetch": 0}, "Give it more RAM"),
+        ({"workers": 0}, "Give it more RAM"),
+    ],
+)
+def test_more_ram_is_advised_only_where_loading_was_cut_back(pace, advice, tmp_path):
+    with Log(tmp_path) as log:
+        log.start(prefetch_bytes=MIB)
+        log.emit("memory", **{"micro_batch": 4, "workers": 2, "prefetch": MIB} | pace)
+        log.train(100, wait=0.1)
+    assert findings(log)["To go faster"].answer == advice

@@ -67,6 +67,7 @@ class History:
         self.series, self.losses = Series(), Series()
         self.plan: Event = {}
         self.last_step: Event = {}
+        self.cut_loading = False  # For lack of RAM, at any time.
         self.ending: Event | None = None  # None while it runs, and after a kill.
         self.best: Event | None = None
         self.newest: Event | None = None  # Evaluations, both.
@@ -118,6 +119,9 @@ class History:
         elif kind == "checkpoint":
             self.saved_step = event["step"]
             self.seconds["checkpoint"] += gap
+        elif kind == "memory":
+            for own, planned in (("workers", "workers"), ("prefetch", "prefetch_bytes")):
+                self.cut_loading |= event.get(own, math.inf) < self.plan.get(planned, 0)
         elif kind == "end":
             self.step, self.ending = event["step"], event
         if "ram_bytes" in event and kind != "plan":

@@ -198,9 +198,9 @@ def _for_training(history: History) -> tuple[float, str, str]:
 
 def _for_loading(history: History) -> tuple[float, str, str]:
     workers = history.plan.get("workers", 0)
-    if history.counts["memory"]:
+    if history.cut_loading:
         return 1.0, "Give it more RAM", "Loading is cut back when memory is short. Raise --ram."
-    more = min(max(2 * workers, 2), 32)
+    more = max(2 * workers, 2)
     how = (
         f"It had {plural(workers, 'loader worker')}. Try --set workers={more} if cores and --ram "
         "allow, or move the images to a faster disk."
