@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import shutil
+import signal
 import sys
 
 import pytest
@@ -15,6 +16,7 @@ import steadydet
 from steadydet.config.schema import ReportConfig
 from steadydet.core.sizes import MIB
 from steadydet.memory.budget import Budget
+from steadydet.report import pictures
 from steadydet.report.tags import scalars
 from steadydet.run import showing
 from steadydet.run.forecast import Forecast, Workload
@@ -24,7 +26,9 @@ from steadydet.run.training import Training
 
 NAMES = ["<script>alert(1)</script>", "../=1+1", "[bold] $x^$"]
 WANDB = """
-import json, os
+import json, os, sys
+assert sys.stdin.read() == ""  # As a prompt would; it must not wait for the run.
+assert os.path.samestat(os.fstat(0), os.stat(os.devnull)) or os.name == "nt"
 class Run:
     def __getattr__(self, name):
         def call(*arguments, **keywords):
@@ -225,3 +229,33 @@ def test_the_forecast_gains_the_trackers_and_what_drawing_needs_beyond_a_step():
     assert (parts(), parts(activations=50 * MIB), parts(activations=500 * MIB)) == (74, 24, 0)
     assert (parts(html=False), parts(html=False, mlflow=True), parts(wandb=True)) == (0, 85, 144)
     assert parts(budget=1000 * MIB) == 20
+
+
+def test_a_stop_does_not_wait_for_a_drawing(shapes, tmp_path, monkeypatch):
+    waits = []
+
+    class SlowDrawing:
+        def __init__(self, function, run, is_running):
+            self.is_running = is_running
+
+        def wait(self, seconds):
+            if self.is_running:
+                waits.append(seconds)
+                signal.raise_signal(signal.SIGTERM)
+            return not self.is_running or len(waits) > 3
+
+        def end(self):
+            return None
+
+    monkeypatch.setattr(showing, "SideProcess", SlowDrawing)
+    with pytest.raises(KeyboardInterrupt) as stop:
+        steadydet.train(**tiny.options(shapes, tmp_path, report={"minutes": 1e-9}))
+    assert 0 < sum(waits) < 1 and stop.value.summary["status"] == "interrupted"
+
+
+def test_only_detections_are_captioned_with_a_score(shapes, tmp_path, monkeypatch):
+    captions = set()
+    monkeypatch.setattr(pictures, "_tag", lambda picture, text, *_: captions.add(text))
+    options = tiny.options(shapes, tmp_path, steps=1, workers=0, report={"html": False})
+    names = {own["name"] for own in steadydet.train(**options)["per_class"]}
+    assert names & captions and not any(text.endswith(" 1.00") for text in captions)

@@ -46,7 +46,7 @@ def side_by_side(pair: Pair) -> Picture | None:
         whole = masks if len(masks) == len(objects) else None
         truth = Detections(objects.xywh, objects.labels, np.ones(len(objects)), whole)
         for picture, own in ((left, truth), (right, found)):
-            draw(picture, zoom, _drawable(own, (width, height)), names)
+            draw(picture, zoom, _drawable(own, (width, height)), names, scored=own is found)
     except (UnreadableImageError, MemoryError, OSError, ValueError):
         return None
     both = Image.new("RGB", (2 * left.width + _GAP, left.height), "white")
@@ -61,7 +61,8 @@ def training_input(sample: Sample, names: Sequence[str]) -> Picture:
     image, xyxy = Image.fromarray(sample.pixels), sample.targets.xyxy.astype(np.float64)
     zoom = _SIDE / max(image.size)
     image = image.resize(_zoomed(image.size, zoom), Image.Resampling.BILINEAR)
-    draw(image, zoom, Detections(to_xywh(xyxy), sample.targets.labels, np.ones(len(xyxy))), names)
+    truth = Detections(to_xywh(xyxy), sample.targets.labels, np.ones(len(xyxy)))
+    draw(image, zoom, truth, names, scored=False)
     return _encoded(image)
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import time
 from contextlib import suppress
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from steadydet.core.errors import InputError
 from steadydet.core.files import read_versioned_json, whole_file
 from steadydet.report import charts, tables, verdict
 from steadydet.report.history import History
-from steadydet.report.text import duration, printable
+from steadydet.report.text import duration, printable, shortened
 
 _LONGEST_NAME, _LONGEST_SETTINGS = 120, 50_000
 _ERRORS = {
@@ -108,12 +109,8 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"text": printable, "name": _name, "duration": duration}
+    environment.filters |= {"text": printable, "duration": duration}
+    environment.filters["name"] = partial(shortened, longest=_LONGEST_NAME)
     environment.filters["count"] = "{:,}".format
     source = files("steadydet.report").joinpath("page.html").read_text(encoding="utf-8")
     return environment.from_string(source)
-
-
-def _name(name: object) -> str:
-    text = printable(str(name)[: 2 * _LONGEST_NAME], keep="")
-    return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 3] + "..."

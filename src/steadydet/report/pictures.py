@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from steadydet.core.instances import Detections, to_xyxy
-from steadydet.report.text import printable
+from steadydet.report.text import shortened
 
 _GOLDEN_TURN = 0.618034  # Successive classes get hues far apart.
 _MASK_OPACITY = 110
@@ -19,8 +19,15 @@ _MOST_CAPTIONS, _LEGEND_ROWS, _LONGEST_NAME = 60, 20, 40
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
-def draw(picture: Image.Image, zoom: float, found: Detections, names: Sequence[str]) -> None:
-    """`picture` shows the detections' image at `zoom` times its size.
+def draw(
+    picture: Image.Image,
+    zoom: float,
+    found: Detections,
+    names: Sequence[str],
+    *,
+    scored: bool = True,
+) -> None:
+    """`picture` shows the detections' image at `zoom` times its size. Labels are not `scored`.
 
     Where captions would bury the objects, a legend takes their place.
     """
@@ -44,14 +51,14 @@ def draw(picture: Image.Image, zoom: float, found: Detections, names: Sequence[s
     if len(found) <= _MOST_CAPTIONS:
         for row, (x0, y0, _, _) in reversed(list(enumerate(boxes))):
             label = found.labels[row]
-            caption = f"{_short(names[label])} {found.scores[row]:.2f}"
+            caption = shortened(names[label], _LONGEST_NAME) + f" {found.scores[row]:.2f}" * scored
             _tag(picture, caption, x0, y0, font, class_colour(label))
 
 
 def _legend(picture: Image.Image, found: Detections, names: Sequence[str], font: Font) -> None:
     labels, counts = np.unique(found.labels, return_counts=True)
     for line, place in enumerate(np.argsort(-counts, kind="stable")[:_LEGEND_ROWS], 1):
-        caption = f"{_short(names[labels[place]])}: {counts[place]:,}"
+        caption = f"{shortened(names[labels[place]], _LONGEST_NAME)}: {counts[place]:,}"
         _tag(picture, caption, 0, line * _line_height(font), font, class_colour(labels[place]))
 
 
@@ -67,11 +74,6 @@ def _tag(
 
 def _line_height(font: Font) -> int:
     return int(font.getbbox("Ag")[3]) + 1
-
-
-def _short(name: str) -> str:
-    text = printable(name, keep="")
-    return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 3] + "..."
 
 
 def class_colour(label: int) -> tuple[int, ...]:

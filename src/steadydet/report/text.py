@@ -25,6 +25,20 @@ def printable(text: str, keep: str = "\n") -> str:
     )
 
 
+def shortened(name: object, longest: int) -> str:
+    """A user's name, on one line."""
+    text = printable(str(name)[: longest + 1], keep="")
+    return text if len(text) <= longest else text[: longest - 3] + "..."
+
+
+def spreadsheet_cell(cell: object) -> object:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe precedes it."""
+    if not isinstance(cell, str):
+        return cell
+    text = printable(cell, keep="")
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
 def duration(seconds: float) -> str:
     if seconds < 9.95:
         return f"{seconds:.2g} s" if seconds < 1 else f"{seconds:.1f} s"

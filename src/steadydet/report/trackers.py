@@ -83,7 +83,7 @@ class _Wandb:
 
 def follow(name: str, folder: str) -> None:
     run, ended = Path(folder), threading.Event()
-    threading.Thread(target=_await_the_end, args=(ended,), daemon=True).start()
+    threading.Thread(target=_await_the_end, args=(_private_input(), ended), daemon=True).start()
     path, status = run / "trackers" / f"{name}.json", "killed"
     state = read_versioned_json(path, 1) if path.exists() else {}
     tracker = (_Mlflow if name == "mlflow" else _Wandb)(run, state.get("id"))
@@ -100,8 +100,18 @@ def follow(name: str, folder: str) -> None:
     tracker.close(status)
 
 
-def _await_the_end(ended: threading.Event) -> None:
-    while os.read(sys.stdin.fileno(), 1):
+def _private_input() -> int:
+    """Standard input becomes empty, so that no prompt waits on it. And on Windows, while a thread
+    reads it, loading a library or starting a program can block for good.
+    """
+    private = os.dup(sys.stdin.fileno())
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), sys.stdin.fileno())
+    return private
+
+
+def _await_the_end(pipe: int, ended: threading.Event) -> None:
+    while os.read(pipe, 1):
         pass
     ended.set()
     time.sleep(2 * GRACE_SECONDS)  # The run ends us sooner, unless it was killed.

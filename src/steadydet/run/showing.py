@@ -5,7 +5,7 @@ import importlib.util
 import json
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -28,10 +28,12 @@ from steadydet.run.governor import Governor
 from steadydet.run.side_process import SideProcess
 from steadydet.run.side_sizes import DRAWING_BYTES, TRACKER_BYTES
 from steadydet.run.startup import Ready
+from steadydet.run.stop import StopRequest
 from steadydet.run.workplace import GUARDED_SHARE, Workplace
 
 _DRAWING_SHARE = 0.01  # Of the clock.
 _FIRST_DRAWING_SECONDS, _LONGEST_DRAWING_SECONDS, _CHECK_SECONDS = 30.0, 300.0, 5.0
+_STOP_SECONDS = 0.1
 _TRAINING_PICTURES = 3
 
 
@@ -118,8 +120,8 @@ class Showing:
                 with whole_file(path) as file:
                     json.dump({"version": 1, "step": record.step} | found, file)
 
-    def refresh(self) -> None:
-        """Call between steps, when their memory is free."""
+    def refresh(self, stop: StopRequest) -> None:
+        """Call between steps, when their memory is free. A stop does not wait for a drawing."""
         if self._trackers and time.monotonic() >= self._next_check:
             self._next_check = time.monotonic() + _CHECK_SECONDS
             held = {name: tracker.held_bytes() for name, tracker in self._trackers.items()}
@@ -128,7 +130,7 @@ class Showing:
             for name in [name for name, own in self._trackers.items() if own.has_ended]:
                 self._end_tracker(name)
         if self._draws and (start := time.monotonic()) >= self._next_drawing:
-            self._draw(is_running=True)
+            self._draw(stop.check, is_running=True)
             seconds, peak = time.monotonic() - start, self._place.watch.take_recent_peak()
             self._events.emit("report", seconds=round(seconds, 3), ram_bytes=peak)
             pause = max(60 * self._settings.minutes, seconds / _DRAWING_SHARE)
@@ -146,21 +148,24 @@ class Showing:
         self.close()
         if self._draws:
             self._told.clear()
-            self._draw(is_running=False)
+            self._draw(lambda: None, is_running=False)
 
     def close(self) -> None:
         for name in list(self._trackers):
             self._end_tracker(name)
 
-    def _draw(self, *, is_running: bool) -> None:
+    def _draw(self, check: Callable[[], None], *, is_running: bool) -> None:
         with self._optional("draw report.html", f"`steadydet report {self._run}` draws it later."):
             release_free_memory()
             room = GUARDED_SHARE * self._place.ram.bytes - held_bytes()
             if min(room, tightest_limit().free - 32 * MIB) < DRAWING_BYTES:
                 raise MemoryError(f"that takes {format_bytes(DRAWING_BYTES)} more of RAM")
+            check()
+            deadline = time.monotonic() + _LONGEST_DRAWING_SECONDS
             drawing = SideProcess("steadydet.report.page.refresh_page", str(self._run), is_running)
             try:
-                drawing.wait(_LONGEST_DRAWING_SECONDS)
+                while not drawing.wait(_STOP_SECONDS) and time.monotonic() < deadline:
+                    check()
             finally:
                 fault = drawing.end()
             if fault:

@@ -102,7 +102,7 @@ class Training:
                         self._offer()
                     else:
                         self._wait_for_watcher()
-                    self._showing.refresh()
+                    self._showing.refresh(self._stop)
                 self._save(required=True)
             except (Interrupted, SteadydetError) as error:
                 raise self._cut_short(error) from error.__cause__
