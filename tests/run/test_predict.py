@@ -250,3 +250,36 @@ def test_settings_reach_the_model_or_are_refused(trained, model, first):
         steadydet.load(trained, set=["detr.class_ids=raw"], **CPU)
     with pytest.raises(InputError, match="drops scores under"):
         model.predict(first, threshold=0.001)
+
+
+def test_overwriting_spares_what_the_user_put_among_the_pictures(trained, first, tmp_path):
+    steadydet.predict(trained, first, out=tmp_path, **CPU)
+    (tmp_path / "pictures/chosen").mkdir()
+    shutil.copy(tmp_path / "pictures" / first.name, tmp_path / "pictures/chosen")
+    mine = shutil.copy(first, tmp_path / "pictures/mine.jpg")
+    steadydet.predict(trained, mine, out=tmp_path, overwrite=True, **CPU)
+    left = {path.relative_to(tmp_path / "pictures").as_posix() for path in tmp_path.rglob("*.jpg")}
+    assert left == {"chosen/0001.jpg", "mine.jpg", "mine-1.jpg"}
+    assert mine.read_bytes() == first.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"),
+    [(OSError(28, "No space"), steadydet.SteadydetError), (RuntimeError("lost"), RuntimeError)],
+)
+def test_a_late_fault_keeps_the_results_so_far(
+    fault, raised, trained, first, tmp_path, monkeypatch
+):
+    def fail(*_, **__):
+        raise fault
+
+    def images():
+        yield first
+        monkeypatch.setattr(Image.Image, "save", fail)
+        yield first
+
+    with pytest.raises(raised, match=fault.args[-1]):
+        steadydet.predict(trained, images(), out=tmp_path, threshold=0.3, **CPU)
+    summary, found = read(tmp_path / "predictions.json"), read(tmp_path / "detections.json")
+    assert (summary["status"], summary["images"]) == ("failed", 1)
+    assert summary["detections"] == len(found) == len(table(tmp_path)) > 0

@@ -70,7 +70,10 @@ def _predictions(result: dict[str, Any]) -> str:
         f"at scores of {result['threshold']:g} or more."
     )
     if not classes and result["threshold"]:
-        lines.append("A lower --threshold keeps less certain ones; --tile finds smaller ones.")
+        lines.append(
+            "A lower --threshold keeps less certain ones (a run's report.html names the best); "
+            "--tile finds smaller ones."
+        )
     if result["unreadable_images"]:
         lines.append(
             f"images.json names {plural(result['unreadable_images'], 'unreadable image')}."

@@ -11,7 +11,7 @@ from steadydet.core.files import rename
 from steadydet.core.sizes import MIB
 from steadydet.memory.timeline import RAM, SHM, Reading, Timeline
 from steadydet.memory.trend import Trace
-from steadydet.report.text import printable
+from steadydet.report.text import printable, spreadsheet_cell
 
 _COLUMNS = ("seconds", "process", "pid", "ram_bytes", "shared_bytes", "gpu_bytes", "gpu_percent")
 _MOST_LINES = 8
@@ -22,8 +22,7 @@ def append_rows(path: Path, reading: Reading) -> None:
     """A row for each process, one for them all, and one for each thing that the machine shares."""
     rows: list[tuple[Any, ...]] = []
     for member in reading.members:
-        role = printable(member.role, keep="")
-        role = f"'{role}" if role.startswith(("=", "+", "-", "@")) else role  # Not a formula.
+        role = spreadsheet_cell(member.role)
         on_gpus = sum(gpu.bytes_by_pid.get(member.pid, 0) for gpu in reading.gpus)
         rows.append((role, member.pid, member.ram, member.shared, on_gpus, ""))
     shared, on_gpus = (sum(row[column] for row in rows) for column in (3, 4))

@@ -4,7 +4,6 @@ import csv
 import json
 import os
 import re
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,12 +16,13 @@ from steadydet.core.errors import InputError
 from steadydet.core.files import make_folder, rename, whole_file, write_json
 from steadydet.core.instances import Detections, to_xyxy
 from steadydet.formats.coco_results import result_lines, write_results
-from steadydet.report.text import printable
+from steadydet.report.text import spreadsheet_cell
 
 SUMMARY, RESULTS, IMAGES = "predictions.json", "detections.json", "images.json"
 TABLE, PICTURES = "detections.csv", "pictures"
 _OURS = (SUMMARY, RESULTS, IMAGES, TABLE, PICTURES)
-_STAMP = {"version": 1, "made_by": "steadydet predict"}
+_MAKER = "steadydet predict"
+_STAMP = {"version": 1, "made_by": _MAKER}
 _COLUMNS = ("image_id", "image", "class_id", "class_name", "score", "x0", "y0", "x1", "y1")
 _LONGEST_STEM = 200  # In bytes; file systems take 255.
 
@@ -53,7 +53,7 @@ def choose_folder(out: Path | None, overwrite: bool, inputs: Sequence[str]) -> P
             )
         doomed = Path(os.path.realpath(out / PICTURES))
         for name in inputs:
-            if Path(os.path.realpath(name)).is_relative_to(doomed):
+            if (path := Path(os.path.realpath(name))).parent == doomed and _is_our_picture(path):
                 raise InputError(
                     f"--overwrite would remove the input {name}. Choose another --out."
                 )
@@ -64,19 +64,20 @@ class PredictionFiles:
     """Pictures appear as they are drawn; the other files once they are whole."""
 
     def __init__(self, folder: Path, classes: Sequence[Category], masks: bool) -> None:
-        self._folder, self._classes, self._masks = folder, classes, masks
+        self.folder, self._classes, self._masks = folder, classes, masks
         self.renamed = 0
+        self.is_torn = False  # An image is half written, so the files cannot be finished.
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        folder = self._folder
+        folder = self.folder
         make_folder(folder, "--out")
         if _is_ours(folder):
             for name in (RESULTS, IMAGES, TABLE):
                 for earlier in (folder / name, *folder.glob(f"{name}.*.partial")):
                     earlier.unlink(missing_ok=True)
-            if os.path.lexists(folder / PICTURES):
-                shutil.rmtree(folder / PICTURES)
+            for earlier in filter(_is_our_picture, (folder / PICTURES).glob("*")):
+                earlier.unlink()
         self.summarise({"status": "running"})
         with ExitStack() as stack:
             self._results = stack.enter_context(write_results(folder / RESULTS))
@@ -90,6 +91,7 @@ class PredictionFiles:
             self._images.write('\n],\n"annotations": []}\n')
 
     def add(self, image_id: int, name: str, found: Detections, facts: dict[str, Any]) -> None:
+        self.is_torn = True
         entry = {"id": image_id, "file_name": name} | facts
         self._images.write(self._separator + json.dumps(entry))
         self._separator = ",\n"
@@ -99,11 +101,12 @@ class PredictionFiles:
             cells = [image_id, name, key, key if title is None else title]
             area = [] if found.masks is None else [int(found.masks[row].area())]
             score = round(float(found.scores[row]), 4)
-            self._table.writerow([*map(_inert, cells), score, *box, *area])
+            self._table.writerow([*map(spreadsheet_cell, cells), score, *box, *area])
+        self.is_torn = False
 
     def save_picture(self, image_id: int, name: str, picture: Image.Image) -> str:
         """Named after its image. If that name is taken, the image's id is added to it."""
-        folder = self._folder / PICTURES
+        folder = self.folder / PICTURES
         folder.mkdir(exist_ok=True)
         stem = Path(name).stem.encode(errors="replace")[:_LONGEST_STEM].decode(errors="ignore")
         stem = re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", stem)
@@ -113,27 +116,28 @@ class PredictionFiles:
         self.renamed += path != first_choice
         partial = folder / ".partial"
         try:
-            picture.save(partial, "JPEG", quality=90)
+            picture.save(partial, "JPEG", quality=90, comment=_MAKER)
             rename(partial, path)
         finally:
             partial.unlink(missing_ok=True)
         return f"{PICTURES}/{path.name}"
 
     def summarise(self, summary: dict[str, Any]) -> None:
-        write_json(self._folder / SUMMARY, _STAMP | summary)
+        write_json(self.folder / SUMMARY, _STAMP | summary)
 
 
-def _inert(cell: object) -> object:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe precedes it."""
-    if not isinstance(cell, str):
-        return cell
-    text = printable(cell, keep="")
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+def _is_our_picture(path: Path) -> bool:
+    """Its comment says so. Users put their own files among ours, too."""
+    return path.suffix == ".jpg" and _starts_with_mark(path, _MAKER)
 
 
 def _is_ours(folder: Path) -> bool:
+    return _starts_with_mark(folder / SUMMARY, f'"made_by": "{_MAKER}"')
+
+
+def _starts_with_mark(path: Path, mark: str) -> bool:
     try:
-        with (folder / SUMMARY).open("rb") as file:
-            return b'"made_by": "steadydet predict"' in file.read(100)
+        with path.open("rb") as file:
+            return mark.encode() in file.read(100)
     except OSError:
         return False

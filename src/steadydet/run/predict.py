@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections import Counter
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError, first_line, plural
@@ -53,8 +54,8 @@ def predict(
 ) -> dict[str, Any]:
     """Find objects in files, folders, patterns, arrays or PIL images, and save them in `out`.
 
-    To get the detections themselves, use `steadydet.load`. On Ctrl-C, or if `images` raises,
-    the results so far are saved.
+    To get the detections themselves, use `steadydet.load`. On Ctrl-C or an error, the results
+    so far are saved.
     """
     Ranks.from_environment().refuse_several("predict")
     given: dict[str, Any] = {"threshold": threshold, "tile": tile, "size": size, "ram": ram}
@@ -84,15 +85,19 @@ def predict(
             summary = job.summary(status if ending else "completed", str(folder))
             files.summarise(summary)
         except OSError as error:
-            raise SteadydetError(
-                f"Cannot write in {folder} ({error.strerror or first_line(error)}). "
-                "Make room, or choose another --out."
-            ) from error
+            raise _unwritable(folder, error) from error
         job.remark()
         if ending:
             events.say(f"{folder} has the results of {plural(summary['images'], 'image')}.")
             raise ending
         return summary
+
+
+def _unwritable(folder: Path, error: OSError) -> SteadydetError:
+    return SteadydetError(
+        f"Cannot write in {folder} ({error.strerror or first_line(error)}). "
+        "Make room, or choose another --out."
+    )
 
 
 class _Job:
@@ -109,24 +114,24 @@ class _Job:
 
     def run(self, inputs: Inputs, shift: Shift) -> BaseException | None:
         """Returns what ended it early, so that the files can be finished first."""
-        start, options, stream = time.perf_counter(), self._options, enumerate(inputs, 1)
-        while True:
-            try:
-                number, image = next(stream)
-            except StopIteration:
-                return None
-            except (Exception, KeyboardInterrupt) as error:  # The caller's own generator, too.
-                return error
+        try:
+            self._predict_all(inputs, shift)
+        except (Exception, KeyboardInterrupt) as error:  # The caller's own generator's, too.
+            if self._files.is_torn:
+                raise
+            return error
+        return None
+
+    def _predict_all(self, inputs: Inputs, shift: Shift) -> None:
+        start, options = time.perf_counter(), self._options
+        for number, image in enumerate(inputs, 1):
             self._place = f"image {number:,}" + (f"/{inputs.total:,}" if inputs.total else "")
             if inputs.total and number > 1:
                 left = (time.perf_counter() - start) / (number - 1) * (inputs.total - number + 1)
                 self._terminal.progress(f"{self._place}  {duration(left)} left")
             elif number > 1:
                 self._terminal.progress(self._place)
-            try:
-                outcome = shift.predict(image, options.threshold, options.tile, self._progress)
-            except (SteadydetError, KeyboardInterrupt) as error:
-                return error
+            outcome = shift.predict(image, options.threshold, options.tile, self._progress)
             self._record(number, image, outcome, shift)
 
     def shortfall(self, listing: str) -> SteadydetError | None:
@@ -189,14 +194,16 @@ class _Job:
             else:
                 self._unreadable += 1
         else:
-            self._done, self._capped = self._done + 1, self._capped + capped
-            self._empty += not len(found)
-            self._by_label.update(found.labels.tolist())
             try:
                 if self._pictures:
                     facts["picture"] = self._draw(number, image, outcome, shift)
             except (UnreadableImageError, DoesNotFitError) as fault:
                 self._terminal.line(f"No picture of {image.name}: {fault}.")
+            except OSError as fault:
+                raise _unwritable(self._files.folder, fault) from fault
+            self._done, self._capped = self._done + 1, self._capped + capped
+            self._empty += not len(found)
+            self._by_label.update(found.labels.tolist())
         self._files.add(number, image.name, found, facts)
 
     def _draw(self, number: int, image: Input, outcome: Outcome, shift: Shift) -> str:
