@@ -105,7 +105,7 @@ def learns(out, *options):
     result = run.result
     scores = result["metrics"]["bbox"]
     line = f"AP50 0.8: {scores['AP50']:.3f} (AP {scores['AP']:.3f}) on {result['images']} images"
-    return [verdict(f"{line}, {run.seconds:.0f} s, {run.peak:,.0f} MiB", scores["AP50"] >= 0.8)]
+    return [verdict(line, scores["AP50"] >= 0.8)]
 
 
 def shapes(folder):
@@ -118,7 +118,7 @@ def shapes(folder):
 
 def raccoon(folder):
     data = ["--data", DATA / "raccoon" / "data" / "test.record", "--val-split", 0.25]
-    return learns(folder / "run", *data, "--model", "detr-r50", "--size", "320,448", "--steps", 100)
+    return learns(folder / "run", *data, "--model", "detr-r50", "--size", "320,448", "--steps", 60)
 
 
 if __name__ == "__main__":
