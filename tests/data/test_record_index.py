@@ -146,7 +146,7 @@ def test_a_stopped_index_goes_on(source, conversions, tmp_path, torn_bytes):
 
 def test_masks_are_converted_in_workers_that_end(source, monkeypatch):
     monkeypatch.setattr(mask_pool, "_START_AFTER_PIXELS", 0)
-    monkeypatch.setattr(mask_pool, "_cores", lambda: 2)
+    monkeypatch.setattr(mask_pool, "usable_cores", lambda: 2)
     before, seen = set(psutil.Process().children()), set()
     with pytest.raises(KeyboardInterrupt):
         labels(source, progress=stop_at(2))
@@ -163,7 +163,7 @@ def test_a_dead_worker_is_reported(source, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(InputError, match="a worker died"):
         patch.setattr(mask_pool, "_START_AFTER_PIXELS", 0)
-        patch.setattr(mask_pool, "_cores", lambda: 2)
+        patch.setattr(mask_pool, "usable_cores", lambda: 2)
         patch.setattr(mask_pool, "Worker", Doomed)
         labels(source)
     assert has_all_masks(labels(source)[0])

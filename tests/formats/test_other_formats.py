@@ -253,3 +253,29 @@ def test_the_data_plane_loads_no_config_library():
         "import sys, steadydet.data.dataset; sys.exit(len({'yaml', 'pydantic'} & {*sys.modules}))"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("kind", ["voc", "labelme"])
+def test_an_image_saved_in_another_format_is_reported(tmp_path, kind):
+    files = {"a.jpg": None, "b.jpg": None, "b.txt": samples.YOLO_ROW}
+    store, said = read(tree(tmp_path, ONE_CAT[kind] | files))
+    assert len(store) == 1 and "(1: b.jpg)" in said
+
+
+def test_label_studios_short_form_repeats_a_task_for_each_annotator(tmp_path):
+    box = samples.STUDIO_BOX | {"original_width": 40, "original_height": 30}
+    tasks = [{"id": 1, "image": "a.jpg", "label": [box], "annotator": n} for n in (1, 2)]
+    store, said = read(tree(tmp_path, {"p.json": tasks}))
+    assert (len(store), contents(store)) == (1, {"a.jpg": [CAT]}) and "count once" in said
+
+
+def test_a_label_studio_region_with_no_size_is_not_dropped(tmp_path):
+    task = samples.studio_task(result=[{"value": samples.STUDIO_BOX}], completed_by=1)
+    with pytest.raises(InputError, match=r"task \[0\]: a region has no original_width"):
+        read(tree(tmp_path, {"p.json": [task]}))
+
+
+def test_broken_labels_beside_records_do_not_stop_them(tmp_path):
+    write_records(tmp_path / "test.record", [features()])
+    store, said = read(tree(tmp_path, {"data.yaml": "names: [cat"}))
+    assert len(store) == 1 and "broken YAML" in said

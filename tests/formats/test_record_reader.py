@@ -142,7 +142,6 @@ def test_oddities_get_a_line(read, given, line, objects):
         (features(mask=np.ones(7)), "has 7 numbers"),
         (features(mask=[1, 0]), "neither PNG"),
         (features(image={"format": "raw"}), "format is raw"),
-        (features(image={"encoded": b"text", "filename": "b.jpg"}), "its image b.jpg"),
         (features(image={"encoded": None, "width": None}), "no scale"),
         (example(features()) + field(2, b""), "SequenceExample"),
         ({"tokens": [1, 2]}, r"its features are \['tokens'\]"),
@@ -249,7 +248,7 @@ def test_damage_under_a_good_checksum_gives_no_traceback(read):
         ("tfod_records/anki_cars", 36, {"car-red": 19, "car-blue": 17, "phone": 16}, 0),
         ("tfod_records/hyphal_tips/train.record", 226, [967], 0),
         ("tfod_records/hyphal_tips", 25, [108], 0),
-        ("raccoon", 40, {"raccoon": 44}, 0),
+        ("raccoon/data/test.record", 40, {"raccoon": 44}, 0),
     ],
 )
 def test_real_records(real_data, name, images, counts, masks):

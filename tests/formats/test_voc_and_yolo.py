@@ -305,3 +305,54 @@ def test_a_tolerant_open_lists_every_faulty_image(tmp_path):
     assert split.images.tolist() == [0] and split.store.object_place(3, 0) == "d.xml object 1"
     with pytest.raises(InputError, match=r"b\.xml: the image b\.jpg is missing"):
         read(tmp_path, images_too=True)
+
+
+@pytest.mark.parametrize(
+    ("points", "settings"),
+    [
+        (".1 .2 .3 .4", {"data.yaml": "kpt_shape: [2, 2]\nnames: [cat]"}),
+        (".1 .2 2 .3 .4 1", {"classes.txt": "cat"}),
+        ("0 0 0 0 0 0", {"classes.txt": "cat"}),
+    ],
+)
+def test_keypoints_never_pass_for_a_polygon(tmp_path, points, settings):
+    files = {"images/train/a.jpg": None, "labels/train/a.txt": f"{YOLO_ROW.strip()} {points}"}
+    store, said = read(tree(tmp_path, files | settings) / "labels/train")
+    assert contents(store) == {"a.jpg": [CAT]} and "keypoints are ignored" in said
+
+
+def test_darknets_data_folder_keeps_its_splits(tmp_path):
+    files = {"data/obj.data": "train = data/train.txt\nvalid = data/test.txt\nnames = data/o.names"}
+    files |= {"data/o.names": "cat", "cfg/yolo.cfg": "[net]"}
+    for split, stem in (("train", "a"), ("test", "b")):
+        files[f"data/{split}.txt"] = f"data/obj/{stem}.jpg"
+        files |= {f"data/obj/{stem}.jpg": None, f"data/obj/{stem}.txt": YOLO_ROW}
+    tree(tmp_path, files)
+    assert contents(read(tmp_path, "train")[0]) == {"a.jpg": [CAT]}
+    assert contents(read(tmp_path, "val")[0]) == {"b.jpg": [CAT]}
+
+
+def test_predictions_under_runs_are_no_labels(tmp_path):
+    files = {"labels/train/a.txt": YOLO_ROW, "runs/detect/val/labels/b.txt": YOLO_ROW}
+    assert list(Layout(tree(tmp_path, files)).splits()) == ["train"]
+
+
+def test_a_subset_of_no_known_split_is_named(tmp_path):
+    files = {"data.yaml": "train: train.txt\nnight: night.txt\nnames: [cat]", "a.jpg": None}
+    files |= {"train.txt": "a.jpg", "a.txt": YOLO_ROW}
+    assert "passed over (night.txt)" in read(tree(tmp_path, files))[1]
+
+
+@pytest.mark.parametrize("prefix", ["1a2b3c4d-", "1a2b3c4d__"])
+def test_label_studios_prefix_need_not_be_on_the_image(tmp_path, prefix):
+    files = {"classes.txt": "cat", "images/a.jpg": None, f"labels/{prefix}a.txt": YOLO_ROW}
+    split, said = read(tree(tmp_path, files), images_too=True)
+    assert (contents(split.store), len(split), said) == ({"a.jpg": [CAT]}, 1, "")
+
+
+def test_cvats_rotation_attribute_turns_a_voc_box(tmp_path):
+    turn = (
+        "<attributes><attribute><name>rotation</name><value>90.0</value></attribute></attributes>"
+    )
+    store, _ = read(tree(tmp_path, {"a.xml": voc(voc_object("cat", (10, 10, 30, 20), turn))}))
+    assert contents(store) == {"a.jpg": [("cat", 15, 5, 10, 20)]}

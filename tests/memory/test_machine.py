@@ -6,10 +6,11 @@ import pynvml
 import pytest
 
 from steadydet.config.schema import Config
+from steadydet.core.cores import usable_cores
 from steadydet.core.sizes import GIB, MIB
 from steadydet.memory import budget, gpus
 from steadydet.memory.gpus import Gpu
-from steadydet.memory.machine import Limit, cgroup_limits, usable_cores
+from steadydet.memory.machine import Limit, cgroup_limits
 from steadydet.memory.torch_build import TorchBuild, mismatch
 from steadydet.memory.usage import held_bytes
 from steadydet.report.events import Events

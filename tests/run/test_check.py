@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from coco_files import annotation, coco, encode, image, picture, write
 from PIL import Image
+from tf_records import features, write_records
 
 import steadydet
 from steadydet import InputError
@@ -186,3 +187,14 @@ assert steadydet.check(sys.argv[1])["problems"] == []
 steadydet.convert(sys.argv[1], sys.argv[2], "tfrecord")
 assert "torch" not in sys.modules"""
     subprocess.run([sys.executable, "-c", code, shapes, tmp_path], check=True)
+
+
+@pytest.mark.parametrize("size", [{}, {"width": None, "height": None}])
+def test_a_corrupt_image_in_a_record_is_listed_and_stops_the_other_commands(tmp_path, size):
+    broken = features(image={"encoded": b"text", "filename": "b.jpg"} | size)
+    file = write_records(tmp_path / "a.record", [features(image={"filename": "a.jpg"}), broken])
+    result = steadydet.check(file)
+    (place,) = places(result, "corrupt")
+    assert "record 1 (b.jpg)" in place and (result["images"], result["objects"]) == (2, 2)
+    with pytest.raises(InputError, match=r"record 1 \(b.jpg\): cannot read its image"):
+        steadydet.convert(file, tmp_path / "out", "coco")

@@ -11,12 +11,13 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from steadydet.config.rtdetr.recipe import is_rtdetr_yaml, translate_rtdetr
-from steadydet.config.schema import CONFIG_VERSION, NAMED_WEIGHTS, Config, is_url
+from steadydet.config.schema import CONFIG_VERSION, NAMED_WEIGHTS, Config
 from steadydet.config.tfod.pipeline import is_pipeline, translate_pipeline
 from steadydet.config.translation import Translation
 from steadydet.config.yaml_file import MAX_VALUES, WINDOWS_PATHS, parse_yaml
 from steadydet.core.errors import InputError, brief, did_you_mean
 from steadydet.core.files import whole_file
+from steadydet.core.urls import is_url
 
 Settings = TypeVar("Settings", bound=BaseModel)
 _PATH_KEYS = ("data", "val", "labels", "val_labels", "images", "val_images", "cache_dir", "out")

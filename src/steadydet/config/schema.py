@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeGuard
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -23,6 +23,7 @@ from pydantic import (
 
 from steadydet.core.resize import Mode
 from steadydet.core.sizes import parse_bytes
+from steadydet.core.urls import is_url
 
 CONFIG_VERSION = 1
 NAMED_WEIGHTS = ("coco", "imagenet", "none")
@@ -113,11 +114,6 @@ def _locations(value: Any) -> Any:
 
 def _as_text(value: Any) -> Any:
     return list(map(str, value)) if isinstance(value, tuple) else str(value)
-
-
-def is_url(value: object) -> TypeGuard[str]:
-    """A Path would lose one of its two slashes."""
-    return isinstance(value, str) and bool(re.match(r"[a-z][\w+]+://", value))
 
 
 def _local(value: Any) -> Any:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from steadydet.core.problems import Problems, Say
 from steadydet.data.box_check import SHARES_AS_PIXELS
 from steadydet.data.cache import cache_folder, open_store
 from steadydet.data.embedded import ImageFile
-from steadydet.data.image_check import MISSING, check_images, file_keys
+from steadydet.data.image_check import MISSING, UNREADABLE, check_images, file_keys
 from steadydet.data.locate import ImageLocator, Remap, find_images, parse_remap, remapped
 from steadydet.data.options import DataOptions as DataOptions
 from steadydet.data.record_images import RecordImages
@@ -27,6 +29,7 @@ from steadydet.formats.sources import LabelSet
 from steadydet.formats.voc import annotations_of
 from steadydet.formats.yolo import PIXELS_AS_SHARES
 
+Digests = Mapping[str, str | None]  # A stored run's, of its "data" and its "val".
 _NAMES_TRIED = 64
 _CLASSES_SHOWN = 6
 
@@ -66,17 +69,22 @@ class Split:
 
 
 def open_labels(source: Source, options: DataOptions, say: Say) -> Store:
-    return _open(source, options, say)[0]
+    store, records = _open(source, options, say)
+    if records:
+        records.refuse_corrupt()
+    return store
 
 
 def open_split(source: Source, options: DataOptions, say: Say, *, tolerant: bool = False) -> Split:
     """If `tolerant`, an image that cannot be used is a problem, and is not among `images`."""
     remap = parse_remap(options.remap)
     store, records = _open(source, options, say)
-    if records and tolerant and len(absent := records.absent()):
+    if records and not tolerant:
+        records.refuse_corrupt()
+    elif records and (len(absent := records.absent()) or len(records.corrupt())):
         are_elsewhere = options.images and len(absent) == len(store)
         if not are_elsewhere:
-            return _without(absent, source, records, say)
+            return _usable_records(source, records, say)
     if records and _holds_its_images(source, records, options, say):
         return Split(source, store, records, records.frames(), np.arange(len(store)))
     locator = _locator(source, store, options.images, remap, say)
@@ -100,31 +108,34 @@ def _locator(
     return locator
 
 
-def _without(absent: Ints, source: Source, records: RecordImages, say: Say) -> Split:
+def _usable_records(source: Source, records: RecordImages, say: Say) -> Split:
     problems, frames = Problems(), records.frames()
-    for image in absent:
+    for image in records.absent():
         problems.add(MISSING, str(records.image(image)))
+        frames[image] = 0
+    for image in records.corrupt():
+        problems.add(UNREADABLE, f"{records.image(image)}: {records.fault(image)}")
+        frames[image] = 0
     problems.report(source, say)
-    frames[absent] = 0
     return Split(source, records.store, records, frames, np.flatnonzero(frames[:, 0]), problems)
 
 
 def open_for_training(
-    data: Data, val: Data | None, val_share: float, options: DataOptions, say: Say
+    data: Data,
+    val: Data | None,
+    val_share: float,
+    options: DataOptions,
+    say: Say,
+    digests: Digests | None = None,
 ) -> tuple[Split, Split | None]:
-    source, val_source = Layout(data).training_file(), validation_source(data, val)
+    source, val_source = run_sources(data, val, options, digests)
     training = open_split(source, options, say)
     _refuse_other_units(training)
     if val_source == source and options.val_labels in (None, options.labels):
         say(f"{source} is both the training and the validation set, so its scores will mislead.")
         return training, training
     if val_source:
-        labels = options.val_labels or options.labels
-        validation = open_split(
-            val_source,
-            replace(options, labels=labels, images=options.val_images or options.images),
-            say,
-        )
+        validation = open_split(val_source, _for_validation(options), say)
         _report_shared_images(training, validation, say)
         _report_other_names(training, validation, say)
         return training, validation
@@ -141,12 +152,41 @@ def open_for_training(
     return training, validation
 
 
-def validation_source(data: Data, val: Data | None) -> Source | None:
-    if val is not None:
-        return Layout(val).scoring_file()
-    layout = Layout(data)
-    found = layout.find("val")
-    return None if found == layout.training_file() else found
+def run_sources(
+    data: Data, val: Data | None, options: DataOptions, digests: Digests | None = None
+) -> tuple[Source, Source | None]:
+    known = [digests["data"]] if digests else []
+    layout = _as_begun(Layout(data), Layout.training_file, options, known)
+    training = layout.training_file()
+    if val is None:
+        found = layout.find("val")
+        return training, None if found == training else found
+    return training, scoring_source(
+        Layout(val), _for_validation(options), [digests["val"]] if digests else []
+    )
+
+
+def scoring_source(layout: Layout, options: DataOptions, known: Collection[str | None]) -> Source:
+    return _as_begun(layout, Layout.scoring_file, options, known).scoring_file()
+
+
+def _as_begun(
+    layout: Layout,
+    choose: Callable[[Layout], Source],
+    options: DataOptions,
+    known: Collection[str | None],
+) -> Layout:
+    """Records that yield to other labels still stand for a run that has their digest."""
+    if any(known) and (records := layout.yielded_records()):
+        with suppress(InputError):  # Then they are not what the run read.
+            if open_labels(choose(records), options, lambda line: None).digest in known:
+                return records
+    return layout
+
+
+def _for_validation(options: DataOptions) -> DataOptions:
+    labels, images = options.val_labels or options.labels, options.val_images or options.images
+    return replace(options, labels=labels, images=images)
 
 
 def subset(split: Split, amount: float) -> Split:

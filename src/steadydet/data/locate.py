@@ -1,7 +1,6 @@
 """Find where a label file's images are, also when it was written on another machine."""
 
 import os
-import re
 import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
@@ -12,12 +11,11 @@ from urllib.parse import unquote
 from steadydet.core.errors import InputError
 from steadydet.core.problems import Say
 from steadydet.data.store import Store
-from steadydet.formats.pairing import IMAGE_SUFFIXES, names_in, suffix_of
+from steadydet.formats.pairing import IMAGE_SUFFIXES, UPLOAD_PREFIX, names_in, suffix_of
 from steadydet.formats.split_names import UNNAMED, split_of, split_words
 
 Remap = tuple[tuple[str, str], ...]
 _IMAGE_FOLDERS = ("images", "Images", "JPEGImages", "img", "data")
-_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio adds one to each uploaded file.
 
 
 class ImageLocator(NamedTuple):
@@ -113,7 +111,7 @@ def _respelled(path: Path) -> Path:
         listing = _listing(path.parent, path.parent.stat().st_mtime_ns)
     except (OSError, ValueError):
         return path
-    for name in (path.name, _UPLOAD_PREFIX.sub("", path.name)):
+    for name in (path.name, UPLOAD_PREFIX.sub("", path.name)):
         stem, suffix = os.path.splitext(name)  # noqa: PTH122 (quicker)
         if suffix.lower() not in IMAGE_SUFFIXES:
             stem, suffix = name, ""

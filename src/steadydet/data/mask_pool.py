@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from steadydet.core.cores import usable_cores
 from steadydet.core.sizes import MIB
 from steadydet.data.record_masks import Converted, MaskJob, convert_masks
 from steadydet.data.worker import Worker, WorkerDiedError
@@ -33,7 +33,7 @@ class MaskPool:
         self._pixels += pixels * len(job.spans)
         if self._pixels > _START_AFTER_PIXELS and pixels > self._sized_for:
             self._sized_for = pixels
-            self._resize(min(_cores(), _POOL_BYTES // (_WORKER_BYTES + job.bitmap_bytes())))
+            self._resize(min(usable_cores(), _POOL_BYTES // (_WORKER_BYTES + job.bitmap_bytes())))
         if self._threads:
             return self._threads.submit(self._convert, job)
         done: Future[Converted] = Future()
@@ -79,9 +79,3 @@ class MaskPool:
             return Converted([], [], fault)
         finally:
             self._idle.append(worker)
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -6,13 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from steadydet.core.errors import InputError
 from steadydet.core.instances import Ints
 from steadydet.data.columns import read_column
 from steadydet.data.embedded import EmbeddedImage
+from steadydet.data.images import UnreadableImageError, read_header
 from steadydet.data.record_files import RecordFile
 from steadydet.data.store import Store
 
 PLACES = "image_places"  # For each image: file, record, offset, length and decode cost.
+CORRUPT = -1  # The decode cost of an image whose header cannot be read.
 
 
 class RecordImages:
@@ -30,6 +33,25 @@ class RecordImages:
     def absent(self) -> Ints:
         """The images whose record holds no bytes."""
         return np.flatnonzero(self._places[:, 3] == 0)
+
+    def corrupt(self) -> Ints:
+        return np.flatnonzero(self._places[:, 4] == CORRUPT)
+
+    def fault(self, image: int) -> str:
+        """Why a corrupt image cannot be read."""
+        try:
+            read_header(self.image(image))
+        except UnreadableImageError as error:
+            return str(error)
+        return f"it was unreadable when indexed; delete {self.store.folder.parent} to try again"
+
+    def refuse_corrupt(self) -> None:
+        if len(corrupt := self.corrupt()):
+            raise InputError(
+                f"{self.image(corrupt[0])}: cannot read its image: {self.fault(corrupt[0])} "
+                f"({len(corrupt):,} of {len(self.store):,} cannot be read). Store a JPEG or PNG "
+                "file in image/encoded, or write the records without this one."
+            )
 
     def frames(self) -> Ints:
         """As `check_images` gives them. No image is turned."""

@@ -18,6 +18,7 @@ from steadydet.data.embedded import EmbeddedImage
 from steadydet.data.images import Header, UnreadableImageError, read_header
 from steadydet.data.mask_pool import MaskPool
 from steadydet.data.record_files import RecordFile, file_status, require_unchanged
+from steadydet.data.record_images import CORRUPT
 from steadydet.data.record_journal import Journal, Scanned, Summary
 from steadydet.data.record_masks import Converted, MaskJob
 from steadydet.formats.remote import reading
@@ -95,7 +96,7 @@ class Scanner:
         labels = read_labels(example)
         header = _header(file, labels)
         size = header.width, header.height
-        if labels.declared_size not in (None, size):
+        if header.bytes_per_pixel != CORRUPT and labels.declared_size not in (None, size):
             labels.notes.append(
                 "images that are not the size their record states keep their real size, "
                 "since boxes are shares of it"
@@ -103,7 +104,7 @@ class Scanner:
         if header.orientation != 1:
             labels.notes.append("EXIF orientations are ignored, as TensorFlow ignores them")
         job = None
-        if self._masks and labels.has_masks:
+        if self._masks and labels.has_masks and header.width:
             stored = locate_masks(example, labels, size)
             spans = [(span.offset, span.length) for span in stored.spans]  # Workers need no more.
             job = MaskJob(file.path, spans, stored.size if stored.numerical else None, size)
@@ -120,11 +121,8 @@ def _header(file: RecordFile, labels: Labels) -> Header:
         return Header(*labels.declared_size, orientation=1)
     try:
         return read_header(EmbeddedImage(file.path, *labels.image))
-    except UnreadableImageError as error:
-        raise ValueError(
-            f"cannot read its image{f' {labels.filename}' * bool(labels.filename)}: {error}. "
-            "Store a JPEG or PNG file in image/encoded, or write the records without this one."
-        ) from None
+    except UnreadableImageError:  # `check` lists these, and the other commands refuse them.
+        return Header(*(labels.declared_size or (0, 0)), orientation=1, bytes_per_pixel=CORRUPT)
 
 
 def _with_masks(file: RecordFile, entry: Scanned, masks: Future[Converted] | None) -> Scanned:

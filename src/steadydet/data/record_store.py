@@ -167,7 +167,7 @@ class _Stream:
             corners = (shares * np.array([width, height] * 2, np.float32)).tolist()
         for place, (box, (x0, y0, x1, y1)) in enumerate(zip(boxes, corners, strict=True)):
             position, class_id = position_of(row, place), self._classes.ids[box.tag]
-            if class_id is None or not math.isfinite(x0 + y0 + x1 + y1):
+            if class_id is None or not width or not math.isfinite(x0 + y0 + x1 + y1):
                 which = "of the background class" if class_id is None else "with no usable box"
                 kind = f"objects {which} are left out of training and scoring"
                 self.problems.add(kind, place_of(position, _OBJECT_PLACE, self._record_place(row)))

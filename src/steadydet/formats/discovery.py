@@ -57,7 +57,7 @@ def in_files(files: Sequence[Path], name: str) -> Splits:
     root = Path(os.path.commonpath([part.parent for part in parts]))
     if len(parts) > 1 and kind not in _FILE_AN_IMAGE:
         return _sets(kind, root, root, parts)
-    source = LabelSet(kind, name, root, tuple(parts), class_file=_class_file(kind, parts[0], root))
+    source = _with_classes(LabelSet(kind, name, root, tuple(parts)))
     return _with_relatives(_by_subset(UNNAMED, source), parts[0])
 
 
@@ -126,15 +126,13 @@ def _sets(kind: str, given: Path, top: Path, parts: Sequence[Path]) -> Splits:
         members = _less_trainval(members)
         # Folders of one split are joined. Whole files are not: their images' names could clash.
         for own in [members] if kind in _FILE_AN_IMAGE else [[member] for member in members]:
-            source = LabelSet(kind, shown(own), top, tuple(own), notes=tuple(notes))
-            source = replace(source, class_file=_class_file(kind, own[0], top))
+            source = _with_classes(LabelSet(kind, shown(own), top, tuple(own), notes=tuple(notes)))
             for name, sources in _by_subset(split, source).items():
                 found.setdefault(name, []).extend(sources)
     if unlisted:
         lists = [file for files in unlisted.values() for file in files]
         rest = LabelSet(kind, f"the rest of {shown(unlisted)}", top, tuple(unlisted))
-        class_file = _class_file(kind, rest.parts[0], top)
-        found[UNLISTED] = [replace(rest, without=tuple(lists), class_file=class_file)]
+        found[UNLISTED] = [_with_classes(replace(rest, without=tuple(lists)))]
     everything = tuple(source for sources in found.values() for source in sources)
     return {
         split: [replace(own, peers=tuple(s for s in everything if s != own)) for own in sources]
@@ -185,6 +183,11 @@ def _by_subset(split: str, source: LabelSet) -> Splits:
         name: [replace(source, name=f"{source} ({listing(subsets)})", subsets=tuple(subsets))]
         for name, subsets in groups.items()
     }
+
+
+def _with_classes(source: LabelSet) -> LabelSet:
+    file = _class_file(source.format, source.parts[0], source.root)
+    return replace(source, class_file=file, keypoints=yolo_splits.has_keypoints(file))
 
 
 def _class_file(kind: str, part: Path, top: Path) -> Path | None:

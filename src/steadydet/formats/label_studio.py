@@ -49,7 +49,9 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
             if len(works) > 1:
                 reading.problems.add("tasks annotated several times take the last time", place)
             if works:
-                yield Sheet(place, name, size, place, shapes, own)
+                # The short form repeats a task for each of its annotators.
+                key = place if own is None else f"{own} {name}"
+                yield Sheet(key, name, size, place, shapes, own)
             else:
                 reading.problems.add("tasks that nobody annotated are left out", place)
         stream.finish()
@@ -75,8 +77,10 @@ def _shapes(results: list[dict[str, Any]]) -> tuple[tuple[int, int], list[Shape]
     size = (0, 0)
     regions: dict[str, dict[str, Any]] = {}  # A region's class may come in a result of its own.
     for count, result in enumerate(results):
-        if result.get("original_width") is None:  # A choice for the whole image, or a relation.
-            continue
+        if result.get("original_width") is None:
+            if isinstance(value := result.get("value"), dict) and value.keys() & {"x", "points"}:
+                raise ValueError("a region has no original_width and original_height")
+            continue  # A choice for the whole image, or a relation.
         size = image_size(number(result, "original_width"), number(result, "original_height"))
         if not size[0]:
             raise ValueError("a result has no original_width and original_height")

@@ -28,6 +28,7 @@ from steadydet.formats.sheets import (
     Shape,
     Sheet,
     paired_image,
+    report_unlabelled,
     unless_alone,
 )
 from steadydet.formats.text import image_size, placed
@@ -53,8 +54,11 @@ def looks_like_labelme(start: str) -> bool:
 def _items(reading: Reading) -> Iterator[Item]:
     for part in reading.source.parts:
         folder = part if part.is_dir() else part.parent
-        for name in names_in(part, (".json",)) if part.is_dir() else [part.name]:
-            yield Item(folder / name, reading.finder.images_of(folder, name.rpartition(".")[0]))
+        items = (
+            Item(folder / name, reading.finder.images_of(folder, name.rpartition(".")[0]))
+            for name in (names_in(part, (".json",)) if part.is_dir() else [part.name])
+        )
+        yield from report_unlabelled(folder, items, reading) if part.is_dir() else items
 
 
 def _read(item: Item, reading: Reading) -> Iterator[Sheet]:

@@ -1,5 +1,8 @@
 """Find a data set's label files, and which split each one is."""
 
+from __future__ import annotations
+
+import copy
 import glob
 from collections.abc import Sequence
 from dataclasses import replace
@@ -40,6 +43,7 @@ class Layout:
         self._sources: dict[str, list[Source]] = {}
         # Gaps among the shards of a split matter only when that split is asked for.
         self._needs_all_shards = False
+        self._yielded: dict[str, list[Source]] = {}
         with reading(self.name):
             if len(given) > 1:
                 self._sources[UNNAMED] = [self._joined(given)]
@@ -74,6 +78,14 @@ class Layout:
 
     def scoring_file(self) -> Source:
         return self._choose("val", "test", UNNAMED, "train")
+
+    def yielded_records(self) -> Layout | None:
+        """The folder as its TFRecords alone, if they were passed over for other labels."""
+        if not self._yielded:
+            return None
+        records = copy.copy(self)
+        records._sources, records._yielded = self._yielded, {}
+        return records
 
     def _choose(self, *splits: str) -> Source:
         source = self.find(*splits)
@@ -116,11 +128,19 @@ class Layout:
         """Records of only a test split yield to labels that cover training too."""
         records = [source for sources in self._sources.values() for source in sources]
         is_own = any(_files(source)[0].parent == folder for source in records)
-        found = discovery.in_folder(folder)
+        try:
+            found = discovery.in_folder(folder)
+        except InputError as error:
+            if not records:
+                raise
+            note = f"the other labels beside it are passed over ({str(error).rstrip('.')})"
+            for sources in self._sources.values():
+                sources[:] = [source_of(_files(own), str(own), [note]) for own in sources]
+            return
         if not records:
             self._add_all(found)
         elif "train" in found or (UNNAMED in found and not is_own):
-            self._sources = {}
+            self._sources, self._yielded = {}, self._sources
             self._add_all(found, [f"TFRecords beside it are passed over ({listing(records)})"])
 
     def _search_pattern(self, pattern: Location) -> None:

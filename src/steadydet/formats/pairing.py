@@ -13,6 +13,7 @@ IMAGE_SUFFIXES = frozenset({
     ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp",
     ".avif", ".jp2", ".ppm", ".pgm",
 })  # fmt: skip
+UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")  # Label Studio adds one to each file's name.
 _IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img", "pngimages", "data")
 _LABEL_FOLDER = re.compile(r"labels?|annotations?|annots?|anns?|annos?|xmls?|jsons?", re.I)
 _MIXED_CASE = {
@@ -90,7 +91,9 @@ class Finder:
         if labels not in self._near:
             self._near[labels] = list(filter(os.path.isdir, dict.fromkeys(self._folders(labels))))
         stem = without_image_suffix(stem)
-        return next(filter(None, (self.named(near, stem) for near in self._near[labels])), ())
+        stems = dict.fromkeys([stem, UPLOAD_PREFIX.sub("", stem)])
+        found = (self.named(near, own) for own in stems for near in self._near[labels])
+        return next(filter(None, found), ())
 
     def folder_of(
         self, written: str, bases: Sequence[Path], holds: Callable[[Path], object]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,8 +11,8 @@ from typing import Any
 
 from steadydet.core.errors import InputError, first_line
 from steadydet.core.sizes import MIB
+from steadydet.core.urls import is_url
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")  # One letter would be a Windows drive.
 _VERSION_KEYS = (
     "etag", "generation", "md5hash", "mtime", "updated", "created",
     "lastmodified", "last_modified", "last-modified",
@@ -59,7 +58,7 @@ class Url:
         with self._system() as system:
             found = system.glob(self.text, detail=True)
         paths = sorted(path for path, facts in found.items() if facts["type"] != "directory")
-        return [Url(path if _URL.match(path) else start + path.lstrip("/")) for path in paths]
+        return [Url(path if is_url(path) else start + path.lstrip("/")) for path in paths]
 
     def head(self, count: int) -> bytes:
         with self._system() as system:
@@ -117,7 +116,7 @@ Location = Path | Url
 
 def location(given: str | Path) -> Location:
     text = str(given)
-    return Url(text) if _URL.match(text) else Path(os.path.expanduser(text))
+    return Url(text) if is_url(text) else Path(os.path.expanduser(text))
 
 
 def read_head(file: Location, count: int) -> bytes:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from steadydet.core.classes import Id
 from steadydet.core.masks import Box, Mask
 from steadydet.core.problems import Problems
-from steadydet.formats.pairing import Finder, base_name
+from steadydet.formats.pairing import IMAGE_SUFFIXES, UPLOAD_PREFIX, Finder, base_name, names_in
 from steadydet.formats.sources import LabelSet
 
 OTHER_FORMAT = "files of another format among the labels are passed over"
@@ -81,6 +81,17 @@ def unless_alone(expected: Path, reading: Reading) -> Path | None:
     return expected if len(reading.source.parts) > 1 else None
 
 
+def report_unlabelled(folder: Path, items: Iterable[Item], reading: Reading) -> Iterator[Item]:
+    """Passes on a folder's items. An image among them with none may be empty, or forgotten."""
+    left = set(names_in(folder, IMAGE_SUFFIXES))
+    for item in items:
+        left.difference_update(image.name for image in item.images)
+        yield item
+    for name in sorted(left):
+        kind = "images with no label file of their own are left out, unless another names them"
+        reading.problems.add(kind, reading.place(folder / name))
+
+
 def paired_image(item: Item, written: str, reading: Reading) -> Path | None:
     """The image named like its label file, or else by it: the name inside is often stale."""
     assert item.label
@@ -89,7 +100,8 @@ def paired_image(item: Item, written: str, reading: Reading) -> Path | None:
     named = [image for image in images if image.name.casefold() == name] or images
     if len(named) > 1:
         raise ValueError(f"it could belong to {named[0]} or to {named[1]}, and names neither")
-    if named and name and not name.startswith(named[0].stem.casefold()):
+    spellings = (name, UPLOAD_PREFIX.sub("", name))
+    if named and name and not any(own.startswith(named[0].stem.casefold()) for own in spellings):
         kind = "label files that name another image go with the image of their own name"
         reading.problems.add(kind, reading.place(item.label))
     return named[0] if named else None

@@ -19,7 +19,7 @@ from steadydet.formats.xml_stream import root_tag
 _DEPTH = 4
 _SAMPLED = 24  # Of a folder's files of one kind. A folder of one file an image is told by these.
 _SUFFIXES = (".xml", ".json", ".txt", ".csv", ".tsv", ".yaml", ".yml", ".data", ".names")
-_TOOLS = re.compile(r"node_modules|site-packages|__pycache__|venv")
+_TOOLS = re.compile(r"node_modules|site-packages|__pycache__|venv|runs")  # `runs` has predictions.
 
 
 class Folder(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
@@ -22,6 +23,7 @@ from steadydet.formats.sheets import (
     Shape,
     Sheet,
     paired_image,
+    report_unlabelled,
     unless_alone,
 )
 from steadydet.formats.text import filled_lines, image_size, number, placed
@@ -55,9 +57,9 @@ def _items(reading: Reading) -> Iterator[Item]:
     for part in reading.source.parts:
         if part.is_dir():
             masks = child(part.parent, "segmentationobject")
-            for name in names_in(part, _XML):
-                if name[:-4] not in listed:
-                    yield _item(part, name[:-4], part / name, masks, reading)
+            names = (name for name in names_in(part, _XML) if name[:-4] not in listed)
+            items = (_item(part, name[:-4], part / name, masks, reading) for name in names)
+            yield from items if listed else report_unlabelled(part, items, reading)
         elif part.suffix.lower() == ".xml":
             masks = child(part.parent.parent, "segmentationobject")
             yield _item(part.parent, part.stem, part, masks, reading)
@@ -168,6 +170,7 @@ def _object(element: Element, count: int) -> Shape:
     if box is not None:
         sides = (number(box.findtext(side), side) for side in _CORNERS)
         shape = outlines.corners(count, name, *sides)
+        shape = outlines.turned_box(shape, _rotation(element), about_centre=True)
     if outline is not None and len(outline):
         points = (point for point in outline.iter() if re.fullmatch(r"[xy]\d*", point.tag))
         drawn = outlines.polygon(count, name, [number(point.text, point.tag) for point in points])
@@ -177,6 +180,15 @@ def _object(element: Element, count: int) -> Shape:
     if difficult is None:
         return shape._replace(faults=(*shape.faults, ODD_DIFFICULT))
     return shape._replace(difficult=True) if difficult else shape
+
+
+def _rotation(element: Element) -> float:
+    """CVAT writes a rotated box's corners unturned, and its angle as an attribute."""
+    for attribute in element.iterfind("attributes/attribute"):
+        if attribute.findtext("name") == "rotation":
+            with suppress(ValueError):  # Then it is the user's own attribute.
+                return float(attribute.findtext("value") or 0)
+    return 0
 
 
 def _add_masks(shapes: list[Shape], file: Path, size: tuple[int, int]) -> tuple[int, int]:

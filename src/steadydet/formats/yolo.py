@@ -12,6 +12,7 @@ from steadydet.core.errors import brief
 from steadydet.formats import outlines
 from steadydet.formats.pairing import (
     IMAGE_SUFFIXES,
+    UPLOAD_PREFIX,
     base_name,
     child,
     image_folders,
@@ -62,11 +63,15 @@ def _items(reading: Reading) -> Iterator[Item]:
 
 def _folder(labels: Path, reading: Reading) -> Iterator[Item]:
     has_labels_only = "labels" in map(str.lower, labels.parts[-2:])
+    renamed: set[str] = set()
     for name in names_in(labels, _TXT):
         label, stem = labels / name, name[:-4]
+        images = reading.finder.images_of(labels, stem)
+        if images and UPLOAD_PREFIX.match(stem):
+            renamed.update(image.name for image in images)
         # Among images there are notes and lists too.
         if (
-            reading.finder.images_of(labels, stem)
+            images
             or holds_rows(label)
             or (
                 not _NO_LABELS.fullmatch(name)
@@ -77,7 +82,8 @@ def _folder(labels: Path, reading: Reading) -> Iterator[Item]:
     for folder in (labels, *image_folders(labels)[:1]):
         for name in names_in(folder, IMAGE_SUFFIXES):
             stems = (name.rpartition(".")[0], name)
-            if not any(reading.finder.named(labels, stem, _TXT) for stem in stems):
+            has_label = any(reading.finder.named(labels, stem, _TXT) for stem in stems)
+            if not (has_label or name in renamed):
                 yield Item(None, (folder / name,))
 
 
@@ -152,6 +158,7 @@ def _row(count: int, numbers: list[float], keypoints: bool) -> Shape:
     if not (0 <= index < 1e9 and index.is_integer()):
         raise ValueError(f"the class must be a whole number from 0 up, not {brief(index)}")
     faults: tuple[str, ...] = ()
+    keypoints = keypoints or _ends_in_keypoints(values[4:])
     if keypoints or len(values) == 5:
         kind = "keypoints" if keypoints else "sixth values, such as a score or a track id,"
         values, faults = values[:4], (f"{kind} are ignored",)
@@ -162,6 +169,14 @@ def _row(count: int, numbers: list[float], keypoints: bool) -> Shape:
     x, y, width, height = values
     shape = outlines.box(count, int(index), x - width / 2, y - height / 2, width, height)
     return shape._replace(faults=shape.faults + faults) if faults else shape
+
+
+def _ends_in_keypoints(rest: list[float]) -> bool:
+    """Each is x, y and a visibility. No polygon has a 2 there, nor nothing but zeros."""
+    if not rest or len(rest) % 3:
+        return False
+    shown = set(rest[2::3])
+    return shown <= {0, 1, 2} and (2 in shown or not any(rest))
 
 
 READER = Reader(_read, "{image} line {number}", _items, in_shares=True)

@@ -26,6 +26,7 @@ class YoloConfig(NamedTuple):
     bases: list[Path]  # What those may be relative to.
     names: dict[int, str] | Path | None  # The classes, or the file that lists them.
     keypoints: bool
+    other_lists: list[str]  # CVAT names each subset's list, whatever the subset is called.
 
 
 def is_config(path: Path) -> bool:
@@ -52,7 +53,10 @@ def read_config(path: Path) -> YoloConfig:
         starts = (path.parent, Path.cwd(), path.parent.parent / "datasets")
         tried = (start / os.path.expanduser(root.replace("\\", "/")) for start in starts)
         bases[:0] = filter(os.path.isdir, tried)
-    return YoloConfig(splits, bases, _names(path, settings), "kpt_shape" in settings)
+    known = {"names", *(key for keys in _SPLIT_KEYS.values() for key in keys)}
+    others = (value for key, value in settings.items() if key not in known)
+    lists = [value for value in others if isinstance(value, str) and value.endswith(".txt")]
+    return YoloConfig(splits, bases, _names(path, settings), "kpt_shape" in settings, lists)
 
 
 def _texts(path: Path, key: str, value: Any) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from steadydet.formats.pairing import entries, image_folders, names_in, relocati
 from steadydet.formats.shards import listing
 from steadydet.formats.sources import LabelSet
 from steadydet.formats.split_names import UNNAMED, less_split, split_of
-from steadydet.formats.survey import Folder, survey
+from steadydet.formats.survey import Folder, format_of, survey
 
 _CLASS_FILE = re.compile(r"(_|predefined_)?classes\.txt|.*\.(labels|names|ya?ml|data)", re.I)
 _INNER_FOLDER = re.compile(r"labels|images|obj(_\*_data)?|\*\d*")
@@ -22,9 +23,13 @@ _FOLDERS_UP = 3
 
 
 def from_configs(given: Path, folders: Sequence[Folder]) -> dict[str, list[LabelSet]]:
-    """By the settings at the top of a folder, or else in the one folder that an archive added."""
+    """By the settings at the top of a folder, or else in the one inner folder with labels."""
     top = folders[0].path
     inner = [folder for folder in folders if folder.path.parent == top]
+    if len(inner) > 1 and any(_configs(folder.files) for folder in inner):
+        labelled = [own.path for own in folders if any(map(format_of, own.files))]
+        inner = [own for own in inner if all(at.is_relative_to(own.path) for at in labelled)]
+        inner = [own for own in inner if len(_configs(own.files)) == 1]
     for folder in [folders[0], *inner * (len(inner) == 1)]:
         for file in _configs(folder.files):
             try:
@@ -58,6 +63,8 @@ def from_config(given: Path, folders: Sequence[Folder]) -> dict[str, list[LabelS
             notes.append(f"{split} is not at {listing(paths)}, so {listing(nearby[split])} is used")
         else:
             notes.append(f"there is no {split} split at {listing(paths)}")
+    if splits and config.other_lists:
+        notes.append(f"lists of no known split are passed over ({listing(config.other_lists)})")
     splits = splits or nearby
     if not nearby and not any(map(_has_labels, (p for parts in splits.values() for p in parts))):
         raise _NoLabelsError(
@@ -123,6 +130,14 @@ def class_file_near(part: Path, top: Path) -> Path | None:
         if top not in folder.parents and not _INNER_FOLDER.fullmatch(less_split(folder.name)):
             break
     return None
+
+
+def has_keypoints(class_file: Path | None) -> bool:
+    """Whether these are the settings of a pose data set. A fault is shown when classes are read."""
+    with suppress(InputError):
+        if class_file and class_file.suffix.lower() in yolo_config.SUFFIXES:
+            return yolo_config.read_config(class_file).keypoints
+    return False
 
 
 def _configs(files: Sequence[Path]) -> list[Path]:

@@ -1,13 +1,14 @@
 """How much RAM a run can really have: container limits, the Windows commit limit, free RAM."""
 
 import ctypes
-import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+from steadydet.core.cores import cgroup_folders
 
 _CGROUP_FILES = {
     # By version: the limit's file, and the statistics that count what cannot be dropped.
@@ -38,7 +39,7 @@ def tightest_limit() -> Limit:
 
 def cgroup_limits(root: Path) -> Iterator[Limit]:
     """The limit of our own control group and of each one above it."""
-    for version, folder in _cgroup_folders(root, "memory"):
+    for version, folder in cgroup_folders(root, "memory"):
         limit_file, held_names = _CGROUP_FILES[version]
         try:
             total = int((folder / limit_file).read_text())
@@ -50,38 +51,6 @@ def cgroup_limits(root: Path) -> Iterator[Limit]:
         except (OSError, ValueError):
             held = 0
         yield Limit("container limit", total, max(total - held, 0))
-
-
-def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores, less those that affinity or a container's quota withholds."""
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    if sys.platform == "linux":
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    for version, folder in _cgroup_folders(root, "cpu"):
-        names = ["cpu.max"] if version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        try:
-            quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            cores = min(cores, max(round(quota / period), 1))
-    return cores
-
-
-def _cgroup_folders(root: Path, controller: str) -> Iterator[tuple[int, Path]]:
-    try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, group = line.split(":", 2)
-        if controllers and controller not in controllers.split(","):
-            continue
-        mount = root / "sys/fs/cgroup" / (controller if controllers else "")
-        # Inside a container the mount is often the group itself, so every ancestor is tried.
-        path = PurePosixPath(group.lstrip("/"))
-        for part in (path, *path.parents):
-            yield (1 if controllers else 2), mount / part
 
 
 class _MemoryStatus(ctypes.Structure):

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from steadydet.config.load import flatten, load_any_config, parse_assignments
-from steadydet.config.schema import Config, is_url
+from steadydet.config.schema import Config
 from steadydet.config.translation import Translation
 from steadydet.core.errors import InputError
+from steadydet.core.urls import is_url
 from steadydet.data.cache import cache_folder
 from steadydet.data.dataset import DataOptions
 from steadydet.data.record_files import local_copy

@@ -171,7 +171,12 @@ def read_assignment(
         progress=events.terminal.progress,
     )
     training, validation = open_for_training(
-        config.data, config.val, config.val_split, options, say
+        config.data,
+        config.val,
+        config.val_split,
+        options,
+        say,
+        saved.data_digests if saved else None,
     )
     say(f"Training on {training.describe()}.")
     if validation:

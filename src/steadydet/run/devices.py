@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from steadydet.config.schema import Resources
+from steadydet.core.cores import usable_cores
 from steadydet.core.errors import InputError, plural
 from steadydet.core.problems import Say
 from steadydet.core.sizes import MIB, format_bytes
 from steadydet.data.sample import Sample
 from steadydet.memory.allocator import release_free_memory
 from steadydet.memory.gpus import find_gpus
-from steadydet.memory.machine import tightest_limit, usable_cores
+from steadydet.memory.machine import tightest_limit
 from steadydet.models.detector import Images, Target
 from steadydet.run.doctor import cuda_obstacle
 from steadydet.run.out_of_memory import PINNED, Exhausted, exhausted_memory

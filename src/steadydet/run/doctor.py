@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from steadydet import __version__
+from steadydet.core.cores import usable_cores
 from steadydet.memory.budget import ram_budget
 from steadydet.memory.gpus import Gpu, find_gpus
-from steadydet.memory.machine import ram_limits, usable_cores
+from steadydet.memory.machine import ram_limits
 from steadydet.memory.torch_build import TorchBuild, mismatch
 
 

@@ -9,7 +9,14 @@ from steadydet.config.schema import EvalOptions
 from steadydet.core.errors import InputError
 from steadydet.core.model_names import parse_name
 from steadydet.core.problems import Say
-from steadydet.data.dataset import DataOptions, Split, hold_out, open_split, validation_source
+from steadydet.data.dataset import (
+    DataOptions,
+    Split,
+    hold_out,
+    open_split,
+    run_sources,
+    scoring_source,
+)
 from steadydet.formats.layout import Layout, Source
 from steadydet.memory.budget import Budget
 from steadydet.models.spec import ModelSpec, stored_spec
@@ -51,7 +58,7 @@ def read_request(
     masks = spec is None or spec.masks
     where = replace(where, crowds_are_objects=bool(options.crowds_are_objects), masks=masks)
     if data is not None:
-        source = data.scoring_file()
+        source = scoring_source(data, where, record.data_digests.values() if record else ())
     elif record:
         source, where = _own_data(run, record, where)
     else:
@@ -94,16 +101,18 @@ def _own_data(run: Path, record: Record, where: DataOptions) -> tuple[Source, Da
     if not record.data_digests["val"]:
         raise InputError(f"{run} has no validation set. Name the images to score with --data.")
     config = load_config(run / "config.yaml", {})
-    labels = config.labels if record.held_out else config.val_labels or config.labels
     where = replace(
         where,
         images=where.images or (None if record.held_out else config.val_images) or config.images,
         remap=[*where.remap, *config.remap],
         cache_dir=where.cache_dir or config.cache_dir,
-        labels=where.labels or (str(labels) if labels else None),
+        labels=where.labels or (str(config.labels) if config.labels else None),
+        val_labels=where.labels or (str(config.val_labels) if config.val_labels else None),
     )
     try:
-        source = validation_source(config.data, config.val)
-        return source or Layout(config.data).training_file(), where
+        training, validation = run_sources(config.data, config.val, where, record.data_digests)
+        if not record.held_out:
+            where = replace(where, labels=where.val_labels or where.labels)
+        return validation or training, where
     except InputError as error:
         raise InputError(f"{error} It is {run}'s data; --data says where that is now.") from None
