@@ -15,7 +15,7 @@ def config(shapes, tmp_path, monkeypatch):
 
 
 def with_lines(config, lines):
-    config.write_text(config.read_text() + lines)
+    config.write_text(config.read_text() + lines, encoding="utf-8")
     return steadydet.translate(config)
 
 
@@ -120,6 +120,11 @@ def test_a_windows_path_in_double_quotes_gets_the_fix(config, path):
         with_lines(config, f'tuning: "{path}"')
 
 
+@pytest.mark.parametrize("space", ["\t", "\xa0"])
+def test_a_space_that_is_typed_in_double_quotes_is_no_escape(config, space):
+    assert with_lines(config, f'note: "a{space}b"')["fields"][-1]["path"] == "note"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_the_same(config, encoding):
     expected = steadydet.translate(config)
@@ -132,7 +137,8 @@ def test_a_file_saved_on_windows_reads_the_same(config, encoding):
     [
         ("__include__: [mine.yml]", "includes itself"),
         ("__include__: [nowhere.yml]", "line 4: the included file 'nowhere.yml' does not exist"),
-        ("a: &a [*a]", "limit of 10,000 values or 32 levels"),
+        ("a: &a [*a]", "over 10,000 values"),
+        pytest.param("a: " + "[" * 500_000, "nested over 64 deep", id="brackets"),
         ("epoches: many", "mine.yml, line 4: epoches must be a whole number"),
         ("epoches: 0", "line 4: epoches gives epochs = 0"),
         ("optimizer: AdamW", "optimizer must be keys of its own"),

@@ -14,7 +14,7 @@ from steadydet.config.rtdetr.recipe import is_rtdetr_yaml, translate_rtdetr
 from steadydet.config.schema import CONFIG_VERSION, NAMED_WEIGHTS, Config
 from steadydet.config.tfod.pipeline import is_pipeline, translate_pipeline
 from steadydet.config.translation import Translation
-from steadydet.config.yaml_file import MAX_VALUES, WINDOWS_PATHS, parse_yaml
+from steadydet.config.yaml_file import WINDOWS_PATHS, parse_yaml
 from steadydet.core.errors import InputError, brief, did_you_mean
 from steadydet.core.files import whole_file
 from steadydet.core.urls import is_url
@@ -163,7 +163,7 @@ def _explain(error: ValidationError, flat: Mapping[str, Any], origins: Mapping[s
 
 def _read_yaml(file: Path) -> dict[str, Any]:
     document = parse_yaml(file, lambda text: yaml.load(text, _StrictLoader))
-    if not isinstance(document, dict | None) or not _is_small(document):
+    if not isinstance(document, dict | None):
         raise InputError(f"{file} must hold a few settings, one `key: value` a line.")
     settings: dict[str, Any] = {}
     for key, value in flatten(document or {}):
@@ -203,7 +203,8 @@ def _paths_beside(file: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
 def _path(value: str | os.PathLike[str], setting: str) -> Path:
     text = os.fspath(value)
     if not text or min(text) < " ":  # In double quotes, YAML reads the \t of C:\train as a tab.
-        raise InputError(f"{setting} = {brief(text)}: this is not a path. {WINDOWS_PATHS}")
+        fix = WINDOWS_PATHS if text else "Name one, or remove the setting."
+        raise InputError(f"{setting} = {brief(text)}: this is not a path. {fix}")
     return Path(os.path.expanduser(text))
 
 
@@ -231,14 +232,3 @@ class _StrictLoader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
-
-
-def _is_small(document: object) -> bool:
-    pending = [(document, 0)]
-    for value, depth in pending:
-        if len(pending) > MAX_VALUES or depth > 8:
-            return False
-        if isinstance(value, dict | list):
-            members = value.values() if isinstance(value, dict) else value
-            pending += [(member, depth + 1) for member in members]
-    return True

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from steadydet.core.errors import InputError, brief, first_line
-from steadydet.core.limits import MAX_DEPTH
 from steadydet.core.sizes import MIB
+from steadydet.core.yaml_limits import TOO_DEEP, within_limits
 from steadydet.formats.pairing import base_name, relocations
 from steadydet.formats.text import filled_lines, head, lines
 
@@ -98,38 +99,29 @@ def _yaml(path: Path) -> Any:
 
     text = "".join(line for _, line in lines(path)).expandtabs(2)
     loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-    sizes: dict[str, int] = {}
-    opened: list[tuple[str | None, int, set[str] | None]] = []  # Anchor, start, a mapping's keys.
+    opened: list[set[str] | None] = []  # A mapping's keys.
     is_key: list[bool] = []
-    total, too_deep = 0, f"it is nested over {MAX_DEPTH} deep, the limit"
     try:
-        for event in yaml.parse(text, loader):
+        for event in within_limits(yaml.parse(text, loader), MAX_VALUES, partial(_wrong, path)):
             if isinstance(event, yaml.CollectionEndEvent):
-                anchor, start, _ = opened.pop()
+                opened.pop()
                 is_key.pop()
-                sizes[anchor or ""] = total - start
             if not isinstance(event, yaml.NodeEvent):
                 continue
-            if opened and (keys := opened[-1][2]) is not None:
+            if opened and (keys := opened[-1]) is not None:
                 is_key[-1] = not is_key[-1]
                 if is_key[-1] and isinstance(event, yaml.ScalarEvent):
                     if event.value in keys:  # The last would win without a word.
                         raise _wrong(path, f"{brief(event.value)} is given twice")
                     keys.add(event.value)
             if isinstance(event, yaml.CollectionStartEvent):
-                is_mapping = isinstance(event, yaml.MappingStartEvent)
-                opened.append((event.anchor, total, set() if is_mapping else None))
+                opened.append(set() if isinstance(event, yaml.MappingStartEvent) else None)
                 is_key.append(False)
-            total += sizes.get(event.anchor or "", 1) if isinstance(event, yaml.AliasEvent) else 1
-            if total > MAX_VALUES:
-                raise _wrong(path, f"with its aliases it has over {MAX_VALUES:,} values, the limit")
-            if len(opened) > MAX_DEPTH:
-                raise _wrong(path, too_deep)
         return yaml.load(text, loader)
     except yaml.YAMLError as error:
         mark, cause = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         if "nesting" in str(cause):  # Newer parsers stop first.
-            raise _wrong(path, too_deep) from None
+            raise _wrong(path, TOO_DEEP) from None
         raise InputError(
             f"{path}{f', line {mark.line + 1:,}' if mark else ''}: broken YAML "
             f"({cause or first_line(error)}). Correct that place; a Windows path takes no quotes."

@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 import yaml
 
-from steadydet.config.yaml_file import MAX_VALUES, WINDOWS_PATHS, parse_yaml
+from steadydet.config.yaml_file import MAX_VALUES, WINDOWS_PATHS, parse_yaml, parse_yaml_text
 from steadydet.core.errors import InputError, brief
+from steadydet.core.limits import MAX_DEPTH
 from steadydet.core.text_proto import Entry, Scalar
 
 INCLUDE = "__include__"
-MAX_INCLUDE_DEPTH, _MAX_FILES, _MAX_DEPTH = 32, 256, 32
+MAX_INCLUDE_DEPTH, _MAX_FILES = 32, 256
 _ODD_SPACES = "\x85\xa0\u2028\u2029"  # What \N, \_, \L and \P become in double quotes.
 _TRUTHS = {"true": "true", "yes": "true", "on": "true"}
 
@@ -35,11 +36,8 @@ def read_document(file: Path, updates: Sequence[str], notes: list[str]) -> list[
         key, equals, text = update.partition("=")
         if not (key and equals):
             raise InputError(f"-u {update}: write it as key=value, like epoches=20.")
-        try:
-            node = reader.tree(yaml.compose(text, yaml.SafeLoader), f"-u {key}", 0)
-        except (yaml.YAMLError, RecursionError):
-            raise InputError(f"-u {update}: the value is not YAML. {WINDOWS_PATHS}") from None
-        for name in reversed(key.strip().split(".")[:_MAX_DEPTH]):
+        node = reader.tree(parse_yaml_text(text, f"-u {key}", _composed), f"-u {key}")
+        for name in reversed(key.strip().split(".", MAX_DEPTH)):
             node = node._replace(value={name: node})
         root = _merged(root, node)
     return _entries(root)
@@ -58,7 +56,7 @@ class _Reader:
                 f"{file}: includes go past the limit of {MAX_INCLUDE_DEPTH} levels or {_MAX_FILES} "
                 "files. Merge some of them."
             )
-        own = self.tree(parse_yaml(file, lambda text: yaml.compose(text, yaml.SafeLoader)), file, 0)
+        own = self.tree(parse_yaml(file, _composed), file)
         if not isinstance(own.value, dict | None):
             raise InputError(f"{file} must hold settings, one `key: value` a line.")
         merged, listed = _Node({}, file, 1), (own.value or {}).get(INCLUDE, _Node([], file, 1))
@@ -67,23 +65,23 @@ class _Reader:
                 merged = _merged(merged, self.with_includes(_found(member, file), (*above, real)))
         return _merged(merged, own) if own.value else merged
 
-    def tree(self, node: yaml.Node | None, file: object, depth: int) -> _Node:
+    def tree(self, node: yaml.Node | None, file: object) -> _Node:
         line = node.start_mark.line + 1 if node else 1
         self._values += 1
-        if self._values > MAX_VALUES or depth > _MAX_DEPTH:
+        if self._values > MAX_VALUES:
             raise InputError(
-                f"{file}, line {line}: the config goes past the limit of {MAX_VALUES:,} values or "
-                f"{_MAX_DEPTH} levels. Look for an alias that repeats itself."
+                f"{file}, line {line}: with its includes, the config goes past the limit of "
+                f"{MAX_VALUES:,} values. Remove what it does not use."
             )
         if node and not node.tag.startswith("tag:yaml.org,2002:"):
             raise InputError(f"{file}, line {line}: the tag {node.tag} is unknown. Remove it.")
         if isinstance(node, yaml.MappingNode):
-            return _Node(self._mapping(node, file, depth), file, line)
+            return _Node(self._mapping(node, file), file, line)
         if isinstance(node, yaml.SequenceNode):
-            return _Node([self.tree(member, file, depth + 1) for member in node.value], file, line)
+            return _Node([self.tree(member, file) for member in node.value], file, line)
         if not isinstance(node, yaml.ScalarNode) or node.tag.endswith(":null"):
             return _Node(None, file, line)
-        if node.style == '"' and any(c < " " or c in _ODD_SPACES for c in node.value):
+        if _has_escapes(node):
             raise InputError(
                 f"{file}, line {line}: in double quotes, the backslashes of {brief(node.value)} "
                 f"were read as escapes. {WINDOWS_PATHS}"
@@ -93,10 +91,10 @@ class _Reader:
             _TRUTHS.get(node.value.lower(), "false") if is_truth else node.value, file, line
         )
 
-    def _mapping(self, node: yaml.MappingNode, file: object, depth: int) -> dict[str, _Node]:
+    def _mapping(self, node: yaml.MappingNode, file: object) -> dict[str, _Node]:
         inherited, own = dict[str, _Node](), dict[str, _Node]()
         for key, value in node.value:
-            child, line = self.tree(value, file, depth + 1), key.start_mark.line + 1
+            child, line = self.tree(value, file), key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarNode):
                 raise InputError(f"{file}, line {line}: a key must be a plain name.")
             if key.tag.endswith(":merge"):
@@ -109,6 +107,17 @@ class _Reader:
                 )
             own[key.value] = child._replace(line=line)
         return inherited | own
+
+
+def _composed(text: str) -> yaml.Node | None:
+    return yaml.compose(text, yaml.SafeLoader)
+
+
+def _has_escapes(node: yaml.ScalarNode) -> bool:
+    """A tab or a no-break space that was typed as one is not an escape."""
+    written = (node.start_mark.buffer or "")[node.start_mark.pointer : node.end_mark.pointer]
+    is_odd = any(c < " " or c in _ODD_SPACES for c in node.value)
+    return node.style == '"' and is_odd and "\\" in written
 
 
 def _found(include: _Node, file: Path) -> Path:
