@@ -10,14 +10,21 @@ import pytest
 import tiny
 import torch
 from rtdetr_projects import project, upstream_state
+from safetensors.torch import save_file
 
 from steadydet import InputError
 from steadydet.cli.main import run
+from steadydet.cli.rtdetr_flags import rewrite
+from steadydet.config.load import load_config
 from steadydet.core.classes import Category
 from steadydet.core.coco_classes import COCO_CLASSES
 from steadydet.models.build import build
 from steadydet.models.detr_start import with_stated_labels
+from steadydet.models.rtdetr_files import upstream_spec
 from steadydet.models.weight_files import read_weights
+from steadydet.report.events import Events
+from steadydet.run.assignment import read_assignment
+from steadydet.run.ranks import Ranks
 from steadydet.run.startup import find_weights
 
 SHAPE = {"encoder_channels": 16, "channels": 32, "expansion": 0.5, "queries": 20}
@@ -46,6 +53,10 @@ def command(shapes, tmp_path, monkeypatch, capsys):
         return json.loads(printed.out), printed.err
 
     return call
+
+
+def rewritten(*arguments):
+    return rewrite(["train", "-c", "configs/mine.yml", *arguments], print)
 
 
 def test_a_pth_file_loads_whole_with_its_ema_weights(checkpoint):
@@ -103,6 +114,15 @@ def test_tune_resume_and_test_only(command, checkpoint):
     assert rates == pytest.approx([5e-5, 1e-4, 5e-5, 5e-5])
     scores, _ = command("-r", "output/best.pth", "--test-only", *QUICK)
     assert scores["metrics"] == summary["metrics"]
+    other = "val_dataloader.dataset.{}=dataset/train/{}"
+    other = [other.format("ann_file", "_annotations.coco.json"), other.format("img_folder", "")]
+    scoring = rewritten("-r", "output/best.pth", "--test-only", "-u", *other)
+    assert scoring[:3] == [
+        "eval",
+        "output",
+        f"--data={Path('dataset/train/_annotations.coco.json')}",
+    ]
+    assert "--weights=output" in rewritten("-t", "output/best.pth")
 
 
 def test_test_only_scores_a_pth_file_by_the_configs_data_and_ids(command, checkpoint):
@@ -114,5 +134,52 @@ def test_test_only_scores_a_pth_file_by_the_configs_data_and_ids(command, checkp
 
 def test_flags_that_cannot_work_are_explained(command):
     assert "Keep one" in command("-r", "a.pth", "-t", "b.pth", status=2)[1]
+    assert "Keep one" in command("-t", "a.pth", "--weights", "coco", status=2)[1]
+    scoring = ["-r", "a.pth", "--test-only", "-u"]
+    assert "act can only be silu" in command(*scoring, "HybridEncoder.act=relu", status=2)[1]
+    assert "was not found" in command(*scoring, "val_dataloader.dataset.ann_file=x", status=2)[1]
     assert "Name a checkpoint" in command("--test-only", status=2)[1]
     assert "key=value" in command("-u", "epoches", status=2)[1]
+
+
+def test_test_only_takes_the_configs_weights_and_our_settings_and_needs_no_training_set(command):
+    updates = ["resume=a.pth", "train_dataloader.dataset.ann_file=gone.json"]
+    scoring = rewritten("--test-only", "--set", "detr.class_ids=coco", "-u", *updates)
+    assert (scoring[1], scoring[-1]) == ("a.pth", "--set=detr.class_ids=coco")
+
+
+def test_a_pth_file_gives_the_model_when_none_is_named(checkpoint, shapes):
+    config = load_config(None, {"data": shapes, "weights": str(checkpoint[1])})
+    with Events(quiet=True) as events:
+        assert read_assignment(config, None, Ranks(), events).name.text == "rtdetrv2-r18"
+
+
+def test_a_v2_file_shows_its_points_and_heads():
+    state = upstream_state(tiny.model("rtdetr", "rtdetrv2-r18", **SHAPE | {"decoder_heads": 4}))
+    spec = upstream_spec(state)
+    assert (spec.decoder_heads, spec.points) == (4, 4)
+    uneven = torch.tensor([1 / count for count in (3, 6, 3) for _ in range(count)])
+    state |= {key: uneven for key in state if key.endswith("num_points_scale")}
+    with pytest.raises(ValueError, match="num_points differ by level"):
+        upstream_spec(state)
+
+
+@pytest.mark.parametrize(
+    ("size", "line"),
+    [
+        (None, "has no preprocessor_config.json"),
+        ({"max_height": 64, "max_width": 64}, "stretches images here"),
+        ({"height": 64, "width": 64}, ""),
+    ],
+)
+def test_a_transformers_folder_says_where_its_preprocessing_is_not_followed(
+    checkpoint, tmp_path, size, line
+):
+    checkpoint[0].write_companions(tmp_path)
+    save_file({"model.decoder.layers.0.x": torch.zeros(1)}, tmp_path / "model.safetensors")
+    (tmp_path / "preprocessor_config.json").unlink()
+    if size:
+        (tmp_path / "preprocessor_config.json").write_text(json.dumps({"size": size}))
+    said = []
+    with_stated_labels(find_weights(str(tmp_path), print), {}, said.append)
+    assert [line in own for own in said] == [True] * bool(line)

@@ -6,6 +6,9 @@ from rtdetr_projects import project
 
 import steadydet
 from steadydet import InputError
+from steadydet.config.rtdetr.classes import report_class_count
+from steadydet.config.schema import DetrConfig
+from steadydet.core.classes import Category
 
 
 @pytest.fixture
@@ -169,3 +172,24 @@ def test_another_family_takes_the_recipe_without_the_architecture(config):
     own = steadydet.translate(config, model="faster-rcnn-r18")["config"]
     assert not any(own["detr"].values())
     assert (own["augment"]["zoom_out"], own["optimizer"]["groups"]) == (0.5, None)
+
+
+@pytest.mark.parametrize(
+    ("update", "status", "note"),
+    [
+        ("train_dataloader.batch_size=2", "unsupported", "total_batch_size, 7, is the batch"),
+        ("eval_spatial_size=[320, 320]", "substituted", "Resize says 64 x 64"),
+        ("eval_spatial_size=[64, 64]", "not-needed", "it follows from Resize"),
+    ],
+)
+def test_an_edit_that_another_key_overrules_is_reported(config, update, status, note):
+    fields = steadydet.translate(config, update=[update])["fields"]
+    (field,) = (own for own in fields if own["path"] == update.partition("=")[0])
+    assert (field["status"], field["note"][: len(note)]) == (status, note)
+
+
+@pytest.mark.parametrize(("ids", "lines"), [((1, 2, 3), 0), ((0, 1, 2), 1)])
+def test_a_class_count_agrees_if_cocos_table_maps_it_to_the_datas_ids(ids, lines):
+    said, classes = [], [Category(own, f"mine{own}") for own in ids]
+    report_class_count(DetrConfig(num_classes=3, class_ids="coco"), classes, "a", said.append)
+    assert len(said) == lines

@@ -36,6 +36,11 @@ def rewrite(arguments: Sequence[str], say: Say) -> list[str]:
         raise InputError("-r and -t both name weights to start from. Keep one.")
     if (verb == "eval" and (flags or updates)) or (verb == "train" and "--test-only" in flags):
         return ["eval", *_evaluating(flags, updates, rest, say, from_train=verb == "train")]
+    named = flags.get("--resume") or flags.get("--tuning")
+    if named and _value(rest, "--weights") and not _our_run(flags.get("--resume", "")):
+        raise InputError(f"{named} and --weights both name weights to start from. Keep one.")
+    if "--tuning" in flags:
+        flags["--tuning"] = _run_or_file(flags["--tuning"], say)
     ours = [form.format(flags[name]) for name, form in _RENAMED.items() if name in flags]
     if start := flags.get("--resume"):
         if run := _our_run(start):
@@ -76,43 +81,64 @@ def _evaluating(
     flags: dict[str, str], updates: list[str], rest: list[str], say: Say, *, from_train: bool
 ) -> list[str]:
     config, model = flags.get("--config"), flags.get("--resume") or flags.get("--tuning")
+    holds_out = bool(_value(rest, "--val-split"))
     if from_train:
         if rest and not rest[0].startswith("-"):
             config, *rest = rest
         model = model or _value(rest, "--weights")
         flags.setdefault("--output-dir", _value(rest, "--out") or "")
-        rest = for_eval(rest, "--val" if _value(rest, "--val") else "--data")
+        own = [f"--set={text}" for text in _values(rest, "--set") if text.startswith("detr.")]
+        rest = for_eval(rest, "--val" if _value(rest, "--val") else "--data") + own
     elif rest and not rest[0].startswith("-"):
         model, *rest = rest
-    remap = [value for value in [_value(rest, "--remap")] if value]
-    settings = steadydet.translate(config, update=updates, remap=remap)["config"] if config else {}
+    found: dict[str, Any] = {"config": {}}
+    if config:  # With some `data`, the training set need not be here.
+        remap = _values(rest, "--remap")
+        found = steadydet.translate(config, update=updates, remap=remap, data=config)
+    settings = found["config"]
     model = model or _our_run(flags.get("--output-dir") or settings.get("out") or "")
+    if not model and settings.get("weights") not in (None, "imagenet", "none"):
+        model = settings["weights"]
     if not model:
         raise InputError("There is nothing to score. Name a checkpoint or a run folder with -r.")
-    if run := _our_run(model):  # It knows its settings, and its validation images.
-        if run != model:
-            say(f"{model} stands for the best checkpoint of {run}.")
-        return [run, *rest]
-    return [model, *(_from_config(settings, rest) if config else []), *rest]
+    model, ours = _run_or_file(model, say), []
+    if config and not _our_run(model):  # A run knows its own model.
+        if found["problems"]:
+            raise InputError("\n".join(found["problems"]))
+        ours += _model_options(settings, rest)
+    if config and not (_value(rest, "--data") or (holds_out and _our_run(model))):
+        if not settings["val"]:
+            raise InputError(
+                f"{config}: val_dataloader's ann_file was not found. Correct it, use --remap "
+                "OLD=NEW, or name the labels with --data. `steadydet eval RUN` scores a run on "
+                "its own validation images."
+            )
+        for note in found["notes"]:
+            say(note)
+        files = {"--data": "val", "--images": "val_images", "--labels": "val_labels"}
+        ours += _unless_given({option: settings[key] for option, key in files.items()}, rest)
+    return [model, *ours, *rest]
 
 
-def _from_config(settings: dict[str, Any], rest: list[str]) -> list[str]:
-    options = {
-        "--size": ",".join(map(str, settings["size"] or ())),
-        "--max-dets": settings["max_dets"],
-    }
-    if not _value(rest, "--data"):
-        options |= {"--data": settings["val"], "--images": settings["val_images"]}
-        options |= {"--labels": settings["val_labels"]}
-    ours = [
-        f"{name}={value}" for name, value in options.items() if value and not _value(rest, name)
-    ]
+def _model_options(settings: dict[str, Any], rest: list[str]) -> list[str]:
+    size = ",".join(map(str, settings["size"] or ()))
+    ours = _unless_given({"--size": size, "--max-dets": settings["max_dets"]}, rest)
     own = {f"detr.{key}": value for key, value in settings["detr"].items()}
     return ours + [
         f"--set={key}={json.dumps(value) if isinstance(value, list) else value}"
         for key, value in (own | {"resize": settings["resize"]}).items()
         if value is not None
     ]
+
+
+def _unless_given(options: dict[str, Any], rest: list[str]) -> list[str]:
+    return [f"{name}={own}" for name, own in options.items() if own and not _value(rest, name)]
+
+
+def _run_or_file(path: str, say: Say) -> str:
+    if (run := _our_run(path) or path) != path:
+        say(f"{path} stands for the best checkpoint of {run}.")
+    return run
 
 
 def _our_run(path: str) -> str | None:
@@ -122,4 +148,8 @@ def _our_run(path: str) -> str | None:
 
 
 def _value(arguments: list[str], option: str) -> str | None:
-    return next((value for name, value in option_pairs(arguments) if name == option), None)
+    return next(iter(_values(arguments, option)), None)
+
+
+def _values(arguments: list[str], option: str) -> list[str]:
+    return [value for name, value in option_pairs(arguments) if name == option and value]

@@ -45,6 +45,8 @@ def new_settings(name: ModelName, backbone: Weights | None) -> dict[str, Any]:
 
 def with_stated_labels(weights: Weights, settings: Mapping[str, Any], say: Say) -> Weights:
     """RT-DETR's files do not name their classes. The config that they were trained with does."""
+    if weights.caveat:
+        say(weights.caveat)
     if not (weights.guessed_classes and weights.spec):
         return weights
     slots, kind = len(weights.spec.classes), settings.get("class_ids")

@@ -1,19 +1,29 @@
-"""RT-DETR's own `.pth` files, and older ones of transformers, under transformers' present names."""
+"""RT-DETR's own `.pth` files, and older ones of transformers, under transformers' present names.
 
+Imports no torch.
+"""
+
+from __future__ import annotations
+
+import pickletools
 import re
+import zipfile
 from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import Any
-
-from torch import Tensor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from steadydet.core.classes import Category
 from steadydet.core.coco_classes import COCO_CLASSES
-from steadydet.core.model_names import name_for
+from steadydet.core.model_names import ModelName, name_for
+from steadydet.core.sizes import MIB
 from steadydet.models.spec import ModelSpec, family_settings
 from steadydet.models.transformers_config import HGNETS, RESNETS
 
-Tensors = Mapping[str, Tensor]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Tensors = Mapping[str, "Tensor"]
 Rules = tuple[tuple[str, str], ...]  # Upstream's name and ours. A # stands for a number.
 BODY = "model.backbone.model."
 _BLOCK = ("backbone.res_layers.#.blocks.#.", f"{BODY}encoder.stages.#.layers.#.")
@@ -61,6 +71,7 @@ _EARLIER_NAMES = (
     (r"^model\.encoder\.encoder\.", "model.encoder.aifi."),
 )
 _DERIVED = ("num_batches_tracked", "points_scale", ".anchors", ".valid_mask")
+_POINT_SHARES = "decoder.decoder.layers.0.cross_attn.num_points_scale"
 _BACKBONE_SIGNS = ("conv1.conv1_1.conv.weight", "stem.stem2a.conv.1.weight")
 
 
@@ -70,6 +81,19 @@ def is_upstream(keys: Iterable[str]) -> bool:
 
 def is_upstream_backbone(tensors: Tensors) -> bool:
     return any(sign in tensors for sign in _BACKBONE_SIGNS)
+
+
+def stored_name(path: Path) -> str | None:
+    """The model in a `.pth` file of RT-DETR's, by the texts in its pickle, which is not loaded."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            (index,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            with archive.open(index) as stream:
+                codes = pickletools.genops(stream.read(16 * MIB))
+        keys = {text.removeprefix("module.") for _, text, _ in codes if isinstance(text, str)}
+        return _name(keys).text if is_upstream(keys) else None
+    except Exception:  # Whatever is wrong with it is reported when its tensors are read.
+        return None
 
 
 def from_upstream(tensors: Tensors) -> dict[str, Tensor]:
@@ -116,10 +140,15 @@ def upstream_spec(tensors: Tensors) -> ModelSpec:
 
     if "decoder.tgt_embed.weight" in keys:
         raise ValueError("it has learned queries")
-    family = "rtdetrv2" if any(key.endswith("points_scale") for key in tensors) else "rtdetr"
-    name, slots = name_for(family, _backbone(keys)), rows("decoder.dec_score_head.0")
+    name, slots = _name(set(tensors)), rows("decoder.dec_score_head.0")
     if rows("decoder.enc_score_head") != slots:
         raise ValueError("it picks its queries without classes")
+    samples = rows("decoder.decoder.layers.0.cross_attn.attention_weights")  # Of all heads.
+    points = samples // (8 * 3)
+    if (shares := tensors.get(_POINT_SHARES)) is not None:  # Only v2 has them: one for each point.
+        if shares.max() > 1.01 * shares.min():
+            raise ValueError("its num_points differ by level")
+        points = len(shares) // 3
     width = rows("encoder.lateral_convs.0.conv")
     settings: dict[str, Any] = {
         "name": name.text,
@@ -133,10 +162,16 @@ def upstream_spec(tensors: Tensors) -> ModelSpec:
         "encoder_ffn": rows("encoder.encoder.0.layers.0.linear1"),
         "encoder_layers": count(r"encoder\.encoder\.0\.layers\.\d+\.linear1\.weight"),
         "expansion": rows("encoder.fpn_blocks.0.conv1.conv") / width,
-        "points": rows("decoder.decoder.layers.0.cross_attn.attention_weights") // (8 * 3),
+        "points": points,
+        "decoder_heads": samples // (3 * max(points, 1)),
         "denoising": 100 * ("decoder.denoising_class_embed.weight" in keys),
     }
     return ModelSpec.model_validate(family_settings(name) | settings)
+
+
+def _name(keys: set[str]) -> ModelName:
+    family = "rtdetrv2" if _POINT_SHARES in keys else "rtdetr"
+    return name_for(family, _backbone({key for key in keys if key.endswith("weight")}))
 
 
 def _backbone(keys: set[str]) -> str:

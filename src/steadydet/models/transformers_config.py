@@ -135,6 +135,22 @@ def transformers_spec(folder: Path) -> ModelSpec | None:
         ) from None
 
 
+def preprocessing_caveat(folder: Path, spec: ModelSpec) -> str | None:
+    """Where images will not reach the model as they did in its training."""
+    file, (short, long) = folder / PREPROCESSOR_FILE, spec.size
+    if not _read(file):
+        return (
+            f"{folder} has no {PREPROCESSOR_FILE}, so its size is taken to be {short},{long}, with "
+            "the usual pixel values. If it was trained otherwise, save its processor there too."
+        )
+    if not spec.parsed_name.pads and not spec.resize:
+        return (
+            f"{file} keeps each image's shape, but {spec.name} stretches images here. Its scores "
+            "may be lower until it is fine-tuned."
+        )
+    return None
+
+
 def _backbone_config(spec: ModelSpec, levels: list[int] | None) -> dict[str, Any]:
     name = spec.parsed_name
     if spec.timm_body:

@@ -20,7 +20,7 @@ from steadydet.models.backbone import timm_settings
 from steadydet.models.hub import DownloadError, download_failed, hub_file
 from steadydet.models.spec import SPEC_KEY, ModelSpec, stored_spec
 from steadydet.models.tensor_file import write_tensors
-from steadydet.models.transformers_config import RESNETS, transformers_spec
+from steadydet.models.transformers_config import RESNETS, preprocessing_caveat, transformers_spec
 
 _WRAPPER_KEYS = ("ema", "module", "model", "state_dict", "model_state_dict")
 
@@ -30,6 +30,7 @@ class Weights(NamedTuple):
     tensors: dict[str, Tensor]  # Mapped from the file wherever its format allows.
     spec: ModelSpec | None  # Neither a backbone nor torchvision's detectors have one.
     guessed_classes: bool = False  # RT-DETR's files do not name theirs.
+    caveat: str | None = None  # For whoever uses them.
 
 
 def imagenet_file(name: ModelName, say: Say) -> Path:
@@ -109,7 +110,8 @@ def _described(path: Path, tensors: dict[str, Tensor]) -> Weights:
             f"{path} has no config.json of a DETR, RT-DETR or RT-DETRv2 beside it. Name the "
             "folder that transformers' save_pretrained wrote."
         )
-    return Weights(path, rtdetr_files.from_transformers(tensors), spec)
+    caveat = preprocessing_caveat(path.parent, spec)
+    return Weights(path, rtdetr_files.from_transformers(tensors), spec, caveat=caveat)
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:

@@ -24,6 +24,7 @@ from steadydet.data.batches import TrainingBatches
 from steadydet.data.dataset import DataOptions, Split, open_for_training
 from steadydet.memory.gpus import find_gpus
 from steadydet.models.hub import DownloadError, hub_file, is_hub_name
+from steadydet.models.rtdetr_files import stored_name
 from steadydet.models.transformers_config import described_spec
 from steadydet.report.events import Events
 from steadydet.run.folder import Record, RunFolder, differences, local_weights
@@ -256,16 +257,16 @@ def _with_absolute_weights(config: Config, saved: Record | None) -> Config:
 
 
 def _with_model_defaults(config: Config, training: Split, say: Say) -> Config:
-    spec = None
+    spec, held = None, None
     if config.weights and config.weights not in NAMED_WEIGHTS:
         start = local_weights(Path(config.weights))
         if not start and not config.model and is_hub_name(config.weights):
             with suppress(DownloadError):  # Reported later, with more to say.
                 start = hub_file(config.weights, say)
         spec = described_spec(start) if start else None
-    name = parse_name(
-        config.model or (spec.name if spec else _default_model(config, training, say))
-    )
+        if start and not config.model:
+            held = spec.name if spec else stored_name(start)
+    name = parse_name(config.model or held or _default_model(config, training, say))
     chosen = {
         "model": name.text,
         "weights": config.weights or ("coco" if name.coco_source else "imagenet"),

@@ -19,6 +19,7 @@ def report_class_count(
     needed = max((own for own in ids if isinstance(own, int)), default=len(ids) - 1) + 1
     if settings.class_ids == "coco":
         fits = stated == len(COCO_CLASSES) and set(classes) <= set(COCO_CLASSES)
+        fits |= set(ids) == {category.id for category in COCO_CLASSES[:stated]}
     else:
         fits = stated == needed
     if not fits:

@@ -21,6 +21,9 @@ def translate_loaders(root: Block, ranks: int) -> None:
     _translate_files(scored.sub("dataset"), finder, ("val", "val_images", "val_labels"))
     if total := training.get("total_batch_size", 0):
         training.put("batch", total, "total_batch_size", kept=True)
+        if training.get("batch_size", 0) and "batch" not in ledger.overrides:
+            note = f"total_batch_size, {total}, is the batch. Change that, or set it to ~."
+            training.mark("unsupported", note, "batch_size")
     else:
         training.put("batch", ranks * training.get("batch_size", 4), "batch_size")  # For each GPU.
     sizes = ("batch_size", "total_batch_size")

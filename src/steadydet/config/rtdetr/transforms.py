@@ -68,6 +68,10 @@ def _translate_size(
     root.ledger.put("size", size)
     root.ledger.put("resize", "stretch-tall" if height > width else "stretch")
     for block in (root, model.encoder, model.decoder):
+        stated = block.all("eval_spatial_size", int)
+        if stated not in ([], [height, width]) and "size" not in root.ledger.overrides:
+            note = f"Resize says {height} x {width}, and that counts. --size changes them all."
+            block.mark("substituted", note, "eval_spatial_size")
         block.mark("not-needed", "it follows from Resize.", "eval_spatial_size")
     return math.sqrt(height * width)
 
