@@ -122,6 +122,8 @@ def test_tune_resume_and_test_only(command, checkpoint):
         "output",
         f"--data={Path('dataset/train/_annotations.coco.json')}",
     ]
+    Path("own.yaml").write_text("data: dataset\nout: output")
+    assert rewrite(["train", "own.yaml", "--test-only"], print) == ["eval", "output"]
     assert "--weights=output" in rewritten("-t", "output/best.pth")
 
 

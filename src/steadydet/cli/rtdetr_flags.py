@@ -107,7 +107,7 @@ def _evaluating(
             raise InputError("\n".join(found["problems"]))
         ours += _model_options(settings, rest)
     if config and not (_value(rest, "--data") or (holds_out and _our_run(model))):
-        if not settings["val"]:
+        if found["fields"] and not settings["val"]:  # Our own YAML has no fields.
             raise InputError(
                 f"{config}: val_dataloader's ann_file was not found. Correct it, use --remap "
                 "OLD=NEW, or name the labels with --data. `steadydet eval RUN` scores a run on "
