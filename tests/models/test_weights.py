@@ -107,7 +107,7 @@ def test_a_failed_download_says_how_to_pass_a_file(monkeypatch, tmp_path):
         coco_file(parse_name("mask-rcnn-r50-v2"), print)
     with pytest.raises(InputError, match=r"timm/resnet18.*no route.*--weights FILE"):
         imagenet_file(parse_name("mask-rcnn-r18"), print)
-    with pytest.raises(InputError, match="no COCO weights for mask-rcnn-r18"):
+    with pytest.raises(InputError, match="no published COCO weights for mask-rcnn-r18"):
         coco_file(parse_name("mask-rcnn-r18"), print)
 
 
