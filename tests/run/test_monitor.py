@@ -135,3 +135,14 @@ def test_mistakes_are_refused_before_anything_runs(tmp_path):
         with pytest.raises(steadydet.InputError, match=message):
             steadydet.monitor(words, out=tmp_path, **options)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["a run's"]
+
+
+def test_a_picture_that_cannot_be_drawn_costs_only_itself(tmp_path, monkeypatch, capsys):
+    def refuse(*_):
+        raise ValueError("Key backend: not a valid value")
+
+    monkeypatch.setattr("steadydet.report.monitor_files.draw", refuse)
+    script = "import time; time.sleep(1); raise SystemExit(7)"
+    result = steadydet.monitor([sys.executable, "-c", script], out=tmp_path)
+    assert result["exit_status"] == 7 and (tmp_path / "summary.json").exists()
+    assert "Key backend" in capsys.readouterr().err

@@ -140,10 +140,10 @@ class _Recorder:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
-        """A full disk must not take the monitor away from its command."""
+        """Neither a full disk nor a broken matplotlib may take the monitor from its command."""
         try:
             yield
-        except (OSError, MemoryError) as error:
+        except Exception as error:
             if not self._failed:
                 self._say(f"{self._folder}: cannot write the timeline ({first_line(error)}).")
             self._failed = True
