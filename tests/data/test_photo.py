@@ -95,3 +95,17 @@ def test_folders_and_patterns_are_searched_in_order(tmp_path):
 def test_what_is_no_image_is_refused(image, cause):
     with pytest.raises(InputError, match=cause):
         names(image)
+
+
+@pytest.mark.parametrize(
+    ("kind", "small", "full"), [("f4", 1, 255), ("i4", 255, 65_535), ("u2", 255, 65_535)]
+)
+def test_an_image_that_would_turn_black_is_refused(kind, small, full, tmp_path):
+    for highest in (0, small, full):
+        ramp = np.linspace(0, highest, 64).reshape(8, 8).astype(kind)
+        Image.fromarray(ramp).save(tmp_path / f"{highest}.tif")
+    with pytest.raises(photo.UnreadableImageError, match=f"end at {small} of"):
+        Photo.of(tmp_path / f"{small}.tif").decoded(1)
+    for highest in (0, full):
+        seen = Photo.of(tmp_path / f"{highest}.tif").decoded(1).view((0, 0, 8, 8), (8, 8))
+        assert np.max(seen) == min(highest, 255)
