@@ -12,7 +12,9 @@ from safetensors.torch import save_file
 import steadydet
 from steadydet.cli.main import run
 from steadydet.core.classes import Category
+from steadydet.core.coco_classes import COCO_CLASSES
 from steadydet.models.spec import SPEC_KEY
+from steadydet.models.weight_files import Weights
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -111,3 +113,19 @@ def test_refusals(exported, tmp_path, monkeypatch):
     with pytest.raises(steadydet.InputError, match=r"needs onnxruntime.*steadydet\[onnx\]"):
         steadydet.export(weights, tmp_path / "model.onnx")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["someone's"]
+
+
+def test_the_ids_of_a_file_that_names_no_classes_can_be_stated(tmp_path, monkeypatch):
+    model, specs = tiny.model("rtdetr", classes=COCO_CLASSES), []
+    guessed = Weights(tmp_path / "a.pth", model.state_dict(), model.spec, guessed_classes=True)
+    monkeypatch.setattr("steadydet.run.stored_model.find_weights", lambda *_: guessed)
+
+    def stop(built):
+        specs.append(built.spec)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(check, "make_trials", stop)
+    options = ["--set=detr.class_ids=raw", "--set=detr.eval_layer=0", "--threshold=0.4"]
+    run(["export", str(saved(model, tmp_path)), str(tmp_path / "a.onnx"), *options])
+    assert [own["id"] for own in graph.metadata(specs[0])["classes"]] == list(range(80))
+    assert (specs[0].eval_layer, specs[0].score_threshold) == (0, 0.4)

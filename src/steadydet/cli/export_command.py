@@ -7,6 +7,7 @@ import typer
 import steadydet
 from steadydet.cli import options as shared
 from steadydet.cli.app import app, run_verb
+from steadydet.cli.model_commands import FileSettings
 from steadydet.cli.options import MODEL, option
 from steadydet.core.errors import plural
 from steadydet.core.sizes import format_bytes
@@ -29,6 +30,7 @@ def export(
     ram: shared.Ram = None,
     vram: Annotated[shared.Text, typer.Option(hidden=True)] = None,
     device: Annotated[shared.Text, typer.Option(hidden=True)] = None,
+    set: FileSettings = None,
     as_json: shared.Json = False,
 ) -> None:
     """Write a model as one ONNX file for images of any size, and check it in onnxruntime."""

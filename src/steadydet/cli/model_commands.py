@@ -13,6 +13,10 @@ from steadydet.report import text
 
 _OUTPUT = "Output"
 _CLASSES_SHOWN = 30
+FileSettings = Annotated[
+    list[str] | None,
+    option("KEY=VALUE", "What a .pth file leaves open, like detr.class_ids=raw.", None, "--set"),
+]
 
 
 @app.command()
@@ -46,12 +50,7 @@ def predict(
     vram: shared.Vram = None,
     device: shared.Device = None,
     precision: shared.Precision = None,
-    set: Annotated[
-        list[str] | None,
-        option(
-            "KEY=VALUE", "What a .pth file leaves open, like detr.class_ids=raw.", None, "--set"
-        ),
-    ] = None,
+    set: FileSettings = None,
     as_json: shared.Json = False,
 ) -> None:
     """Find objects in images, and save pictures, COCO results and a CSV table."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from steadydet.config.load import validate
-from steadydet.config.schema import MaxDets, Resources, Share, Size
+from steadydet.config.schema import Share
 from steadydet.core.errors import InputError
 from steadydet.core.files import make_folder
 from steadydet.core.model_names import parse_name
@@ -16,22 +16,21 @@ from steadydet.memory.budget import ram_budget
 from steadydet.models.spec import ModelSpec
 from steadydet.report.events import Events
 from steadydet.run import arguments
-from steadydet.run.arguments import PathLike
+from steadydet.run.arguments import PathLike, Settings
 from steadydet.run.eval_request import own_spec
 from steadydet.run.export_budget import refuse_before_torch
+from steadydet.run.predict_request import ModelOptions
 from steadydet.run.ranks import Ranks
 
 _OUR_HEADER = re.compile(rb"\x08.\x12\x09steadydet", re.DOTALL)  # The IR version, and the producer.
 
 
-class ExportOptions(Resources):
-    size: Size | None = None
-    max_dets: MaxDets | None = None
+class ExportOptions(ModelOptions):
     threshold: Share | None = None
 
     def applied(self, spec: ModelSpec) -> ModelSpec:
-        given = {"size": self.size, "max_dets": self.max_dets, "score_threshold": self.threshold}
-        return spec.changed(**{key: value for key, value in given.items() if value is not None})
+        least = spec.score_threshold if self.threshold is None else self.threshold
+        return super().applied(spec).changed(score_threshold=least)
 
 
 def export(
@@ -44,6 +43,7 @@ def export(
     ram: int | str | None = None,
     vram: int | str | None = None,
     device: str | None = None,
+    set: Settings = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Write a run folder, a checkpoint or a hub model as one ONNX file, for images of any size.
@@ -55,7 +55,7 @@ def export(
     given: dict[str, Any] = {"size": size, "max_dets": max_dets, "threshold": threshold}
     given |= {"ram": ram, "vram": vram, "device": device}
     options, file = (
-        validate(ExportOptions, arguments.overrides(given, None)),
+        validate(ExportOptions, arguments.overrides(given, set)),
         Path(out).expanduser(),
     )
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
@@ -76,7 +76,7 @@ def export(
         from steadydet.run.export_job import write_onnx
 
         make_folder(file.parent, "OUT.onnx")
-        return write_onnx(os.fspath(model), file, options.applied, budget, events.say)
+        return write_onnx(os.fspath(model), file, options, budget, events.say)
 
 
 def _check_target(file: Path) -> None:

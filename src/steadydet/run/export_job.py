@@ -13,26 +13,27 @@ from steadydet.core.problems import Say
 from steadydet.core.sizes import GIB, format_bytes
 from steadydet.memory.allocator import release_free_memory
 from steadydet.memory.budget import Budget
-from steadydet.models.build import build, spec_of
+from steadydet.models.build import build
 from steadydet.models.detector import Detector
 from steadydet.models.exporting import check, graph
 from steadydet.models.spec import ModelSpec
 from steadydet.run import export_budget
 from steadydet.run.forecast import PLANNED_SHARE
 from steadydet.run.out_of_memory import Exhausted
+from steadydet.run.predict_request import ModelOptions
 from steadydet.run.ranks import Ranks
-from steadydet.run.startup import find_weights
+from steadydet.run.stored_model import find_model
 from steadydet.run.workplace import Workplace, open_workplace
 
 _LARGEST_WEIGHTS = int(1.95 * GIB)  # A protocol buffer ends at 2 GiB.
 
 
 def write_onnx(
-    source: str, file: Path, adjusted: Callable[[ModelSpec], ModelSpec], ram: Budget, say: Say
+    source: str, file: Path, options: ModelOptions, ram: Budget, say: Say
 ) -> dict[str, Any]:
     partial = file.with_name(f"{file.name}.{os.getpid()}.partial")
     with open_workplace(Resources(device="cpu", precision="fp32"), ram, Ranks(), say) as place:
-        model, trials = _prepared(source, adjusted, place, say)
+        model, trials = _prepared(source, options, place, say)
         spec = model.spec
         try:
             partial.touch()  # Better to learn of a read-only folder now.
@@ -68,13 +69,10 @@ def write_onnx(
 
 
 def _prepared(
-    source: str, adjusted: Callable[[ModelSpec], ModelSpec], place: Workplace, say: Say
+    source: str, options: ModelOptions, place: Workplace, say: Say
 ) -> tuple[Detector, list[check.Trial]]:
-    weights = find_weights(source, say)
-    spec = adjusted(spec_of(weights))
+    weights, spec = find_model(source, options, say)
     say(f"Exporting {spec.name} ({weights.path}) at size {spec.size[0]},{spec.size[1]}.")
-    if spec.classes[0].name is None:
-        say("These weights name no classes, so each label stands for itself.")
     rough = export_budget.rough_needs(spec)
     try:
         model = place.guarded(lambda: build(spec, weights, 0, say))

@@ -9,6 +9,7 @@ from steadydet.core.model_names import parse_name
 from steadydet.core.resize import Mode, Resize
 from steadydet.memory.allocator import make_allocation_predictable
 from steadydet.memory.budget import Budget
+from steadydet.models.spec import ModelSpec
 from steadydet.report.events import Events
 from steadydet.run import arguments
 from steadydet.run.eval_request import own_spec
@@ -18,13 +19,25 @@ if TYPE_CHECKING:
     from steadydet.run.predictor import Predictor
 
 
-class PredictOptions(Resources):
-    threshold: Share = 0.5
-    tile: Side | None = None
+class ModelOptions(Resources):
     size: Size | None = None
     max_dets: MaxDets | None = None  # In an image, or in each tile.
     resize: Mode | None = None
     detr: DetrConfig = DetrConfig()  # For what a .pth file does not say.
+
+    def applied(self, spec: ModelSpec) -> ModelSpec:
+        return spec.changed(
+            **self.model_dump(include={"size", "resize", "max_dets"}, exclude_none=True)
+        )
+
+
+class PredictOptions(ModelOptions):
+    threshold: Share = 0.5
+    tile: Side | None = None
+
+    def applied(self, spec: ModelSpec) -> ModelSpec:
+        least = min(spec.score_threshold, self.threshold)
+        return super().applied(spec).changed(score_threshold=least)
 
 
 def predict_options(

@@ -5,8 +5,6 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from steadydet.config.model_settings import refuse_foreign_settings
-from steadydet.config.schema import EvalOptions
 from steadydet.core.errors import DoesNotFitError
 from steadydet.core.instances import Detections
 from steadydet.core.paste import SoftDetections
@@ -15,9 +13,7 @@ from steadydet.data.image_inputs import Input
 from steadydet.data.images import UnreadableImageError
 from steadydet.data.photo import Photo
 from steadydet.memory.budget import Budget
-from steadydet.models.build import build, model_settings, spec_of
-from steadydet.models.detr_start import with_stated_labels
-from steadydet.models.spec import ModelSpec
+from steadydet.models.build import build
 from steadydet.report.events import Events
 from steadydet.run.detecting import detect, needed_scale, tile_size
 from steadydet.run.evaluation import Means
@@ -27,8 +23,8 @@ from steadydet.run.planner import Planner
 from steadydet.run.predict_request import PredictOptions, worst_workload
 from steadydet.run.ranks import Ranks
 from steadydet.run.recipe import stored_recipe
-from steadydet.run.startup import find_weights
 from steadydet.run.stop import StopRequest
+from steadydet.run.stored_model import find_model
 from steadydet.run.unreadable import UnreadableImages
 from steadydet.run.workplace import Workplace, open_workplace
 
@@ -46,12 +42,8 @@ class Predictor:
     def __init__(self, source: str, options: PredictOptions, ram: Budget, events: Events) -> None:
         say = events.say
         with open_workplace(options, ram, Ranks(), say) as place:
-            settings = options.detr.model_dump(exclude_none=True)
-            weights = with_stated_labels(find_weights(source, say), settings, say)
-            self.path, self.recipe = weights.path, stored_recipe(weights.path)
-            self.spec = spec = _adjusted(spec_of(weights), options)
-            if spec.classes[0].name is None:
-                say("These weights name no classes, so their labels are taken for category ids.")
+            weights, spec = find_model(source, options, say)
+            self.spec, self.path, self.recipe = spec, weights.path, stored_recipe(weights.path)
             planner = Planner(place, spec, worst_workload(spec.resizing), copies=0)
             self._model = planner.build(lambda: build(spec, weights, 0, say).to(place.device.torch))
             weights.tensors.clear()  # An old-style file is held in RAM, not mapped.
@@ -128,13 +120,3 @@ class Shift:
 
 class _TooLargeError(DoesNotFitError):
     """The fault is one image's, so the others can go on."""
-
-
-def _adjusted(stored: ModelSpec, options: PredictOptions) -> ModelSpec:
-    as_for_eval = EvalOptions(resize=options.resize, detr=options.detr)
-    refuse_foreign_settings(as_for_eval, stored.parsed_name)
-    spec = stored.changed(
-        **options.model_dump(include={"size", "resize", "max_dets"}, exclude_none=True),
-        **model_settings(options.detr.model_dump(exclude_none=True)),
-    )
-    return spec.changed(score_threshold=min(spec.score_threshold, options.threshold))
