@@ -260,6 +260,8 @@ def test_an_image_saved_in_another_format_is_reported(tmp_path, kind):
     files = {"a.jpg": None, "b.jpg": None, "b.txt": samples.YOLO_ROW}
     store, said = read(tree(tmp_path, ONE_CAT[kind] | files))
     assert len(store) == 1 and "(1: b.jpg)" in said
+    (tmp_path / "b.jpg").unlink()
+    assert "b.jpg" not in read(tmp_path)[1]
 
 
 def test_label_studios_short_form_repeats_a_task_for_each_annotator(tmp_path):
@@ -279,3 +281,8 @@ def test_broken_labels_beside_records_do_not_stop_them(tmp_path):
     write_records(tmp_path / "test.record", [features()])
     store, said = read(tree(tmp_path, {"data.yaml": "names: [cat"}))
     assert len(store) == 1 and "broken YAML" in said
+
+
+def test_a_row_of_totals_is_no_via_image(tmp_path):
+    with pytest.raises(InputError, match="line 3: 'Total' is no image"):
+        read(tree(tmp_path, {"via.csv": ONE_CAT["via csv"]["via.csv"] + "Total,99,,\n"}))

@@ -348,6 +348,9 @@ def test_label_studios_prefix_need_not_be_on_the_image(tmp_path, prefix):
     files = {"classes.txt": "cat", "images/a.jpg": None, f"labels/{prefix}a.txt": YOLO_ROW}
     split, said = read(tree(tmp_path, files), images_too=True)
     assert (contents(split.store), len(split), said) == ({"a.jpg": [CAT]}, 1, "")
+    tree(tmp_path, {"labels/99999999-a.txt": YOLO_ROW})  # Another upload of that name.
+    with pytest.raises(InputError, match="is missing"):
+        read(tmp_path, images_too=True)
 
 
 def test_cvats_rotation_attribute_turns_a_voc_box(tmp_path):
@@ -356,3 +359,13 @@ def test_cvats_rotation_attribute_turns_a_voc_box(tmp_path):
     )
     store, _ = read(tree(tmp_path, {"a.xml": voc(voc_object("cat", (10, 10, 30, 20), turn))}))
     assert contents(store) == {"a.jpg": [("cat", 15, 5, 10, 20)]}
+
+
+def test_cvats_labelmap_is_never_taken_for_plain_names(tmp_path):
+    listed = "# label:color_rgb:parts:actions\nbackground:0, 0, 0::\ndog:1;2;3::\ncat:::\n"
+    tree(tmp_path, {"Annotations/a.xml": voc(), "labelmap.TXT": listed})
+    assert read(tmp_path)[0].classes == [(1, "dog"), (2, "cat")]
+    with pytest.raises(InputError, match="'bird' is not name:r,g,b::"):
+        read(tree(tmp_path, {"labelmap.TXT": listed + "bird"}))
+    with pytest.raises(InputError, match="is not name:r,g,b::"):
+        read(tree(tmp_path, {"labelmap.TXT": listed + '"bird:1","2","3::"'}))

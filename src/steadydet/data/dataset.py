@@ -102,7 +102,7 @@ def _locator(
     file = annotations_of(file) or file
     tried = np.unique(np.linspace(0, len(unpaired) - 1, _NAMES_TRIED).astype(np.int64))
     names = [store.image_name(image) for image in unpaired[tried]]
-    locator = find_images(file / file.name if file.is_dir() else file, names, images, remap, say)
+    locator = find_images(file, names, images, remap, say)
     if remap and not any(remapped(store.image_name(image), remap) for image in unpaired):
         say(f"{source}: --remap changes none of its paths, which look like {names[0]}.")
     return locator

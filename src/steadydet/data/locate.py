@@ -67,13 +67,14 @@ def require_folder(images: Path | None) -> Path | None:
 
 
 def find_images(
-    source: Path, names: Sequence[str], folder: Path | None, remap: Remap, say: Say
+    labels: Path, names: Sequence[str], folder: Path | None, remap: Remap, say: Say
 ) -> ImageLocator:
     """The rule that finds most of `names`, a sample of the set. The plainest rule wins a tie.
 
     Splits often number their images alike, so a folder named for this split beats a fuller one.
     """
-    source, folder = source.absolute(), require_folder(folder)
+    labels, folder = labels.absolute(), require_folder(folder)
+    source = labels / labels.name if labels.is_dir() else labels  # As if it were one file in there.
     roots = _likely_roots(source, folder)
     depth = max(_plain(name).count("/") for name in names)
     rules = [ImageLocator(root, drop, remap) for drop in range(depth + 1) for root in roots]
@@ -99,7 +100,7 @@ def find_images(
     expected = is_own(chosen) or chosen.root.is_relative_to(source.parent) or remap
     if namesake or chosen.dropped or not expected:
         say(
-            f"{source}: {name} is read from {path}{f', not {namesake}' if namesake else ''}, "
+            f"{labels}: {name} is read from {path}{f', not {namesake}' if namesake else ''}, "
             "and the other images likewise. --images DIR names another folder."
         )
     return chosen

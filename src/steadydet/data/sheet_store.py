@@ -94,12 +94,14 @@ def _fingerprint(source: LabelSet, finder: Finder) -> tuple[str, int]:
 
     for part in source.parts:
         add(part, content=not part.is_dir())
-    for item in reader.items(Reading(source, finder, Problems())):
+    problems = Problems()
+    for item in reader.items(Reading(source, finder, problems)):
         count += 1
         add(item.label)
         add(item.mask)
         for image in item.images:
             add(image, content=reader.in_shares)  # Only there do an image's pixels give its size.
+    digest.update(ascii(problems).encode())  # They tell of files that are in no item.
     return digest.hexdigest(), count
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from steadydet.core.classes import MAX_CLASSES
-from steadydet.core.errors import InputError
+from steadydet.core.errors import InputError, brief
 from steadydet.core.text_proto import MAX_BYTES
 from steadydet.formats import yolo_config
 from steadydet.formats.label_map import Item, parse_label_map
@@ -15,7 +15,8 @@ from steadydet.formats.remote import read_head
 from steadydet.formats.text import filled_lines, head
 
 _AN_ITEM = re.compile(r"^\s*item\s*:?\s*[{<\[]", re.M | re.I)
-_CVAT_LINE = re.compile(r"([^:]*):(\d+,\d+,\d+)?:[^:]*:[^:]*")
+_CVAT_LINE = re.compile(r"([^:]*):[^:]*:[^:]*:[^:\"]*")  # name:colour:parts:actions
+_CVAT_HEADER = "# label:color_rgb"
 
 
 class ClassList(NamedTuple):
@@ -58,6 +59,13 @@ def _plain_list(path: Path) -> ClassList:
         names = [match[1] for match in coloured if match]
         names = names[1:] if names[0] == "background" else names
         return ClassList([Item(index, name, "") for index, name in enumerate(names, 1)], True)
+    if coloured and any(line.startswith(_CVAT_HEADER) for line in names):
+        odd = next(
+            line for line in names if not (line[0] == "#" or _CVAT_LINE.fullmatch(line[:999]))
+        )
+        raise InputError(
+            f"{path}: {brief(odd)} is not name:r,g,b:: as in CVAT's list. Correct or remove it."
+        )
     if gap and previous < 2 * len(names) - 1:  # A blank after every line is only a line end.
         raise InputError(
             f"{path}, line {gap:,}: a blank line among the names leaves the later classes' "

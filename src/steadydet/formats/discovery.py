@@ -22,6 +22,7 @@ Splits = dict[str, list[LabelSet]]  # Several for one split are rivals.
 # Where a folder has several, a tool's own format comes before what scripts derive from it.
 _FORMATS = ("cvat", "voc", "labelme", "via", "labelstudio", "widerface", "yolo", "csv")
 _FILE_AN_IMAGE = ("voc", "labelme", "yolo")
+_VOC_CLASS_FILES = ("labelmap.txt", "label_list.txt")
 _OF_ONE_CLASS = re.compile(r".+_(train|val|trainval|test)", re.I)  # As VOC's aeroplane_val.txt.
 
 
@@ -193,10 +194,12 @@ def _with_classes(source: LabelSet) -> LabelSet:
 def _class_file(kind: str, part: Path, top: Path) -> Path | None:
     if kind == "yolo":
         return yolo_splits.class_file_near(part, top)
-    names = ("labelmap.txt", "label_list.txt") if kind == "voc" else ()
+    if kind != "voc":
+        return None
     root = (voc.annotations_of(part) or part).parent
     near = (part, root, root.parent) if part.suffix.lower() == ".xml" else (part, root)
-    return next(filter(None, (child(folder, *names) for folder in near)), None)
+    files = (folder / name for folder in near for name in names_in(folder, (".txt",)))
+    return next((file for file in files if file.name.lower() in _VOC_CLASS_FILES), None)
 
 
 def _is_like(pattern: str, name: str) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -69,6 +70,7 @@ class Finder:
         self.images, self._remap = images, remap
         self._listings: dict[tuple[Path, Collection[str]], dict[str, str]] = {}
         self._near: dict[Path, list[Path]] = {}
+        self._claims: dict[Path, Counter[str]] = {}
         self._moved: dict[str, Path] = {}
 
     def named(
@@ -91,8 +93,11 @@ class Finder:
         if labels not in self._near:
             self._near[labels] = list(filter(os.path.isdir, dict.fromkeys(self._folders(labels))))
         stem = without_image_suffix(stem)
-        stems = dict.fromkeys([stem, UPLOAD_PREFIX.sub("", stem)])
-        found = (self.named(near, own) for own in stems for near in self._near[labels])
+        found = (
+            self.named(near, own)
+            for own in self._stems(labels, stem)
+            for near in self._near[labels]
+        )
         return next(filter(None, found), ())
 
     def folder_of(
@@ -108,6 +113,17 @@ class Finder:
             self._moved[stale] = folder
             return folder
         return None
+
+    def _stems(self, labels: Path, stem: str) -> Iterator[str]:
+        """Then the stem less Label Studio's prefix, if no other label file could claim that."""
+        yield stem
+        if (bare := UPLOAD_PREFIX.sub("", stem)) != stem:
+            if labels not in self._claims:
+                names = names_in(labels, (".txt", ".xml", ".json"))
+                stems = {without_image_suffix(name.rpartition(".")[0]) for name in names}
+                self._claims[labels] = Counter(UPLOAD_PREFIX.sub("", own) for own in stems)
+            if self._claims[labels][bare] < 2:
+                yield bare
 
     def _folders(self, labels: Path) -> Iterator[Path]:
         split = split_of(Path(*labels.parts[-2:]))

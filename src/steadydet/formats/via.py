@@ -17,6 +17,7 @@ from steadydet.core.limits import MAX_OBJECTS_PER_IMAGE, too_many_objects
 from steadydet.formats import outlines
 from steadydet.formats.coco_fields import number
 from steadydet.formats.json_stream import JsonStream, open_json
+from steadydet.formats.pairing import IMAGE_SUFFIXES, suffix_of
 from steadydet.formats.sheets import Item, Reader, Reading, Shape, Sheet
 from steadydet.formats.tables import Header, find_header, plain, rows
 from steadydet.formats.text import placed
@@ -67,6 +68,8 @@ def _images(path: Path) -> Iterator[tuple[str, _Image]]:
         for line, row in rows(path, header):
             name, *cells = (row[header.names.index(column)] for column in _COLUMNS)
             with placed(path, f"line {line:,}"):
+                if not (name and (any(cells) or suffix_of(name) in IMAGE_SUFFIXES)):
+                    raise ValueError(f"{brief(name)} is no image")
                 try:
                     shape, attributes = (json.loads(cell or "{}") for cell in cells)
                 except (ValueError, RecursionError):
