@@ -7,7 +7,7 @@ from steadydet import InputError
 from steadydet.core.resize import Resize
 from steadydet.data.batches import plain_job
 from steadydet.data.colour import Colour
-from steadydet.data.images import decode
+from steadydet.data.images import UnreadableImageError, decode
 from steadydet.data.sample import load_sample
 from steadydet.data.warp import Warp
 
@@ -153,3 +153,10 @@ def test_the_limit_on_pixels(tmp_path, side, opens):
     else:
         with pytest.raises(InputError, match="178,956,970 pixels, the limit"):
             one_image(path, (side, side))
+
+
+@pytest.mark.parametrize("values", [np.float32(0.9), np.uint16(200)])
+def test_an_image_that_would_come_out_black_is_unreadable(values, tmp_path):
+    Image.fromarray(np.full((8, 8), values)).save(tmp_path / "a.tif")
+    with pytest.raises(UnreadableImageError, match="would see it black"):
+        decode(tmp_path / "a.tif", 1, Warp((0, 0, 8, 8), 8, 8))

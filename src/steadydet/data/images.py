@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -67,6 +67,7 @@ def decode(path: ImageFile, orientation: int, warp: Warp) -> Image.Image:
         scale = max(warp.scale)
         drafted = stored.draft("RGB", (math.ceil(width * scale), math.ceil(height * scale)))
         shrink = width / drafted[1][2] if drafted else 1.0
+        refuse_blackened(stored)
         image = as_rgb(stored)
         # Turning comes last: a draft ends in part of a pixel, which a turn would move to the start.
         window = np.divide(stored_window(warp.window, orientation, width, height), shrink)
@@ -95,6 +96,18 @@ def stored_window(window: Box, orientation: int, width: int, height: int) -> Box
     return x0, y0, x1, y1
 
 
+def refuse_blackened(image: Image.Image) -> None:
+    """Floats are read from 0 to 255 and wide integers to 65,535, whatever range a file uses."""
+    if image.mode in ("F", "I", "I;16"):
+        highest: Any = image.getextrema()[1]
+        dark, full = (1, 255) if image.mode == "F" else (255, 65_535)
+        if 0 < highest <= dark:
+            raise UnreadableImageError(
+                f"its values end at {highest:g} of {full:,}, so the model would see it black; "
+                "save it with 8 bits, from 0 to 255"
+            )
+
+
 def as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # Pillow would clip 16-bit values at 255.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
@@ -115,7 +128,7 @@ def open_image(path: ImageFile) -> Iterator[Image.Image]:
         raise UnreadableImageError(
             f"it has over {MAX_DECODED_PIXELS:,} pixels, the limit"
         ) from None
-    except MemoryError:
+    except (MemoryError, UnreadableImageError):
         raise
     except Exception as error:  # Pillow's many parsers raise many kinds of error on damaged files.
         raise UnreadableImageError(first_line(error)) from None

@@ -23,6 +23,7 @@ from steadydet.data.images import (
     as_rgb,
     open_image,
     read_header,
+    refuse_blackened,
     stored_window,
 )
 
@@ -89,14 +90,14 @@ class Photo(NamedTuple):
         if isinstance(content, np.ndarray):
             content = Image.fromarray(content)
         if isinstance(content, Image.Image):
-            _refuse_blackened(content)
+            refuse_blackened(content)
             return Pixels(content, header)
         with _any_size(), open_image(content) as image:
             wanted = math.ceil(header.width * scale), math.ceil(header.height * scale)
             drafted = image.draft("RGB", wanted)
             has_more = image.format != "MPO" and getattr(image, "is_animated", False)
             image.load()
-        _refuse_blackened(image)
+        refuse_blackened(image)
         return Pixels(image, header, header.width / drafted[1][2] if drafted else 1.0, has_more)
 
 
@@ -125,18 +126,6 @@ class Pixels(NamedTuple):
             box = (x0 - left, start - top, x1 - left, end - top)
             result.paste(band.resize((width, rows), Image.Resampling.BILINEAR, box), (0, row))
         return result if orientation == 1 else result.transpose(UPRIGHT[orientation])
-
-
-def _refuse_blackened(image: Image.Image) -> None:
-    """Floats are read from 0 to 255 and wide integers to 65,535, whatever range a file uses."""
-    if image.mode in ("F", "I", "I;16"):
-        highest: Any = image.getextrema()[1]
-        dark, full = (1, 255) if image.mode == "F" else (255, 65_535)
-        if 0 < highest <= dark:
-            raise UnreadableImageError(
-                f"its values end at {highest:g} of {full:,}, so the model would see it black; "
-                "save it with 8 bits, from 0 to 255"
-            )
 
 
 @contextmanager

@@ -10,10 +10,9 @@ from steadydet.memory.budget import Budget
 from steadydet.models.estimate import estimate
 from steadydet.models.spec import ModelSpec
 from steadydet.report.text import holders
-from steadydet.run.forecast import PLANNED_SHARE, runtime_bytes, sufficient_budget
+from steadydet.run.forecast import PLANNED_SHARE, limit_and_fix, runtime_bytes, sufficient_budget
 
-_IMPORTS = {"onnxruntime": 150 * MIB}
-_TRANSFORMERS_BYTES = 110 * MIB
+_ONNX_BYTES = 150 * MIB
 _TRACING_BYTES = 300 * MIB
 _WEIGHT_COPIES = 4  # The model, its graph, the graph's bytes; or onnxruntime's, as it repacks them.
 
@@ -42,10 +41,7 @@ def needs(spec: ModelSpec, weights: int, activations: int, runtime: int) -> dict
 def refusal(ram: Budget, parts: dict[str, int]) -> DoesNotFitError:
     need = sum(parts.values())
     enough = sufficient_budget(need, ram.total)
-    limit, fix = f"--ram {format_bytes(ram.total)}", "Use"
-    if ram.origin != "--ram":
-        limit = f"the budget of {format_bytes(ram.total)}, which the {ram.origin} sets"
-        fix = "Close other programs or raise that limit, to make room for"
+    limit, fix = limit_and_fix(ram)
     return DoesNotFitError(
         f"Not enough RAM: exporting does not fit in {limit}. It needs about {format_bytes(need)}: "
         f"{holders(parts)}. {fix} --ram {enough // MIB}M.",
@@ -54,8 +50,7 @@ def refusal(ram: Budget, parts: dict[str, int]) -> DoesNotFitError:
 
 
 def _runtime(spec: ModelSpec) -> int:
-    imports = _IMPORTS | {"transformers": _TRANSFORMERS_BYTES * ("detr" in spec.name)}
-    return runtime_bytes() + sum(size for name, size in imports.items() if name not in sys.modules)
+    return runtime_bytes(spec.parsed_name) + _ONNX_BYTES * ("onnxruntime" not in sys.modules)
 
 
 def _region_bytes(spec: ModelSpec) -> int:

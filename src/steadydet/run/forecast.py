@@ -20,7 +20,7 @@ from steadydet.run.pace import Pace
 
 PLANNED_SHARE = 0.92  # A long run's highest step lies a little above any probe.
 _IMPORTS = {"torch": 300 * MIB, "torchvision": 140 * MIB}  # The second brings timm too.
-_TRANSFORMERS_BYTES = 110 * MIB  # With scipy.
+_DETR_IMPORTS = {"transformers": 110 * MIB}  # With scipy.
 _WORKER_BYTES = 40 * MIB
 _METRIC_BYTES_PER_DETECTION = 64  # For boxes and masks, with room to sort one class.
 
@@ -131,9 +131,10 @@ def rough_parts(name: ModelName, workload: Workload, copies: int) -> dict[str, i
     }
 
 
-def runtime_bytes() -> int:
+def runtime_bytes(model: ModelName | None = None) -> int:
     """What this process holds, or will once it has imported its libraries."""
-    return held_bytes() + sum(size for name, size in _IMPORTS.items() if name not in sys.modules)
+    imports = _IMPORTS | (_DETR_IMPORTS if model and model.is_detr else {})
+    return held_bytes() + sum(size for name, size in imports.items() if name not in sys.modules)
 
 
 def torch_fits(ram: Budget) -> bool:
@@ -142,22 +143,24 @@ def torch_fits(ram: Budget) -> bool:
 
 
 def refuse_unless_torch_fits(ram: Budget, name: ModelName, workload: Workload, copies: int) -> None:
-    runtime = runtime_bytes() + _TRANSFORMERS_BYTES * (
-        name.is_detr and "transformers" not in sys.modules
-    )
+    runtime = runtime_bytes(name)
     if runtime > PLANNED_SHARE * ram.bytes:
         parts = {"runtime": runtime} | rough_parts(name, workload, copies)
         raise too_little_ram(ram, parts | {"loader": workload.loader_bytes(Pace(1, 0, 0))}, None)
 
 
+def limit_and_fix(ram: Budget) -> tuple[str, str]:
+    """What to call the budget, and the words that lead up to a larger --ram."""
+    if ram.origin == "--ram":
+        return f"--ram {format_bytes(ram.total)}", "Use"
+    limit = f"the budget of {format_bytes(ram.total)}, which the {ram.origin} sets"
+    return limit, "Close other programs or raise that limit, to make room for"
+
+
 def too_little_ram(
     ram: Budget, parts: dict[str, int], size: tuple[int, int] | None
 ) -> DoesNotFitError:
-    if ram.origin == "--ram":
-        limit, fix = f"--ram {format_bytes(ram.total)}", "Use"
-    else:
-        limit = f"the budget of {format_bytes(ram.total)}, which the {ram.origin} sets"
-        fix = "Close other programs or raise that limit, to make room for"
+    limit, fix = limit_and_fix(ram)
     subject = "this does" if ram.ranks == 1 else f"the {ram.ranks} ranks on this machine do"
     cause = f"RAM: {subject} not fit in {limit}"
     return _does_not_fit("ram", cause, ram.total, ram.for_machine(parts), fix, size)
