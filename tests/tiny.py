@@ -19,7 +19,8 @@ _SMALL_HEAD = {"channels": 16, "head_convs": 2, "score_threshold": 0.001}
 _SMALL_DETR = {"channels": 16, "queries": 30, "encoder_layers": 1, "decoder_layers": 2}
 _SMALL_DETR |= {"encoder_ffn": 32, "decoder_ffn": 32, "encoder_heads": 2, "decoder_heads": 2}
 _SMALL_RTDETR = _SMALL_DETR | {"encoder_channels": 48, "denoising": 12, "most_denoised": 24}
-_DETRS_OWN = {"backbone_norm": "frozen", "encoder_layers": 2, "encoder_ffn": 4096}
+# With a lighter encoder its stem would set the peak, and checkpointing could not lower that.
+_DETRS_OWN = {"backbone_norm": "frozen", "encoder_layers": 5, "encoder_ffn": 4096}
 FROZEN = {"backbone_norm": "frozen", "head_norm": "frozen"}
 FAMILIES = {
     "mask-rcnn": {"model": "mask-rcnn-test_resnet", "rcnn": _SMALL_RCNN},

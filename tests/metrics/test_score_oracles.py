@@ -97,7 +97,13 @@ def test_no_detections_score_zero(tmp_path):
         (coco(), [detection(), detection(category_id=5)], {}, "[1] has id 5", {"bbox": 1}),
         (coco(), [detection(segmentation=MASK)], {}, "Only boxes are scored", {"bbox": 1}),
         (MASKED, [detection(segmentation=MASK), detection()], {}, "have no mask", {"bbox": 1}),
-        (coco([annotation()] * 2), [], {"max_dets": 1}, "--max-dets raises it", {"bbox": 0}),
+        (
+            coco([annotation(), annotation(bbox=[20, 3, 10, 20])]),
+            [],
+            {"max_dets": 1},
+            "--max-dets raises it",
+            {"bbox": 0},
+        ),
         (coco(), [detection()], {"max_dets": 5, "protocol": "voc"}, "no effect", {"bbox": 1}),
         (
             coco([annotation(segmentation=MASK), annotation(bbox=[20, 3, 10, 20])]),

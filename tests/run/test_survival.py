@@ -84,7 +84,7 @@ def test_running_out_of_memory_changes_only_rounding(
 
 def test_an_adamw_update_that_fails_halfway_is_finished_exactly(shapes, tmp_path, monkeypatch):
     expected = steadydet.train(**tiny.options(shapes, tmp_path / "a", micro_batch=1))
-    fail_calls(monkeypatch, torch, "_fused_adamw_", {15}, CUDA_OOM)
+    fail_calls(monkeypatch, torch, "_fused_adamw_", {6}, CUDA_OOM)  # The second of two groups.
     summary = steadydet.train(**tiny.options(shapes, tmp_path / "b", micro_batch=1))
     assert len(tiny.events(tmp_path / "b", "memory")) == 1
     assert summary["weights_sha256"] == expected["weights_sha256"]

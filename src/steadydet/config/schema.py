@@ -2,157 +2,57 @@
 
 from __future__ import annotations
 
-import os
-import re
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
-    PlainSerializer,
-    PlainValidator,
     PositiveFloat,
     PositiveInt,
     model_validator,
 )
 
+from steadydet.config.value_types import (
+    Amount,
+    BatchScales,
+    Bytes,
+    Colour,
+    Count,
+    Counts,
+    Deviations,
+    Factors,
+    Layers,
+    Levels,
+    LocalPath,
+    Location,
+    Locations,
+    MaxDets,
+    Means,
+    MetricName,
+    Pattern,
+    Patterns,
+    Precision,
+    Protocol,
+    Range,
+    Rates,
+    Share,
+    ShareRange,
+    Shares,
+    Side,
+    Size,
+    Stoppables,
+    TestedMetric,
+    Text,
+    Texts,
+    Width,
+    ZoomRange,
+)
 from steadydet.core.resize import Mode
-from steadydet.core.sizes import parse_bytes
-from steadydet.core.urls import is_url
 
 CONFIG_VERSION = 1
 NAMED_WEIGHTS = ("coco", "imagenet", "none")
-
-
-def _bytes(value: Any) -> Any:
-    return parse_bytes(value) if isinstance(value, str) else value
-
-
-def _list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _numbers(value: Any) -> Any:
-    return re.split(r"\s*,\s*", value.strip()) if isinstance(value, str) else _list(value)
-
-
-def _pair(value: Any) -> Any:
-    parts = _numbers(value)
-    return [parts[0], parts[0]] if len(parts) == 1 else parts
-
-
-def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
-    if pair[0] > pair[1]:
-        raise ValueError("the smaller number comes first")
-    return pair
-
-
-def _metric(value: str) -> str:
-    if not re.fullmatch(r"(bbox\.|segm\.)?(AP(50|75|s|m|l)?|AR(1|10|100|s|m|l))", value):
-        raise ValueError("name a figure such as AP, AP50 or AR100; bbox. or segm. may precede it")
-    return value
-
-
-def _at_most_one(pair: tuple[float, float]) -> tuple[float, float]:
-    if pair[1] > 1:
-        raise ValueError("these are shares, so at most 1")
-    return pair
-
-
-def _at_least_one(pair: tuple[float, float]) -> tuple[float, float]:
-    if pair[0] < 1 or pair[1] > 64:
-        raise ValueError("these are multiples of the image's sides, from 1 to 64")
-    return pair
-
-
-def _triple(value: Any) -> Any:
-    parts = _numbers(value)
-    return [parts[0]] * 3 if len(parts) == 1 else parts
-
-
-def _pattern(value: str) -> str:
-    try:
-        re.compile(value)
-    except re.error as error:
-        raise ValueError(f"this is not a regular expression ({error})") from None
-    return value
-
-
-def _tested_metric(value: str) -> str:
-    if not re.fullmatch(r"(bbox\.|segm\.)?AP(50|75)?", value):
-        raise ValueError("name AP, AP50 or AP75; bbox. or segm. may precede it")
-    return value
-
-
-def _amount(value: float) -> float:
-    if value > 1 and value % 1:
-        raise ValueError("give a number of images, or a share under 1")
-    return value
-
-
-def _text(value: Any) -> Any:
-    return str(value) if isinstance(value, Path) else value
-
-
-def _location(value: Any) -> Path | str:
-    if not isinstance(value, str | os.PathLike):
-        raise ValueError("should be a path")
-    return value if is_url(value) else Path(value)
-
-
-def _locations(value: Any) -> Any:
-    members = tuple(map(_location, _list(value)))
-    if not members:
-        raise ValueError("should name a path")
-    return members if len(members) > 1 else members[0]
-
-
-def _as_text(value: Any) -> Any:
-    return list(map(str, value)) if isinstance(value, tuple) else str(value)
-
-
-def _local(value: Any) -> Any:
-    if is_url(value):
-        raise ValueError("this must be a folder on this machine; a mounted bucket will do")
-    return value
-
-
-LocalPath = Annotated[Path, BeforeValidator(_local)]
-_AS_TEXT = PlainSerializer(_as_text, when_used="json")
-Location = Annotated[Path | str, PlainValidator(_location), _AS_TEXT]
-Locations = Annotated[Path | str | tuple[Path | str, ...], PlainValidator(_locations), _AS_TEXT]
-Bytes = Annotated[PositiveInt, BeforeValidator(_bytes)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Shares = Annotated[tuple[Share, ...], BeforeValidator(_numbers)]
-Count = Annotated[int, Field(ge=0)]
-Side = Annotated[int, Field(ge=32, le=16_384)]
-Size = Annotated[tuple[Side, Side], BeforeValidator(_pair), AfterValidator(_ascending)]
-Range = Annotated[
-    tuple[PositiveFloat, PositiveFloat], BeforeValidator(_pair), AfterValidator(_ascending)
-]
-Width = Annotated[int, Field(ge=8, le=4096, multiple_of=8)]
-Factors = Annotated[
-    tuple[PositiveFloat, ...], BeforeValidator(_numbers), Field(min_length=1, max_length=16)
-]
-Levels = Annotated[
-    tuple[Annotated[int, Field(ge=2, le=5)], Annotated[int, Field(ge=5, le=7)]],
-    BeforeValidator(_pair),
-]
-Pattern = Annotated[str, AfterValidator(_pattern)]
-Level = Annotated[int, Field(ge=0, le=255)]
-Layers = Annotated[int, Field(ge=1, le=32)]
-BatchScale = Annotated[float, Field(ge=0.1, le=4)]
-Stoppable = Literal["colour", "zoom_out", "iou_crop", "flip"]
-MaxDets = Annotated[int, Field(ge=1, le=65_535)]
-Protocol = Literal["coco", "voc07", "voc"]
-MetricName = Annotated[str, AfterValidator(_metric)]
-Amount = Annotated[PositiveFloat, AfterValidator(_amount)]
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 
 class Section(BaseModel):
@@ -195,8 +95,8 @@ class ScheduleConfig(Section):
     gamma: Share = 0.1
     decay_steps: PositiveInt = 10_000  # For "exponential": how long it takes to fall by gamma.
     staircase: bool = True
-    boundaries: Annotated[tuple[Count, ...], BeforeValidator(_numbers)] = ()  # For "manual".
-    factors: Annotated[tuple[NonNegativeFloat, ...], BeforeValidator(_numbers)] = ()
+    boundaries: Counts = ()  # For "manual".
+    factors: Rates = ()
     in_epochs: bool = False  # The unit of total_steps, decay_steps and boundaries.
 
     @model_validator(mode="after")
@@ -216,7 +116,7 @@ class AugmentConfig(Section):
     scale_draw: Literal["log", "uniform"] = "log"
     crop: Annotated[float, Field(gt=0, le=1)] = 1.0  # The least share of each side kept.
     cut: Share = 0.0  # The chance to use only a window, enlarged to the image's size.
-    cut_area: Annotated[Range, AfterValidator(_at_most_one)] = (0.1, 1.0)
+    cut_area: ShareRange = (0.1, 1.0)
     cut_aspect: Range = (0.5, 2.0)  # Width over height.
     cut_cover: Annotated[Shares, Field(min_length=1)] = (0.0,)  # Of some object; one is drawn.
     brightness: Share = 0.1  # The largest relative changes.
@@ -227,19 +127,19 @@ class AugmentConfig(Section):
     grey: Share = 0.0
     shuffle_channels: Share = 0.0
     zoom_out: Share = 0.0  # The chance to place the image on a larger, plain background.
-    zoom_out_sides: Annotated[Range, AfterValidator(_at_least_one)] = (1.0, 4.0)
-    fill: Annotated[tuple[Level, Level, Level], BeforeValidator(_triple)] = (0, 0, 0)
+    zoom_out_sides: ZoomRange = (1.0, 4.0)
+    fill: Colour = (0, 0, 0)
     iou_crop: Share = 0.0  # The chance of SSD's crop, which keeps the objects centred in it.
-    iou_crop_sides: Annotated[Range, AfterValidator(_at_most_one)] = (0.3, 1.0)
+    iou_crop_sides: ShareRange = (0.3, 1.0)
     iou_crop_overlaps: Annotated[Shares, Field(min_length=1)] = (0, 0.1, 0.3, 0.5, 0.7, 0.9, 1)
     stop_epoch: Count | None = None  # From here on, counted from 0, those in `stopped` are off.
     stop_sample: Count | None = None
-    stopped: Annotated[tuple[Stoppable, ...], BeforeValidator(_numbers)] = (
+    stopped: Stoppables = (
         "colour",
         "zoom_out",
         "iou_crop",
     )
-    batch_scales: Annotated[tuple[BatchScale, ...], BeforeValidator(_numbers)] = ()  # Of `size`.
+    batch_scales: BatchScales = ()  # Of `size`.
     batch_scales_stop_epoch: Count | None = None
 
 
@@ -328,11 +228,8 @@ class DetrConfig(Section):
     backbone_norm: Literal["frozen", "live"] | None = None
     head_norm: Literal["frozen", "live"] | None = None
     freeze_stem: bool | None = None
-    mean: Annotated[tuple[float, float, float], BeforeValidator(_triple)] | None = None
-    std: (
-        Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], BeforeValidator(_triple)]
-        | None
-    ) = None
+    mean: Means | None = None
+    std: Deviations | None = None
     num_classes: PositiveInt | None = None  # What RT-DETR's YAML says. The data decides.
     class_ids: Literal["coco", "raw"] | None = None  # What the labels of a .pth file stand for.
 
@@ -373,14 +270,14 @@ class Config(Resources):
     val_split: Annotated[float, Field(ge=0, lt=1)] = 0.1
     images: LocalPath | None = None
     val_images: LocalPath | None = None
-    remap: Annotated[tuple[str, ...], BeforeValidator(_list)] = ()
+    remap: Texts = ()
     cache_dir: LocalPath | None = None
     crowds_are_objects: bool = False  # CVAT marks every brush mask as a crowd.
     out: LocalPath | None = None
 
     model: str | None = None
-    weights: Annotated[str, BeforeValidator(_text)] | None = None
-    freeze: Annotated[tuple[Pattern, ...], BeforeValidator(_list)] = ()
+    weights: Text | None = None
+    freeze: Patterns = ()
     size: Size | None = None
     resize: Mode | None = None
     batch: Annotated[int, Field(ge=1, le=65_536)] = 4
@@ -431,7 +328,7 @@ class CompareOptions(Resources):
     max_dets: MaxDets | None = None
     iou_type: Literal["bbox", "segm"] | None = None
     protocol: Protocol | None = None
-    metric: Annotated[str, AfterValidator(_tested_metric)] | None = None
+    metric: TestedMetric | None = None
     crowds_are_objects: bool | None = None
 
 

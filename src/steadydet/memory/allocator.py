@@ -24,6 +24,16 @@ def make_allocation_predictable() -> None:
         mallopt(_M_TRIM_THRESHOLD, 32 * MIB)
 
 
+def shrink_kernel_caches() -> None:
+    """For a run that changes its scale every batch. oneDNN's two caches of 1,024 kernels then
+    seldom hit, and hold more or less by which scales came last. An evaluation's kernels still fit.
+
+    They read their sizes at the process's first convolution.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")
+
+
 def release_free_memory() -> None:
     """glibc keeps freed blocks, and as they scatter over the heap a run seems to leak."""
     if trim := _glibc("malloc_trim"):

@@ -20,7 +20,7 @@ from steadydet.config.schema import (
 )
 from steadydet.config.translation import Translation
 from steadydet.core.errors import InputError
-from steadydet.memory.allocator import make_allocation_predictable
+from steadydet.memory.allocator import make_allocation_predictable, shrink_kernel_caches
 from steadydet.memory.budget import Budget, ram_budget
 from steadydet.report.events import Events
 from steadydet.run import arguments
@@ -253,6 +253,8 @@ def _budget(resources: Resources, ranks: Ranks, events: Events) -> Budget:
 def _checked(
     config: Config, folder: RunFolder | None, ranks: Ranks, events: Events
 ) -> tuple[Assignment, Budget]:
+    if len(set(config.augment.batch_scales)) > 1:
+        shrink_kernel_caches()
     ram = _budget(config, ranks, events)
     record = folder.read() if folder and ranks.leads else None
     record = ranks.from_leader(record) if torch_fits(ram) else record

@@ -9,7 +9,8 @@ from itertools import combinations
 from typing import Any
 
 from steadydet.config.load import validate
-from steadydet.config.schema import Section, Size
+from steadydet.config.schema import Section
+from steadydet.config.value_types import Size
 from steadydet.core.model_names import parse_name
 from steadydet.core.problems import Problems
 from steadydet.data.dataset import DataOptions, Split, open_split

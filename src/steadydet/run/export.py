@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from steadydet.config.load import validate
-from steadydet.config.schema import Share
+from steadydet.config.value_types import Share
 from steadydet.core.errors import InputError
 from steadydet.core.files import make_folder
 from steadydet.core.model_names import parse_name

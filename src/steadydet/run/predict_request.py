@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from steadydet.config.load import validate
-from steadydet.config.schema import DetrConfig, MaxDets, Resources, Share, Side, Size
+from steadydet.config.schema import DetrConfig, Resources
+from steadydet.config.value_types import MaxDets, Share, Side, Size
 from steadydet.core.model_names import parse_name
 from steadydet.core.resize import Mode, Resize
 from steadydet.memory.allocator import make_allocation_predictable
