@@ -9,8 +9,9 @@ import contextlib
 import io
 import json
 import os
+import re
 import shutil
-import statistics
+import sys
 from pathlib import Path
 
 import generate
@@ -20,6 +21,23 @@ from steadydet.data.shapes import write_shapes
 
 DATA = Path(os.environ.get("STEADYDET_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
 COCO, DETR = DATA / "coco_val2017", "facebook/detr-resnet-50"
+
+# At work its memory swings by 5% with every image, so it rests for a reading after each evaluation.
+RESTING = """
+import sys, time
+from steadydet.cli.main import main
+from steadydet.memory.allocator import make_allocation_predictable, shrink_kernel_caches
+make_allocation_predictable(), shrink_kernel_caches()  # As `train` does before it imports torch.
+from steadydet.run.training import Training
+
+def evaluate_and_rest(self, evaluate=Training._evaluate):
+    evaluate(self)
+    print(f"rests at {time.time()}", file=sys.stderr)
+    time.sleep(1)
+
+Training._evaluate = evaluate_and_rest
+main()
+"""
 
 
 def transformers_ap():
@@ -84,17 +102,14 @@ def epochs(folder):
         for image in images:
             shutil.copy(COCO / "images" / image["file_name"], root / split)
     config, out = configs / "rtdetr" / "rtdetr_r18vd_6x_coco.yml", folder / "run"
-    run = measure(steadydet("train", "-c", config, "-u", "epoches=20", "--size", 256, "--out", out))
+    command = steadydet("train", "-c", config, "-u", "epoches=20", "--size", 256, "--out", out)
+    run = measure([sys.executable, "-c", RESTING, *command[3:]])
     print(f"{run.result['evaluations']} evaluations, {run.peak:,.0f} MiB, {run.seconds:.0f} s")
     print(f"forecast {events(out, 'plan')[0]['ram_bytes'] / 2**20:,.0f} MiB")
 
-    def held(evaluation):
-        """Over its second half, when nothing of a training step is left."""
-        start, end = evaluation["time"] - 0.4 * evaluation["seconds"], evaluation["time"]
-        return statistics.median(mib for time, mib, _ in run.trace if start <= time <= end)
-
-    levels = [held(evaluation) for evaluation in events(out, "evaluation")]
-    print("at each evaluation's end:", *(f"{level:.0f}" for level in levels))
+    rests = [float(start) for start in re.findall(r"rests at ([\d.]+)", run.errors)]
+    levels = [max(mib for time, mib, _ in run.trace if 0.2 < time - at < 0.8) for at in rests]
+    print("after each evaluation:", *(f"{level:.0f}" for level in levels))
     second, last = levels[1], levels[19]
     line = f"the 20th within 2% of the 2nd: {last:,.0f} to {second:,.0f} MiB"
     return [verdict(line, abs(last / second - 1) <= 0.02)]

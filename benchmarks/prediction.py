@@ -73,7 +73,15 @@ def flat(folder, many=5000):
     peaks = []
     for name, count in (("few", 50), ("many", many)):
         run = measure(
-            steadydet("predict", small_model(), folder / name, "--out", folder / "o" / name)
+            steadydet(
+                "predict",
+                small_model(),
+                folder / name,
+                "--threshold",
+                0.1,
+                "--out",
+                folder / "o" / name,
+            )
         )
         assert run.result["images"] == count and run.result["detections"] > count
         peaks.append(run.peak)

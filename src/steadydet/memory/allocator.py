@@ -26,7 +26,7 @@ def make_allocation_predictable() -> None:
 
 def shrink_kernel_caches() -> None:
     """For a run that changes its scale every batch. oneDNN's two caches of 1,024 kernels then
-    seldom hit, and hold more or less by which scales came last. An evaluation's kernels still fit.
+    seldom hit, and hold over 100 MiB. An evaluation's kernels still fit in the smaller ones.
 
     They read their sizes at the process's first convolution.
     """
