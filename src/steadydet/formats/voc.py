@@ -12,6 +12,7 @@ from xml.etree.ElementTree import Element
 from steadydet.core.errors import InputError, brief
 from steadydet.core.limits import MAX_OBJECTS_PER_IMAGE, too_many_objects
 from steadydet.core.masks import indexed_masks
+from steadydet.core.sizes import MIB
 from steadydet.formats import outlines
 from steadydet.formats.coco_fields import FLAGS, ODD_DIFFICULT
 from steadydet.formats.pairing import base_name, child, names_in, without_image_suffix
@@ -32,6 +33,7 @@ from steadydet.formats.xml_stream import elements
 _XML, _PNG = (".xml",), (".png",)
 _PAIR = re.compile(r"(.{1,999}?\.\w{3,4})\s+(\S.{0,999}\.xml)", re.I)  # RT-DETR's and Paddle's.
 _CLASS_FLAG = re.compile(r"(?<=\S)\s+(-1|0|1)$")
+_CROWDED = 5000  # From here, counting the rest takes far less than reading up to the limit.
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
@@ -115,6 +117,12 @@ def _pairs(listing: Path, reading: Reading) -> Iterator[Item]:
         yield Item(label, (image,) if image else finder.images_of(label.parent, label.stem))
 
 
+def _closed_objects(path: Path) -> int:
+    """At least this many: other spellings, and tags cut by a chunk's end, are missed."""
+    with path.open("rb") as file:
+        return sum(chunk.count(b"</object>") for chunk in iter(lambda: file.read(MIB), b""))
+
+
 def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
     if item.label is None:
         image = item.images[0]
@@ -129,6 +137,8 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
             return
         if element.tag == "object":
             if len(shapes) == MAX_OBJECTS_PER_IMAGE:
+                raise too_many_objects(path)
+            if len(shapes) == _CROWDED and _closed_objects(path) > MAX_OBJECTS_PER_IMAGE:
                 raise too_many_objects(path)
             with placed(path, f"object {len(shapes) + 1}"):
                 shapes.append(_object(element, len(shapes) + 1))
