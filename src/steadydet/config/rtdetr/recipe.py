@@ -1,12 +1,12 @@
 """Translate a whole RT-DETR YAML."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from steadydet.config.blocks import Block, Ledger
+from steadydet.config.file_head import file_head
 from steadydet.config.rtdetr.document import INCLUDE, read_document
 from steadydet.config.rtdetr.loaders import translate_loaders
 from steadydet.config.rtdetr.model import translate_model
@@ -24,12 +24,7 @@ _LOGS = ("print_freq", "log_step", "summary_dir", "print_method", "print_rank")
 
 
 def is_rtdetr_yaml(file: Path) -> bool:
-    try:
-        with file.open("rb") as stream:
-            head = stream.read(1 << 16)
-    except OSError:
-        return False
-    return bool(_ITS_OWN_KEYS.search(head.decode(json.detect_encoding(head), errors="ignore")))
+    return bool(_ITS_OWN_KEYS.search(file_head(file) or ""))
 
 
 def translate_rtdetr(

@@ -1,12 +1,12 @@
 """Translate a whole pipeline.config."""
 
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from steadydet.config.blocks import Block, Ledger
+from steadydet.config.file_head import file_head
 from steadydet.config.tfod.augmentation import translate_augmentation
 from steadydet.config.tfod.freezing import translate_freezing
 from steadydet.config.tfod.inputs import translate_evaluation, translate_readers
@@ -29,12 +29,8 @@ _TENSORFLOWS_OWN = (
 def is_pipeline(file: Path) -> bool:
     if file.suffix.lower() in (".yaml", ".yml", ".json"):
         return False
-    try:
-        with file.open("rb") as stream:
-            head = stream.read(1 << 16)
-    except OSError:
+    if (text := file_head(file)) is None:
         return False
-    text = head.decode(json.detect_encoding(head), errors="ignore")
     return file.suffix.lower() in (".config", ".pbtxt") or bool(_OPENS_A_BLOCK.search(text))
 
 
