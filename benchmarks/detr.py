@@ -8,18 +8,15 @@ All but `crowded` and `shapes` read the folder of real data in STEADYDET_TEST_DA
 import contextlib
 import io
 import json
-import os
 import re
 import shutil
 import sys
-from pathlib import Path
 
 import generate
-from outside import events, measure, run_chosen, steadydet, verdict
+from outside import DATA, events, measure, run_chosen, steadydet, verdict
 
 from steadydet.data.shapes import write_shapes
 
-DATA = Path(os.environ.get("STEADYDET_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
 COCO, DETR = DATA / "coco_val2017", "facebook/detr-resnet-50"
 
 # At work its memory swings by 5% with every image, so it rests for a reading after each evaluation.

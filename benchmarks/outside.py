@@ -5,6 +5,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from pathlib import Path
 import psutil
 
 MIB = 1 << 20
+DATA = Path(os.environ.get("STEADYDET_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
 STOCK = [sys.executable, str(Path(__file__).with_name("stock.py"))]
 _SAMPLE_SECONDS = 0.02
 

@@ -1,4 +1,4 @@
-"""The peer: Mask R-CNN as torchvision's fine-tuning tutorial trains it.
+"""The peer: a torchvision detector, as its fine-tuning tutorial trains it.
 
 Stock model, DataLoader, full-size masks and pycocotools. It imports nothing from steadydet.
 The backbone starts from the same timm ImageNet weights as ours. Prints one JSON object.
@@ -21,10 +21,12 @@ from PIL import Image
 from pycocotools import mask as mask_utils
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-from torchvision.models.detection import FasterRCNN, MaskRCNN
+from torchvision.models.detection import FasterRCNN, MaskRCNN, RetinaNet
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 NAMES = ["AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl"]
+FAMILIES = {"mask-rcnn": MaskRCNN, "faster-rcnn": FasterRCNN, "retinanet": RetinaNet}
 
 
 class CocoFolder(torch.utils.data.Dataset):
@@ -47,9 +49,11 @@ class CocoFolder(torch.utils.data.Dataset):
         objects = [a for a in self.coco.imgToAnns[image_id] if min(a["bbox"][2:]) > 0]
         boxes = torch.tensor([a["bbox"] for a in objects], dtype=torch.float32).reshape(-1, 4)
         boxes[:, 2:] += boxes[:, :2]
-        target = {"boxes": boxes, "labels": torch.tensor([a["category_id"] for a in objects])}
+        labels = torch.tensor([a["category_id"] for a in objects], dtype=torch.int64)
+        target = {"boxes": boxes, "labels": labels}
         if self.masks:
-            target["masks"] = torch.from_numpy(np.stack([self.coco.annToMask(a) for a in objects]))
+            masks = np.array([self.coco.annToMask(a) for a in objects], np.uint8)
+            target["masks"] = torch.from_numpy(masks.reshape(len(objects), *image.shape[1:]))
         if self.flip and random.random() < 0.5:
             image = image.flip(-1)
             boxes[:, [0, 2]] = picture.width - boxes[:, [2, 0]]
@@ -59,25 +63,36 @@ class CocoFolder(torch.utils.data.Dataset):
 
 
 def build(args, slots):
+    one_stage = args.family == "retinanet"
+    levels = {"returned_layers": [2, 3, 4], "extra_blocks": LastLevelP6P7(256, 256)}
     backbone = resnet_fpn_backbone(
         backbone_name=args.backbone,
         weights=None,
         norm_layer=torchvision.ops.FrozenBatchNorm2d,
         trainable_layers=3,
+        **(levels if one_stage else {}),
     )
-    imagenet = timm.create_model(args.backbone, pretrained=True).state_dict()
-    backbone.body.load_state_dict({k: v for k, v in imagenet.items() if not k.startswith("fc.")})
-    family = FasterRCNN if args.boxes_only else MaskRCNN
-    return family(
-        backbone,
-        slots,
-        min_size=args.size[0],
-        max_size=args.size[-1],
-        box_score_thresh=args.score_threshold,
-    )
+    if args.weights == "imagenet":
+        state = timm.create_model(args.backbone, pretrained=True).state_dict()
+        backbone.body.load_state_dict({k: v for k, v in state.items() if not k.startswith("fc.")})
+    output = {"score_thresh": args.score_threshold, "detections_per_img": args.detections}
+    if not one_stage:
+        output = {f"box_{key}": value for key, value in output.items()}
+    family = FAMILIES[args.family]
+    model = family(backbone, slots, min_size=args.size[0], max_size=args.size[-1], **output)
+    return model.to(args.device)
+
+
+def now(device):
+    """The time, once the device has done what it was given."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
 
 
 def train(model, dataset, args):
+    """Returns each step's seconds, with the wait for its data."""
+    device = next(model.parameters()).device
     parameters = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.SGD(parameters, 0.005, momentum=0.9, weight_decay=5e-4)
     warmup = max(args.steps // 10, 1)
@@ -86,42 +101,63 @@ def train(model, dataset, args):
         lambda step: min((step + 1) / warmup, 1) * (0.1 if step >= 0.8 * args.steps else 1),
     )
     loader = torch.utils.data.DataLoader(
-        dataset, args.batch, shuffle=True, drop_last=True, collate_fn=list
+        dataset,
+        args.batch,
+        shuffle=True,
+        drop_last=True,
+        collate_fn=list,
+        num_workers=args.workers,
+        persistent_workers=args.workers > 0,
     )
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     model.train()
+    times = [now(device)]
     for step, batch in enumerate(itertools.islice(batches, args.steps), 1):
         _, images, targets = zip(*batch, strict=True)
-        loss = sum(model(list(images), list(targets)).values())
+        images = [image.to(device) for image in images]
+        targets = [{key: value.to(device) for key, value in own.items()} for own in targets]
+        loss = sum(model(images, targets).values())
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         schedule.step()
+        times.append(now(device))
         if step % 10 == 0:
             print(f"step {step}: loss {loss.item():.3f}", flush=True)
+    return np.diff(times).tolist()
 
 
 @torch.no_grad()
-def evaluate(model, dataset):
+def detect(model, dataset):
+    """COCO results, each with its box and any mask."""
+    device = next(model.parameters()).device
     model.eval()
-    results = {"bbox": [], "segm": []}
+    results = []
     for image_id, image, _ in dataset:
-        (found,) = model([image])
-        for row, (x0, y0, x1, y1) in enumerate(found["boxes"].tolist()):
-            common = {
-                "image_id": image_id,
-                "category_id": int(found["labels"][row]),
-                "score": float(found["scores"][row]),
-            }
-            results["bbox"].append({**common, "bbox": [x0, y0, x1 - x0, y1 - y0]})
+        (found,) = model([image.to(device)])
+        columns = (found[key].tolist() for key in ("boxes", "labels", "scores"))
+        for row, ((x0, y0, x1, y1), label, score) in enumerate(zip(*columns, strict=True)):
+            result = {"image_id": image_id, "category_id": label, "score": score}
+            result["bbox"] = [x0, y0, x1 - x0, y1 - y0]
             if "masks" in found:
-                bitmap = np.asfortranarray((found["masks"][row, 0] > 0.5).numpy().astype(np.uint8))
-                results["segm"].append({**common, "segmentation": mask_utils.encode(bitmap)})
+                bitmap = (found["masks"][row, 0] > 0.5).cpu().numpy().astype(np.uint8)
+                rle = mask_utils.encode(np.asfortranarray(bitmap))
+                result["segmentation"] = rle | {"counts": rle["counts"].decode()}
+            results.append(result)
+        del found  # Or one image's full-size masks stay while the next one's are made.
+    # RetinaNet may name a slot that is no class, such as the background's.
+    return [result for result in results if result["category_id"] in dataset.coco.cats]
+
+
+def score(coco, results):
     metrics = {}
-    dataset.coco.dataset.setdefault("info", {})
-    for kind, detections in results.items():
-        if detections:
-            scorer = COCOeval(dataset.coco, dataset.coco.loadRes(detections), kind)
+    coco.dataset.setdefault("info", {})
+    for kind, field in (("bbox", "bbox"), ("segm", "segmentation")):
+        if results and field in results[0]:
+            # Given a box too, pycocotools would take a mask's area from it.
+            keys = ("image_id", "category_id", "score", field)
+            detections = [{key: result[key] for key in keys} for result in results]
+            scorer = COCOeval(coco, coco.loadRes(detections), kind)
             scorer.evaluate()
             scorer.accumulate()
             scorer.summarize()
@@ -129,33 +165,54 @@ def evaluate(model, dataset):
     return metrics
 
 
-def main():
+def evaluate(model, dataset):
+    return score(dataset.coco, detect(model, dataset))
+
+
+def parse(arguments=None):
+    """What `build` and `train` take as `args`."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with train/ and valid/")
+    parser.add_argument("--family", choices=FAMILIES, default="mask-rcnn")
+    parser.add_argument("--boxes-only", dest="family", action="store_const", const="faster-rcnn")
     parser.add_argument("--backbone", default="resnet18")
-    parser.add_argument("--boxes-only", action="store_true", help="Faster R-CNN")
+    parser.add_argument("--weights", choices=["imagenet", "none"], default="imagenet")
     parser.add_argument(
         "--size", type=lambda text: [int(n) for n in text.split(",")], default=[320]
     )
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--score-threshold", type=float, default=0.05)
+    parser.add_argument("--detections", type=int, default=100, help="the most for an image")
+    parser.add_argument("--save-detections", type=Path, help="write COCO results; do not score")
     parser.add_argument("--no-eval", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+    return parser.parse_args(arguments)
+
+
+def main():
+    args = parse()
     torch.manual_seed(args.seed)
     random.seed(args.seed)
+    report = {"metrics": {}, "images": 0, "detections": 0}
     with contextlib.redirect_stdout(sys.stderr):
-        training = CocoFolder(args.data / "train", flip=True, masks=not args.boxes_only)
+        training = CocoFolder(args.data / "train", flip=True, masks=args.family == "mask-rcnn")
         model = build(args, max(training.coco.cats) + 1)
         start = time.perf_counter()
-        train(model, training, args)
+        report["step_seconds"] = train(model, training, args)
         trained = time.perf_counter()
-        metrics = {}
         if not args.no_eval:
-            metrics = evaluate(model, CocoFolder(args.data / "valid", flip=False, masks=False))
-    seconds = {"train": trained - start, "eval": time.perf_counter() - trained}
-    print(json.dumps({"metrics": metrics, "seconds": seconds}))
+            validation = CocoFolder(args.data / "valid", flip=False, masks=False)
+            results = detect(model, validation)
+            report |= {"images": len(validation), "detections": len(results)}
+            if args.save_detections:
+                args.save_detections.write_text(json.dumps(results))
+            else:
+                report["metrics"] = score(validation.coco, results)
+    report["seconds"] = {"train": trained - start, "eval": time.perf_counter() - trained}
+    print(json.dumps(report))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,13 @@
 """TF Object Detection API projects, from their own files. They read STEADYDET_TEST_DATA."""
 
-import os
 import sys
 from pathlib import Path
 
 from generate import both_splits
 from generate_records import mask_records
-from outside import events, measure, run_chosen, steadydet, verdict
+from outside import DATA, events, measure, run_chosen, steadydet, verdict
 
 ROOT = Path(__file__).parents[1]
-DATA = Path(os.environ.get("STEADYDET_TEST_DATA") or ROOT.parent / "shared" / "data")
 CONFIGS = DATA / "tfod_configs"
 RETINANET = CONFIGS / "official/tf2/ssd_resnet50_v1_fpn_640x640_coco17_tpu-8.config"
 ON_A_SIMULATED_GPU = f"""
