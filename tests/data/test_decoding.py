@@ -160,3 +160,12 @@ def test_an_image_that_would_come_out_black_is_unreadable(values, tmp_path):
     Image.fromarray(np.full((8, 8), values)).save(tmp_path / "a.tif")
     with pytest.raises(UnreadableImageError, match="would see it black"):
         decode(tmp_path / "a.tif", 1, Warp((0, 0, 8, 8), 8, 8))
+
+
+@pytest.mark.parametrize("size", [(20, 15), (160, 120)])
+def test_colour_changes_alike_whether_an_image_shrinks_or_grows(size, tmp_path):
+    noise = np.random.default_rng(0).integers(70, 180, (30, 40, 3), np.uint8)
+    Image.fromarray(noise).save(tmp_path / "a.png")
+    warp, colour = Warp((0, 0, 40, 30), *size, flip_x=True), Colour(0.2, -0.1, 0.1, 0.02)
+    expected = np.asarray(colour.apply(decode(tmp_path / "a.png", 1, warp)), int)
+    assert np.abs(np.asarray(decode(tmp_path / "a.png", 1, warp, colour)) - expected).max() <= 2

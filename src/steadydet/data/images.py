@@ -12,9 +12,11 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from steadydet.core.errors import first_line
 from steadydet.core.limits import MAX_DECODED_PIXELS
 from steadydet.core.masks import Box
+from steadydet.data.colour import Colour
 from steadydet.data.embedded import EmbeddedImage, ImageFile
 from steadydet.data.warp import Warp
 
+_UNCHANGED = Colour()
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -60,7 +62,9 @@ def _full_size_cost(image: Image.Image) -> int:
     return 4 * copies
 
 
-def decode(path: ImageFile, orientation: int, warp: Warp) -> Image.Image:
+def decode(
+    path: ImageFile, orientation: int, warp: Warp, colour: Colour = _UNCHANGED
+) -> Image.Image:
     """Resample the warp's window once, as RGB. The window is in the frame of `orientation`."""
     with open_image(path) as stored:
         width, height = stored.size
@@ -73,7 +77,9 @@ def decode(path: ImageFile, orientation: int, warp: Warp) -> Image.Image:
         window = np.divide(stored_window(warp.window, orientation, width, height), shrink)
         window = window.clip(0, image.size * 2)
         size = warp.cut_size[::-1] if orientation >= 5 else warp.cut_size
-        image = image.resize(size, Image.Resampling.BILINEAR, tuple(window.tolist()))
+        if image.width * image.height < warp.width * warp.height:  # Where there are fewer pixels.
+            image, colour = colour.apply(image), _UNCHANGED
+        image = colour.apply(image.resize(size, Image.Resampling.BILINEAR, tuple(window.tolist())))
     if orientation != 1:
         image = image.transpose(UPRIGHT[orientation])
     if warp.transposed:

@@ -89,11 +89,11 @@ def load_sample(job: Job) -> Sample:
 def _pixels(job: Job) -> Image.Image:
     """Of a zoom-out only the result is made, never the enlarged canvas."""
     if job.warp.image is None:
-        return job.colour.apply(decode(job.path, job.orientation, job.warp))
+        return decode(job.path, job.orientation, job.warp, job.colour)
     canvas = Image.new("RGB", (job.warp.width, job.warp.height), job.warp.fill)
     inner, corner = job.warp.inner()
     if min(inner.width, inner.height) > 0:
-        canvas.paste(job.colour.apply(decode(job.path, job.orientation, inner)), corner)
+        canvas.paste(decode(job.path, job.orientation, inner, job.colour), corner)
     return canvas
 
 
