@@ -55,7 +55,7 @@ class SimulatedCuda(TorchDispatchMode):
         return self.total - self.others - CONTEXT - self.live, self.total
 
     def get_device_properties(self, index):
-        return SimpleNamespace(uuid="simulated")
+        return SimpleNamespace(uuid="simulated", name="Simulated GPU")
 
     def get_device_capability(self, index):
         return self.capability

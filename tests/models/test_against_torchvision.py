@@ -8,7 +8,8 @@ from pycocotools import mask as mask_api
 from torchvision.models import detection
 from torchvision.models.detection import _utils as stock_utils
 from torchvision.models.detection.roi_heads import project_masks_on_boxes
-from torchvision.ops import MultiScaleRoIAlign, box_iou
+from torchvision.models.detection.rpn import RegionProposalNetwork
+from torchvision.ops import MultiScaleRoIAlign, box_iou, generalized_box_iou
 
 from steadydet.core.masks import Polygons
 from steadydet.core.paste import paste
@@ -17,6 +18,7 @@ from steadydet.models.build import build, spec_of
 from steadydet.models.detector import Images
 from steadydet.models.roi_align import Pyramid
 from steadydet.models.roi_heads import mask_targets
+from steadydet.models.rpn import AnchorScores, propose
 from steadydet.models.weight_files import read_weights
 
 HEIGHT, WIDTH = 150, 200
@@ -178,3 +180,25 @@ def test_box_local_mask_targets_agree_with_full_size_ones(seed):
     # Stock averages over each cell and we read its centre, so only cells on the outline differ.
     assert (found - expected).abs().mean() < 0.02
     assert ((found > 0.5) == (expected > 0.5))[(expected - 0.5).abs() > 0.3].all()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_proposals_equal_stock_where_many_boxes_lie_outside_the_image(seed):
+    rng, sizes = np.random.default_rng(seed), [40 + 500 * (seed % 3), 300, 20]
+    anchors = tiny.random_boxes(rng, sum(sizes), 300, 300) / 3 + 30 * (seed % 2)
+    anchors += torch.tensor(rng.uniform(0, 200, (sum(sizes), 2)), dtype=torch.float32).tile(2)
+    logits = torch.tensor(rng.permutation(sum(sizes)) / 300 - 2, dtype=torch.float32)
+    scores = AnchorScores(anchors, logits, torch.zeros_like(anchors), sizes)
+    found, rows = propose(scores, (HEIGHT, WIDTH), 900, tiny.model().spec)
+    counts = {"training": 900, "testing": 900}
+    stock = RegionProposalNetwork(None, None, 0.7, 0.3, 256, 0.5, counts, counts, 0.7)
+    (expected,), _ = stock.filter_proposals(anchors[None], logits, [(HEIGHT, WIDTH)], sizes)
+    assert (anchors[:, 1] > HEIGHT).sum() > 50
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(found[:, :2], anchors[rows, :2])
+
+
+def test_paired_overlaps_equal_stock():
+    a, b = (tiny.random_boxes(np.random.default_rng(seed), 60) for seed in (0, 1))
+    found = boxes.paired_overlaps(a[:, None], b)
+    torch.testing.assert_close(found, (box_iou(a, b), generalized_box_iou(a, b)))

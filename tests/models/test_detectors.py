@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 from torchvision.ops import nms
 
 from steadydet import InputError
-from steadydet.models import boxes, matching
+from steadydet.models import boxes, host, matching
 from steadydet.models.detector import Images
 from steadydet.models.roi_align import Pyramid
 
@@ -137,3 +137,11 @@ def test_what_lies_inside_a_crowd_is_not_background():
     crowd = torch.tensor([[0.0, 0, 20, 20]])
     kept = matching.ignore_crowds(torch.tensor([-1, -1, 4]), candidates, crowd)
     assert kept.tolist() == [matching.IGNORED, matching.BACKGROUND, 4]
+
+
+@pytest.mark.parametrize("at_once", [1, 30, 10**6])
+def test_tensors_reach_the_host_whole_however_they_share_copies(at_once, monkeypatch):
+    monkeypatch.setattr(host, "_NUMBERS_AT_ONCE", at_once)
+    tensors = [torch.rand(shape) for shape in ((2, 3), (0, 4), (5, 7, 2), (1,), (4, 4))]
+    fetched = host.fetch(iter(tensors))
+    assert all(own.equal(torch.tensor(array)) for own, array in zip(tensors, fetched, strict=True))

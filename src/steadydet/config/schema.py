@@ -176,6 +176,7 @@ class RcnnConfig(HeadConfig):
     rpn_class_weight: NonNegativeFloat | None = None
     rpn_box_weight: NonNegativeFloat | None = None
     mask_weight: NonNegativeFloat | None = None
+    dice_weight: NonNegativeFloat | None = None  # Within the mask loss, beside cross-entropy.
 
 
 class OneStageConfig(HeadConfig):

@@ -10,10 +10,11 @@ from steadydet.core.sizes import round_up
 _BACKBONES = {f"r{depth}": f"resnet{depth}" for depth in (18, 34, 50, 101, 152)}
 _BACKBONES |= {"mobilenetv1": "mobilenetv1_100", "mobilenetv2": "mobilenetv2_100"}
 _BACKBONES |= {"mobilenetv3": "mobilenetv3_large_100"}
+_NANO_BACKBONE = "mobilenetv4_conv_small"
 _BACKBONES |= {"hgnetv2l": "hgnetv2_b4", "hgnetv2x": "hgnetv2_b5", "hgnetv2h": "hgnetv2_b6"}
 _VARIANTS = {
-    "mask-rcnn": ("v2", "c4", "atrous"),
-    "faster-rcnn": ("v2", "c4", "atrous"),
+    "mask-rcnn": ("v2", "c4", "atrous", "nano"),
+    "faster-rcnn": ("v2", "c4", "atrous", "nano"),
     "retinanet": ("v2", "lite"),
     "fcos": (),
     "ssdlite": (),
@@ -22,7 +23,7 @@ _VARIANTS = {
     "rtdetrv2": (),
     "detr": (),
 }
-_NAME = re.compile(rf"({'|'.join(_VARIANTS)})-(.+?)(?:-(v2|c4|atrous|lite))?")
+_NAME = re.compile(rf"({'|'.join(_VARIANTS)})-(.+?)(?:-(v2|c4|atrous|lite|nano))?")
 _LIGHT_BACKBONES = ("resnet18", "resnet34")
 COCO_MODELS = {  # torchvision's builder of each.
     "mask-rcnn-r50": "maskrcnn_resnet50_fpn",
@@ -43,6 +44,7 @@ HUB_MODELS |= {
 }
 _KNOWN_NAMES = [
     *(f"{family}-{size}" for family in list(_VARIANTS)[:4] for size in ("r18", "r34", "r101")),
+    *("mask-rcnn-nano", "faster-rcnn-nano"),
     *COCO_MODELS,
     *HUB_MODELS,
 ]
@@ -85,6 +87,10 @@ class ModelName(NamedTuple):
         return self.variant == "v2"
 
     @property
+    def nano(self) -> bool:
+        return self.variant == "nano"
+
+    @property
     def single_map(self) -> bool:
         return self.variant in ("c4", "atrous")
 
@@ -97,7 +103,7 @@ class ModelName(NamedTuple):
     def light(self) -> bool:
         """torchvision's FPN and heads would cost several times what these backbones do."""
         small = self.backbone.partition(".")[0] in _LIGHT_BACKBONES and not self.v2
-        return (small and not self.is_detr) or self.variant == "lite"
+        return (small and not self.is_detr) or self.variant in ("lite", "nano")
 
     @property
     def coco_source(self) -> str | None:
@@ -111,6 +117,8 @@ class ModelName(NamedTuple):
             return 640, 640
         if self.is_ssd:
             return (300, 300) if self.family == "ssd" else (320, 320)
+        if self.nano:
+            return 384, 512
         return (512, 864) if self.light else (600, 1024) if self.single_map else (800, 1333)
 
     def resizing(self, size: tuple[int, int], mode: Mode | None) -> Resize:
@@ -124,7 +132,8 @@ class ModelName(NamedTuple):
 
 
 def parse_name(text: str) -> ModelName:
-    match = _NAME.fullmatch(text)
+    is_preset = text.endswith("rcnn-nano")
+    match = _NAME.fullmatch(text.replace("nano", f"{_NANO_BACKBONE}-nano") if is_preset else text)
     if not match or match[3] not in (None, *_VARIANTS[match[1]]):
         raise unknown_model(text)
     return ModelName(text, match[1], _BACKBONES.get(match[2], match[2]), match[3])

@@ -21,7 +21,7 @@ def make_allocation_predictable() -> None:
     if mallopt := _glibc("mallopt"):
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         mallopt(_M_MMAP_THRESHOLD, 2 * MIB)
-        mallopt(_M_TRIM_THRESHOLD, 32 * MIB)
+        mallopt(_M_TRIM_THRESHOLD, 256 * MIB)
 
 
 def shrink_kernel_caches() -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
 
+from steadydet.models import host
 from steadydet.models.spec import ModelSpec
 
 Shapes = list[tuple[float, float]]  # Widths and heights, as shares of the input.
@@ -57,5 +58,6 @@ def default_boxes(shapes: Shapes, level: Tensor, pixels: Tensor, stride: int | N
         for cells, side in ((rows, height), (columns, width))
     )
     centres = torch.stack(torch.meshgrid(xs, ys, indexing="xy"), dim=-1).view(-1, 1, 2)
-    halves = ys.new_tensor([(min(w, 1) * width / 2, min(h, 1) * height / 2) for w, h in shapes])
+    halves = host.send([(min(w, 1) / 2, min(h, 1) / 2) for w, h in shapes], pixels.device)
+    halves = torch.stack([halves[:, 0] * width, halves[:, 1] * height], dim=1)
     return torch.cat([centres - halves, centres + halves], dim=-1).view(-1, 4)

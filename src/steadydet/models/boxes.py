@@ -1,10 +1,10 @@
-"""Boxes as offsets from reference boxes, in the R-CNN parameterisation."""
+"""Boxes: R-CNN's offsets from reference boxes, overlaps, and choosing among them."""
 
 import math
 
 import torch
 from torch import Tensor
-from torchvision.ops import batched_nms, nms
+from torchvision.ops import batched_nms
 
 _MAX_LOG_SCALE = math.log(1000 / 16)
 Weights = tuple[float, float]  # For the centre, and for the size.
@@ -28,18 +28,30 @@ def has_size(xyxy: Tensor, smallest: float) -> Tensor:
     return (xyxy[:, 2:] - xyxy[:, :2] >= smallest).all(dim=1)
 
 
-def suppress(xyxy: Tensor, scores: Tensor, labels: Tensor | None, iou: float, most: int) -> Tensor:
+def paired_overlaps(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """IoU and generalised IoU, of corner boxes that broadcast against each other."""
+    inner = torch.minimum(a[..., 2:], b[..., 2:]) - torch.maximum(a[..., :2], b[..., :2])
+    outer = torch.maximum(a[..., 2:], b[..., 2:]) - torch.minimum(a[..., :2], b[..., :2])
+    shared, hull = _area(inner.clamp(min=0)), _area(outer).clamp(min=1e-20)
+    union = (_area(_centred(a)[1]) + _area(_centred(b)[1]) - shared).clamp(min=1e-20)
+    iou = shared / union
+    return iou, iou - (hull - union) / hull
+
+
+def suppress(xyxy: Tensor, scores: Tensor, labels: Tensor, iou: float, most: int) -> Tensor:
     """The rows of the best `most` boxes that NMS leaves, within each label."""
     if torch.compiler.is_exporting():  # See `exporting.operators`.
-        labels = torch.zeros_like(scores, dtype=torch.int64) if labels is None else labels
         return torch.ops.steadydet.suppress(xyxy, scores, labels, iou, most)
-    kept = nms(xyxy, scores, iou) if labels is None else batched_nms(xyxy, scores, labels, iou)
-    return kept[:most]
+    return batched_nms(xyxy, scores, labels, iou)[:most]
 
 
 def best(scores: Tensor, most: int) -> tuple[Tensor, Tensor]:
     """Along the last axis, however short. Unlike `min`, this leaves an export's sizes open."""
     return scores.topk(torch.sym_min(most, scores.shape[-1]))
+
+
+def _area(sides: Tensor) -> Tensor:
+    return sides[..., 0] * sides[..., 1]
 
 
 def _centred(xyxy: Tensor) -> tuple[Tensor, Tensor]:

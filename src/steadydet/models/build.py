@@ -17,6 +17,7 @@ from steadydet.models import detr_start
 from steadydet.models.backbone import check_backbone, timm_settings
 from steadydet.models.detector import Detector
 from steadydet.models.fcos import Fcos
+from steadydet.models.norms import widen_groups
 from steadydet.models.rcnn import Rcnn
 from steadydet.models.retinanet import RetinaNet
 from steadydet.models.spec import ModelSpec, family_settings
@@ -32,7 +33,7 @@ _FAMILIES: dict[str, Callable[[ModelSpec, Path | None], Detector]] = {
     "ssd": Ssd,
     "ssdlite": Ssd,
 }
-_LIGHT_SETTINGS = {"channels": 128, "mask_rois": 32}
+_LIGHT_SETTINGS = {"channels": 128, "mask_rois": 32, "group_width": 16, "dice_weight": 2.0}
 
 
 def is_detector(weights: Weights) -> bool:
@@ -88,8 +89,8 @@ def training_spec(
         "whole_pixel_masks": False,
         "freeze_stem": start is not None,
     }
-    defaults |= {"box_loss": "giou"} | family_settings(name)
-    return ModelSpec.model_validate(defaults | (_LIGHT_SETTINGS if name.light else {}) | chosen)
+    defaults |= {"box_loss": "giou"} | (_LIGHT_SETTINGS if name.light else {})
+    return ModelSpec.model_validate(defaults | family_settings(name) | chosen)
 
 
 def model_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -102,11 +103,14 @@ def build(spec: ModelSpec, start: Weights | None, seed: int, say: Say) -> Detect
         if spec.parsed_name.is_detr:
             return detr_start.build_detr(spec, start, say)
         family = _FAMILIES[spec.parsed_name.family]
+        backbone_weights = None
         if start and not is_detector(start):
             check_backbone(spec.parsed_name, start.path, start.tensors)
-            return family(spec, start.path)
-        model = family(spec, None)
-    if start:
+            backbone_weights = start.path
+        model = family(spec, backbone_weights)
+    if spec.group_width:
+        widen_groups(model, spec.group_width)
+    if start and not backbone_weights:
         _transfer(model, start, say)
     return model
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torchvision.ops import box_convert
 
 from steadydet.core.sizes import round_up
+from steadydet.models import host
 from steadydet.models.set_loss import Pairs, Truth, corners
 from steadydet.models.spec import ModelSpec
 
@@ -46,7 +47,7 @@ class Denoising:
         if len(truth.labels) <= self._width:
             return truth
         order = np.random.default_rng([seed, 1]).permutation(len(truth.labels))[: self._width]
-        rows = torch.as_tensor(order, device=truth.labels.device)
+        rows = host.send(order, truth.labels.device)
         return truth._replace(boxes=truth.boxes[rows], labels=truth.labels[rows])
 
     def inputs(self, truth: Truth, seed: int) -> tuple[Tensor, Tensor]:
@@ -62,9 +63,9 @@ class Denoising:
         shifts = (noise.amounts + half[:, None] % 2) * noise.signs * spec.box_noise / 2
         others = np.where(noise.relabel < spec.label_noise / 2, noise.labels, -1)
         whole_numbers = np.stack([slots, place[slots], others[slots]])
-        at, rows, other = torch.as_tensor(whole_numbers, device=device)
+        at, rows, other = host.send(whole_numbers, device)
         labels[at] = torch.where(other < 0, truth.labels[rows], other)
-        shift = torch.as_tensor(shifts[slots].astype(np.float32), device=device)
+        shift = host.send(shifts[slots].astype(np.float32), device)
         moved = corners(truth.boxes[rows]) + shift * truth.boxes[rows, 2:].tile(2)
         boxes[at] = box_convert(moved.clamp(0, 1), "xyxy", "cxcywh")
         return labels, boxes

@@ -24,6 +24,8 @@ def estimate(name: ModelName, pixels: int) -> Estimate:
         return Estimate(
             int((backbone + (9 if density < 800 else 34)) * 4e6), 150 * MIB + density * pixels
         )
+    if name.nano:
+        return Estimate(int((backbone + 1) * 4e6), 60 * MIB + 300 * pixels)
     if name.single_map:  # Without a ResNet's last stage, the box head is a very wide layer.
         head: float = 10 if name.backbone.startswith("resnet") else 60
         density = (380 if name.light else 750) * (3 if name.variant == "atrous" else 1)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.models.detection.fcos import FCOSClassificationHead, FCOSRegressionHead
-from torchvision.ops import box_area, generalized_box_iou_loss
+from torchvision.ops import box_area
 
-from steadydet.models import matching
+from steadydet.models import boxes, matching
 from steadydet.models.anchors import anchor_generator, grid_anchors
 from steadydet.models.backbone import PyramidBackbone
 from steadydet.models.detector import Images, Target
@@ -81,7 +81,7 @@ class Fcos(OneStage):
     def losses(self, images: Images, targets: list[Target]) -> dict[str, Tensor]:
         levels = self.levels(images)
         own = self.assign(levels, targets)
-        box = generalized_box_iou_loss(_decode(own.offsets, own.anchors), own.objects)
+        box = 1 - boxes.paired_overlaps(_decode(own.offsets, own.anchors), own.objects)[1]
         centres = _centres(own.anchors)
         before, after = centres - own.objects[:, :2], own.objects[:, 2:] - centres
         goals = (torch.minimum(before, after) / torch.maximum(before, after)).prod(dim=1)

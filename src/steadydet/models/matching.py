@@ -11,6 +11,7 @@ from torchvision.ops import box_area
 BACKGROUND, IGNORED = -1, -2
 _PAIRS_AT_ONCE = {"cpu": 1 << 19}  # Small enough to stay in the cache.
 _PAIRS_ON_ACCELERATORS = 1 << 22
+_PLAIN_PASSES_ON_ACCELERATORS = 32  # Finding the candidates near a group waits for the device.
 _GROUP_OBJECTS = 16
 _INSIDE_CROWD = 0.5
 
@@ -36,14 +37,9 @@ def match(
     With `keep_best`, each object's closest candidates are positive whatever their IoU. Unlike
     in torchvision, an object that overlaps nothing makes nothing positive.
     """
-    best = _Best.of_nothing(candidates)
-    for rows, near in _neighbourhoods(objects, candidates):
-        found = _closest(objects[rows], candidates[near], keep_best)
-        iou, row, found_row = best.iou[near], best.row[near], rows[found.row]
-        better = (found.iou > iou) | ((found.iou == iou) & (found_row < row))
-        best.iou[near] = torch.where(better, found.iou, iou)
-        best.row[near] = torch.where(better, found_row, row)
-        best.wanted[near] |= found.wanted
+    passes = len(objects) * len(candidates) / _pairs_at_once(candidates)
+    is_sparse = passes > (1 if candidates.is_cpu else _PLAIN_PASSES_ON_ACCELERATORS)
+    best = (_closest_nearby if is_sparse else _closest)(objects, candidates, keep_best)
     negative = torch.where(best.iou < low, BACKGROUND, IGNORED)
     return torch.where((best.iou >= high) | best.wanted, best.row, negative)
 
@@ -71,12 +67,21 @@ def sample(matches: Tensor, keys: Tensor, count: int, positives: int) -> tuple[T
     return rows, torch.where(top >= 0, matches[rows], IGNORED)
 
 
-def _neighbourhoods(objects: Tensor, candidates: Tensor) -> Iterator[tuple[Tensor, Tensor | slice]]:
+def _closest_nearby(objects: Tensor, candidates: Tensor, keep_best: bool) -> _Best:
+    """`_closest`, without the pairs that lie far apart."""
+    best = _Best.of_nothing(candidates)
+    for rows, near in _neighbourhoods(objects, candidates):
+        found = _closest(objects[rows], candidates[near], keep_best)
+        iou, row, found_row = best.iou[near], best.row[near], rows[found.row]
+        better = (found.iou > iou) | ((found.iou == iou) & (found_row < row))
+        best.iou[near] = torch.where(better, found.iou, iou)
+        best.row[near] = torch.where(better, found_row, row)
+        best.wanted[near] |= found.wanted
+    return best
+
+
+def _neighbourhoods(objects: Tensor, candidates: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Groups of objects that lie close together, and the only candidates that they can overlap."""
-    if len(objects) * len(candidates) <= _pairs_at_once(candidates):
-        if len(objects):
-            yield torch.arange(len(objects), device=objects.device), slice(None)
-        return
     x0, y0, x1, y1 = candidates.T.contiguous()
     groups_across = math.ceil(math.sqrt(len(objects) / _GROUP_OBJECTS))
     for band in objects[:, 1].argsort().split(groups_across * _GROUP_OBJECTS):

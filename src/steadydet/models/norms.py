@@ -60,8 +60,26 @@ class LiveNorm(nn.Module):
         self.running_var.lerp_(var.div_(images), _MOMENTUM)
 
 
+class GroupNorm(nn.GroupNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_cpu:
+            return super().forward(input)
+        # CUDA's autocast would copy the input to float32, and keep that. The kernel sums in it.
+        with torch.autocast(input.device.type, enabled=False):
+            weight, bias = self.weight.to(input.dtype), self.bias.to(input.dtype)
+            return functional.group_norm(input, self.num_groups, weight, bias, self.eps)
+
+
 def group_norm(channels: int) -> nn.GroupNorm:
-    return nn.GroupNorm(math.gcd(channels, max(min(32, channels // 8), 1)), channels)
+    return GroupNorm(math.gcd(channels, max(min(32, channels // 8), 1)), channels)
+
+
+def widen_groups(model: nn.Module, least: int) -> None:
+    """A CPU normalises groups of 16 channels, a whole vector, three times as fast as of 8."""
+    for norm in model.modules():
+        if isinstance(norm, GroupNorm):
+            counts = range(min(norm.num_channels // least, norm.num_groups), 0, -1)
+            norm.num_groups = next((n for n in counts if norm.num_channels % n == 0), 1)
 
 
 def norm_layer(kind: Norm, eps: float | None) -> Callable[[int], nn.Module] | None:

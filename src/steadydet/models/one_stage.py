@@ -83,22 +83,21 @@ class OneStage(Detector):
 
     def assign(self, levels: list[Level], targets: list[Target]) -> Assigned:
         anchors = torch.cat([level.anchors for level in levels])
-        labels, positives, objects = [], [], []
+        each, before = [], 0
         for target in targets:
             matches = self.match(target.xyxy, anchors, levels)
             matches = matching.ignore_crowds(matches, anchors, target.ignored_xyxy)
-            rows = (matches >= 0).nonzero()[:, 0]
-            positives.append(rows)
-            objects.append(target.xyxy[matches[rows]])
-            labels.append(matches.index_put((rows,), target.labels[matches[rows]]))
-        rows = torch.cat(positives)
-        images = torch.cat([torch.full_like(own, n) for n, own in enumerate(positives)])
-        weights = anchors.new_tensor([1 / max(len(own), 1) for own in positives])
+            each.append(torch.where(matches >= 0, matches + before, matches))
+            before += len(target.xyxy)
+        labels = torch.stack(each)  # For now, rows among the objects of all the images.
+        weights = 1 / (labels >= 0).sum(dim=1).clamp(min=1)
+        images, rows = (labels >= 0).nonzero().unbind(dim=1)
+        owners = labels[images, rows]
+        labels[images, rows] = torch.cat([target.labels for target in targets])[owners]
+        objects = torch.cat([target.xyxy for target in targets])[owners]
         offsets = torch.cat([level.offsets for level in levels], dim=1).flatten(0, 1)
         own = offsets.index_select(0, images * len(anchors) + rows).float()
-        return Assigned(
-            torch.stack(labels), weights, anchors[rows], own, torch.cat(objects), weights[images]
-        )
+        return Assigned(labels, weights, anchors[rows], own, objects, weights[images])
 
     def focal_loss(self, levels: list[Level], assigned: Assigned) -> Tensor:
         """In chunks that are worked out again in backward; else it holds eight times the logits."""

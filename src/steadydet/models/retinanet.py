@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torchvision.models.detection.retinanet import RetinaNetHead
-from torchvision.ops import generalized_box_iou_loss
 
 from steadydet.models import boxes, matching
 from steadydet.models.anchors import anchor_generator, grid_anchors
@@ -60,7 +59,7 @@ class RetinaNet(OneStage):
         own = self.assign(levels, targets)
         if self.spec.box_loss == "giou":
             found = boxes.decode(own.offsets, own.anchors, _WEIGHTS)
-            errors = generalized_box_iou_loss(found, own.objects)
+            errors = 1 - boxes.paired_overlaps(found, own.objects)[1]
         else:
             errors = (own.offsets - boxes.encode(own.objects, own.anchors, _WEIGHTS)).abs().sum(1)
         box = (errors * own.own_weights).sum()

@@ -1,5 +1,7 @@
 """Cut each region out of the pyramid level that suits its size."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -22,6 +24,8 @@ class Pyramid:
         if features[0].device.type == "cpu" and not torch.compiler.is_exporting():
             rows = [level.permute(0, 2, 3, 1).flatten(0, 2) for level in self._features]
             self._table = torch.cat(rows).float()
+        else:  # The kernel would make these copies at each call.
+            self._features = [level.float().contiguous() for level in self._features]
 
     def pool(self, xyxy: Tensor, images: Tensor, size: int) -> Tensor:
         """[regions, channels, size, size]. `images` says which image each region is in."""
@@ -34,9 +38,9 @@ class Pyramid:
     def pool_by_kernel(self, xyxy: Tensor, images: Tensor, levels: Tensor, size: int) -> Tensor:
         regions = torch.cat([images[:, None].float(), xyxy], dim=1)
         pooled = xyxy.new_zeros((xyxy.shape[0], self._features[0].shape[1], size, size))
-        for level, (feature, stride) in enumerate(zip(self._features, self._strides, strict=True)):
-            rows = (levels == level).nonzero()[:, 0]
-            pooled[rows] = roi_align(feature.float(), regions[rows], size, 1 / stride, _SAMPLES)
+        members = _members(levels, len(self._strides))
+        for rows, feature, stride in zip(members, self._features, self._strides, strict=True):
+            pooled[rows] = roi_align(feature, regions[rows], size, 1 / stride, _SAMPLES)
         return pooled
 
     def pool_by_lookup(self, xyxy: Tensor, images: Tensor, levels: Tensor, size: int) -> Tensor:
@@ -63,6 +67,17 @@ class Pyramid:
             indices, self._table, mode="sum", per_sample_weights=weights
         )
         return pooled.view(len(xyxy), size, size, self._table.shape[1]).permute(0, 3, 1, 2)
+
+
+def _members(levels: Tensor, count: int) -> Sequence[Tensor]:
+    """The rows of each level's regions, with at most one wait for the device."""
+    if torch.compiler.is_exporting():
+        return [(levels == level).nonzero()[:, 0] for level in range(count)]
+    order = levels.argsort(stable=True)
+    if count == 1:
+        return [order]
+    sizes = (levels[:, None] == torch.arange(count, device=levels.device)).sum(dim=0).tolist()
+    return order[: sum(sizes)].split(sizes)  # A box that is not finite is on no level.
 
 
 def _taps(start: Tensor, end: Tensor, length: Tensor, size: int) -> tuple[Tensor, Tensor]:

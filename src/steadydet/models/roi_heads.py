@@ -84,7 +84,7 @@ class RegionHeads(nn.Module):
     def box_losses(self, pyramid: Pyramid, batch: list[Regions]) -> dict[str, Tensor]:
         xyxy = torch.cat([regions.xyxy for regions in batch])
         matches = torch.stack([regions.matches for regions in batch])
-        slots = torch.cat([_slots(regions) for regions in batch])
+        slots = torch.cat([_of_owners(r.target.labels + 1, r.matches) for r in batch])
         objects = torch.cat([matched_boxes(r.target, r.matches, r.xyxy) for r in batch])
         images = torch.arange(len(batch), device=xyxy.device).repeat_interleave(self.spec.rois)
         logits, deltas = self._classify(pyramid, xyxy, images)
@@ -100,11 +100,19 @@ class RegionHeads(nn.Module):
         }
 
     def mask_loss(self, pyramid: Pyramid, batch: list[Regions]) -> Tensor:
-        parts = [_mask_examples(r, image, self.spec) for image, r in enumerate(batch)]
+        parts = [
+            _mask_examples(batch[image], rows, image, self.spec.mask_size)
+            for image, rows in enumerate(_masked_rows(batch, self.spec.mask_rois))
+        ]
         xyxy, images, slots, goals, weights = map(torch.cat, zip(*parts, strict=True))
         logits = self._draw(pyramid, xyxy, images, slots)
         errors = functional.binary_cross_entropy_with_logits(logits, goals, reduction="none")
-        return (errors.mean(dim=(1, 2)) * weights).sum()
+        errors = errors.mean(dim=(1, 2))
+        if self.spec.dice_weight:  # Without it, a thin object's mask stays empty for a long time.
+            chances = logits.sigmoid()
+            shared, both = (chances * goals).sum(dim=(1, 2)), (chances + goals).sum(dim=(1, 2))
+            errors = errors + self.spec.dice_weight * (1 - (2 * shared + 1) / (both + 1))
+        return (errors * weights).sum()
 
     def detect(
         self,
@@ -193,22 +201,25 @@ def mask_targets(grids: Tensor, objects: Tensor, regions: Tensor, size: int) -> 
     return functional.grid_sample(grids[:, None].float(), points, align_corners=False)[:, 0]
 
 
-def _mask_examples(regions: Regions, image: int, spec: ModelSpec) -> tuple[Tensor, ...]:
+def _masked_rows(batch: list[Regions], most: int) -> list[Tensor]:
+    """For each image, its first regions whose objects have masks. They are in random order."""
+    wanted = torch.stack([_of_owners(r.target.has_mask, r.matches) for r in batch])
+    order = wanted.argsort(dim=1, descending=True, stable=True)
+    counts = wanted.sum(dim=1).tolist()
+    return [rows[: min(count, most)] for rows, count in zip(order, counts, strict=True)]
+
+
+def _mask_examples(regions: Regions, rows: Tensor, image: int, size: int) -> tuple[Tensor, ...]:
     target = regions.target
-    rows = (regions.matches >= 0).nonzero()[:, 0]
-    rows = rows[target.has_mask[regions.matches[rows]]][
-        : spec.mask_rois
-    ]  # They are in random order.
     xyxy, owners = regions.xyxy[rows], regions.matches[rows]
-    goals = mask_targets(target.masks[owners], target.xyxy[owners], xyxy, spec.mask_size)
+    goals = mask_targets(target.masks[owners], target.xyxy[owners], xyxy, size)
     weights = xyxy.new_full((len(rows),), 1 / max(len(rows), 1))
     return xyxy, _in_image(image, xyxy), target.labels[owners] + 1, goals, weights
 
 
-def _slots(regions: Regions) -> Tensor:
-    """Each region's class slot; 0 for the background and for padding."""
-    slots = functional.pad(regions.target.labels + 1, (1, 0))
-    return slots[(regions.matches + 1).clamp(min=0)]
+def _of_owners(column: Tensor, matches: Tensor) -> Tensor:
+    """Each region's object's value; 0 for the background and for padding."""
+    return functional.pad(column, (1, 0))[(matches + 1).clamp(min=0)]
 
 
 def _pad_boxes(xyxy: Tensor, count: int) -> Tensor:

@@ -60,26 +60,24 @@ def propose(
     scores: AnchorScores, size: tuple[int, int], count: int, spec: ModelSpec
 ) -> tuple[Tensor, Tensor]:
     """The best `count` boxes after NMS within each level, and the anchors that they came from."""
-    kept_boxes, kept_rows, first_row = [], [], 0
+    parts, first_row = [], 0
     candidates = max(count, _SINGLE_MAP_CANDIDATES * spec.parsed_name.single_map)
-    for logits in scores.logits.split(scores.level_sizes):
-        top, rows = boxes.best(logits, candidates)
-        rows, first_row = rows + first_row, first_row + logits.shape[0]
-        xyxy = boxes.decode(scores.deltas[rows], scores.anchors[rows], _WEIGHTS)
-        xyxy = clip_boxes_to_image(xyxy, size)
-        usable = boxes.has_size(xyxy, 1e-3).nonzero()[:, 0]
-        kept = usable[
-            boxes.suppress(xyxy[usable], top[usable].sigmoid(), None, spec.rpn_nms_iou, count)
-        ]
-        kept_boxes.append(xyxy[kept])
-        kept_rows.append(rows[kept])
-    rows = torch.cat(kept_rows)
-    chances = scores.logits[rows].sigmoid()
-    if torch.compiler.is_exporting():  # ONNX has no sort, and its TopK is stable.
-        best = boxes.best(chances, count)[1]
-    else:
-        best = chances.sort(descending=True, stable=True).indices[:count]
-    return torch.cat(kept_boxes)[best], rows[best]
+    for level, logits in enumerate(scores.logits.split(scores.level_sizes)):
+        rows = boxes.best(logits, candidates)[1]
+        parts.append((rows + first_row, torch.full_like(rows, level)))
+        first_row = first_row + logits.shape[0]
+    rows, levels = map(torch.cat, zip(*parts, strict=True))
+    xyxy = boxes.decode(scores.deltas[rows], scores.anchors[rows], _WEIGHTS)
+    xyxy = clip_boxes_to_image(xyxy, size)
+    # A box with no area becomes a worse copy of the best one, which NMS drops. Picking out the
+    # others would wait for the GPU.
+    usable = boxes.has_size(xyxy, 1e-3)
+    chances = torch.where(usable, scores.logits[rows].sigmoid(), -1)
+    top = chances.argmax(dim=0, keepdim=True)
+    xyxy = torch.where(usable[:, None], xyxy, xyxy[top])
+    levels = torch.where(usable, levels, levels[top])
+    kept = boxes.suppress(xyxy, chances, levels, spec.rpn_nms_iou, count)
+    return xyxy[kept], rows[kept]
 
 
 def proposal_losses(

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 from torchvision.ops import box_convert
 
+from steadydet.models import host
+from steadydet.models.boxes import paired_overlaps
 from steadydet.models.detector import Target
 from steadydet.models.matching import BACKGROUND, IGNORED, ignore_crowds
 from steadydet.models.spec import ModelSpec
@@ -34,7 +36,7 @@ class Truth(NamedTuple):
 
     @classmethod
     def of(cls, target: Target, height: int, width: int) -> "Truth":
-        sides = target.xyxy.new_tensor([width, height] * 2)
+        sides = host.send([width, height] * 2, target.xyxy.device)
         boxes = box_convert(target.xyxy / sides, "xyxy", "cxcywh")
         return cls(boxes, target.labels, target.ignored_xyxy / sides)
 
@@ -52,21 +54,27 @@ class Pairs(NamedTuple):
         boxes, labels = (torch.cat([truth[n] for truth in truths]) for n in (0, 1))
         starts = np.cumsum([0, *(len(truth.labels) for truth in truths)])
         columns = np.stack([*rows.T[:3], rows[:, 3] + starts[rows[:, 1]]])
-        layer, image, query, row = torch.as_tensor(columns, device=boxes.device)
+        layer, image, query, row = host.send(columns, boxes.device)
         return cls((layer, image, query), boxes[row], labels[row])
 
 
 @torch.no_grad()
 def match(guesses: Guesses, truths: Sequence[Truth], spec: ModelSpec) -> Pairs:
     layers, _, queries, _ = guesses.boxes.shape
-    rows = [np.zeros((0, 4), np.int64)]
+    pieces = []
     for image, truth in enumerate(truths):
         together = max(_PAIRS_AT_ONCE // max(queries * len(truth.labels), 1), 1)
-        for first in range(0, layers if len(truth.labels) else 0, together):
-            logits, boxes = (part[first : first + together, image] for part in guesses)
-            for layer, costs in enumerate(_costs(logits, boxes, truth, spec), first):
-                query, own = linear_sum_assignment(costs)
-                rows.append(np.stack(np.broadcast_arrays(layer, image, query, own), axis=1))
+        firsts = range(0, layers if len(truth.labels) else 0, together)
+        pieces += [(image, slice(first, first + together)) for first in firsts]
+    tables = host.fetch(
+        _costs(guesses.logits[own, image], guesses.boxes[own, image], truths[image], spec)
+        for image, own in pieces
+    )
+    rows = [np.zeros((0, 4), np.int64)]
+    for (image, own), table in zip(pieces, tables, strict=True):
+        for layer, costs in enumerate(table, own.start):
+            query, row = linear_sum_assignment(costs)
+            rows.append(np.stack(np.broadcast_arrays(layer, image, query, row), axis=1))
     return Pairs.of(np.concatenate(rows), truths)
 
 
@@ -118,35 +126,24 @@ def corners(boxes: Tensor) -> Tensor:
     return torch.cat([centre - half, centre + half], dim=-1)
 
 
-def _costs(logits: Tensor, boxes: Tensor, truth: Truth, spec: ModelSpec) -> np.ndarray:
-    """[layers, queries, objects] on the host, made a part of the objects at a time."""
+def _costs(logits: Tensor, boxes: Tensor, truth: Truth, spec: ModelSpec) -> Tensor:
+    """[layers, queries, objects], made a part of the objects at a time."""
     if spec.parsed_name.is_rtdetr:
         chance, alpha, gamma = logits.sigmoid(), spec.cost_alpha, spec.cost_gamma
         if_wrong = (1 - alpha) * chance**gamma * (1 - chance + 1e-8).log()
         by_class = if_wrong - alpha * (1 - chance) ** gamma * (chance + 1e-8).log()
     else:
         by_class = -logits.softmax(dim=-1)
-    costs = np.empty((*boxes.shape[:2], len(truth.labels)), np.float32)
+    costs = boxes.new_empty((*boxes.shape[:2], len(truth.labels)))
     boxes, together = boxes[..., None, :], max(_PAIRS_AT_ONCE // boxes.shape[1], 1)
     for first in range(0, len(truth.labels), together):
         own = slice(first, first + together)
         part = spec.class_cost * by_class[..., truth.labels[own]]
         part += spec.box_cost * (boxes - truth.boxes[own]).abs().sum(dim=-1)
         part -= spec.giou_cost * _overlaps(boxes, truth.boxes[own])[1]
-        costs[..., own] = part.nan_to_num_(*[_UNUSABLE_COST] * 3).cpu().numpy()
+        costs[..., own] = part.nan_to_num_(*[_UNUSABLE_COST] * 3)
     return costs
 
 
 def _overlaps(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
-    """IoU and generalised IoU, of boxes that broadcast against each other."""
-    a, b = corners(ours), corners(theirs)
-    inner = torch.minimum(a[..., 2:], b[..., 2:]) - torch.maximum(a[..., :2], b[..., :2])
-    outer = torch.maximum(a[..., 2:], b[..., 2:]) - torch.minimum(a[..., :2], b[..., :2])
-    shared, hull = _area(inner.clamp(min=0)), _area(outer).clamp(min=1e-20)
-    union = (_area(ours[..., 2:]) + _area(theirs[..., 2:]) - shared).clamp(min=1e-20)
-    iou = shared / union
-    return iou, iou - (hull - union) / hull
-
-
-def _area(sides: Tensor) -> Tensor:
-    return sides[..., 0] * sides[..., 1]
+    return paired_overlaps(corners(ours), corners(theirs))

@@ -34,6 +34,7 @@ class ModelSpec(BaseModel):
     backbone_norm: Norm = "frozen"
     head_norm: Norm = "none"
     norm_eps: float | None = None  # Overrides each frozen layer's own.
+    group_width: int | None = None  # The fewest channels in a GroupNorm's group; see `norms`.
     freeze_stem: bool = True
     channels: int = 256
     levels: tuple[int, int] = (2, 6)  # The pyramid's strides, as powers of two.
@@ -63,6 +64,7 @@ class ModelSpec(BaseModel):
     rpn_class_weight: float = 1.0
     rpn_box_weight: float = 1.0
     mask_weight: float = 1.0
+    dice_weight: float = 0.0
     shared_rows: bool = False  # See `RegionHeads`.
     whole_pixel_masks: bool = True  # See `core.paste`.
 
@@ -134,6 +136,9 @@ def family_settings(name: ModelName) -> dict[str, Any]:
     """Where a family's usual values differ from those defaults."""
     if name.is_detr:
         return _detr_settings(name)
+    if name.nano:
+        heads = {"channels": 48, "box_features": 256, "mask_convs": 2, "anchor_size": 24}
+        return heads | {"rois": 96, "mask_rois": 16, "train_proposals": 400, "proposals": 200}
     if name.single_map:
         anchors = {"anchor_scales": (1, 2, 4, 8, 16), "rpn_channels": 512}
         return anchors | {"rois": 64, "train_proposals": 300, "proposals": 300}

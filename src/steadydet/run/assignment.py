@@ -43,6 +43,7 @@ _SHORTEST_EVAL_INTERVAL = 10
 _SGD_RATES = {"mask-rcnn": 0.02, "faster-rcnn": 0.02, "retinanet": 0.01, "fcos": 0.01}
 _SGD_RATES |= {"ssdlite": 0.0125, "ssd": 0.001}  # torchvision's recipes, at a batch of 16.
 
+_NANO_RATE = 3e-3  # From scratch.
 _DETR_RATES = {"detector": 5e-5, "backbone": 3e-4, "nothing": 3e-4}
 
 
@@ -232,6 +233,8 @@ def with_optimizer_defaults(
         defaults = {"lr": rate, "backbone_lr_factor": 1.0, "weight_decay": 1e-4}
     else:
         rate = {"detector": 1e-4, "backbone": 6e-4, "nothing": 1e-3}[pretrained]
+        if name.nano and pretrained == "nothing":
+            rate = _NANO_RATE
         backbone_factor = round(min(max(8 * weight_spread, 0.2), 2), 1)
         if name.is_detr:
             rate, backbone_factor = _DETR_RATES[pretrained], round(backbone_factor / 2, 2)

@@ -13,22 +13,23 @@ from torch import Tensor
 
 from steadydet.config.schema import Resources
 from steadydet.core.cores import usable_cores
-from steadydet.core.errors import InputError, plural
+from steadydet.core.errors import DoesNotFitError, InputError, plural
 from steadydet.core.problems import Say
 from steadydet.core.sizes import MIB, format_bytes
 from steadydet.data.sample import Sample
 from steadydet.memory.allocator import release_free_memory
 from steadydet.memory.gpus import find_gpus
 from steadydet.memory.machine import tightest_limit
-from steadydet.models.detector import Images, Target
+from steadydet.models.detector import Detector, Images, Target
 from steadydet.run.doctor import cuda_obstacle
-from steadydet.run.out_of_memory import PINNED, Exhausted, exhausted_memory
+from steadydet.run.out_of_memory import PINNED, Exhausted, attempt, exhausted_memory
 from steadydet.run.ranks import Ranks
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LAZY_CONTEXT_BYTES = 256 * MIB  # cuDNN and cuBLAS load their kernels at first use.
 _NCCL_BYTES = 384 * MIB  # Its buffers lie outside torch's allocator.
 _TYPICAL_CONTEXT_BYTES = 500 * MIB
+_NO_TENSOR_CORES = r"GTX 16|\bT\d{3,4}\b|\bMX\d"  # Turing cards on which fp16 often gives NaN.
 _DEFAULT_VRAM_SHARE = 0.95
 _DEFAULT_VRAM_SHARE_ON_MPS = 0.7
 _TORCH_MPS_FRACTION = 1.7  # Its default cap.
@@ -55,6 +56,10 @@ class Device:
     def autocast(self) -> AbstractContextManager[Any]:
         mixed = self.precision != "fp32"
         return torch.autocast(self.torch.type, _DTYPES[self.precision] if mixed else None, mixed)
+
+    def hold(self, model: Detector) -> Detector:
+        """Images arrive with channels last, and other weights would be reordered at each use."""
+        return model.to(self.torch, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def upload(self, samples: Sequence[Sample], canvas: tuple[int, int]) -> Images:
         shape = (len(samples), canvas[1], canvas[0], 3)
@@ -117,12 +122,16 @@ class CudaDevice(Device):
     ) -> None:
         self._cuda, self._index = cuda, index
         super().__init__(f"cuda:{index}", resources.precision)
-        cuda.set_device(index)
-        free, total = cuda.mem_get_info(index)  # This also creates the context.
         self._uuid = str(cuda.get_device_properties(index).uuid)
-        ours = next((gpu.own_bytes() for gpu in find_gpus() if gpu.uuid == self._uuid), None)
-        reserved = cuda.memory_reserved(index)
-        context = ours - reserved if ours else min(total - free - reserved, _TYPICAL_CONTEXT_BYTES)
+        try:
+            free, total = attempt(self._create_context)
+        except Exhausted:
+            raise DoesNotFitError(
+                f"Not enough GPU memory: GPU {index} has no room even to start CUDA."
+                f"{self.other_users()} Free some, or use --device cpu."
+            ) from None
+        reserved, self._total = cuda.memory_reserved(index), total
+        context = self._measured_context() or min(total - free - reserved, _TYPICAL_CONTEXT_BYTES)
         reachable = free + reserved + context
         share = _DEFAULT_VRAM_SHARE_ON_WINDOWS if sys.platform == "win32" else _DEFAULT_VRAM_SHARE
         self.vram_budget = resources.vram or int(reachable * share)
@@ -132,12 +141,12 @@ class CudaDevice(Device):
                 f"--vram is more than GPU {index} has free, so the budget is "
                 f"{format_bytes(self.vram_budget)}.{self.other_users()}"
             )
-        self.context_bytes = context + _LAZY_CONTEXT_BYTES + _NCCL_BYTES * (ranks.size > 1)
-        cap = max(self.vram_budget - self.context_bytes, 0)
-        cuda.set_per_process_memory_fraction(cap / total, index)
+        self._set_aside(context + _LAZY_CONTEXT_BYTES + _NCCL_BYTES * (ranks.size > 1))
 
     def best_precision(self) -> str:
         major, _ = self._cuda.get_device_capability(self._index)
+        if re.search(_NO_TENSOR_CORES, self._cuda.get_device_properties(self._index).name):
+            return "fp32"
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
 
     def synchronize(self) -> None:
@@ -151,6 +160,10 @@ class CudaDevice(Device):
     def release(self) -> None:
         super().release()
         self._cuda.empty_cache()
+        if self.torch.type == "cuda":
+            torch.accelerator.empty_host_cache()
+        if (context := self._measured_context()) > self.context_bytes:  # More kernels have loaded.
+            self._set_aside(context)
 
     def other_users(self) -> str:
         users = [
@@ -163,6 +176,20 @@ class CudaDevice(Device):
 
     def close(self) -> None:
         self._cuda.set_per_process_memory_fraction(1.0, self._index)
+
+    def _create_context(self) -> tuple[int, int]:
+        self._cuda.set_device(self._index)
+        return self._cuda.mem_get_info(self._index)
+
+    def _measured_context(self) -> int:
+        """What the driver counts for us beyond torch's blocks; 0 where it does not say."""
+        ours = next((gpu.own_bytes() for gpu in find_gpus() if gpu.uuid == self._uuid), None)
+        return ours - self._cuda.memory_reserved(self._index) if ours else 0
+
+    def _set_aside(self, context_bytes: int) -> None:
+        self.context_bytes = context_bytes
+        cap = max(self.vram_budget - context_bytes, 0)
+        self._cuda.set_per_process_memory_fraction(cap / self._total, self._index)
 
 
 class MpsDevice(Device):

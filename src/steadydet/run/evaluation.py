@@ -22,11 +22,12 @@ from steadydet.core.problems import Say
 from steadydet.data.batches import plain_job
 from steadydet.data.dataset import Split, subset
 from steadydet.data.sample import Sample
+from steadydet.data.warp import Warp
 from steadydet.formats.coco_results import ResultWriter
 from steadydet.metrics.diagnosis import Diagnosis, Example
 from steadydet.metrics.scorer import Scorer, report_cap, report_maskless
 from steadydet.metrics.scoring_job import Scored, Scoring, ScoringJob, score_image
-from steadydet.models.detector import Detector
+from steadydet.models.detector import Detector, Prediction
 from steadydet.models.spec import ModelSpec
 from steadydet.report.events import Events
 from steadydet.report.examples import Pair, Picture, side_by_side
@@ -185,15 +186,16 @@ class Evaluator:
         governor = means.governor
         jobs = (plain_job(split, int(image), self._spec.resizing) for image in images)
         with closing(governor.samples(jobs)) as samples:
-            for sample in samples:
+            while group := list(islice(samples, governor.pace.eval_batch)):
                 means.stop.check()
-                found = SoftDetections.nothing(split.size(sample.job.image))
-                if sample.fault is None:
-                    work = partial(predict, means.model, governor.device, sample)
-                    found = governor.survive(work, Phase.EVALUATION)
-                else:
-                    means.unreadable.note(sample, split, "its objects count as missed")
-                yield sample.job.image, found
+                work = partial(_predict_group, means.model, governor, group)
+                found = governor.survive(work, Phase.EVALUATION)
+                for sample in group:
+                    image = sample.job.image
+                    if sample.fault is not None:
+                        means.unreadable.note(sample, split, "its objects count as missed")
+                        found[image] = SoftDetections.nothing(split.size(image))
+                    yield image, found[image]
 
     def _report_classes(self, say: Say) -> None:
         store, source, known = self.split.store, self.split.source, set(self._labels.tolist())
@@ -217,11 +219,42 @@ class Evaluator:
 
 
 def predict(model: Detector, device: Device, sample: Sample) -> SoftDetections:
-    """One image's detections in its original pixels. Alone, they depend on no other image."""
-    warp = sample.job.warp
-    canvas = model.spec.resizing.canvas([(warp.width, warp.height)])
+    """One image's detections in its original pixels."""
+    return _predict_alike(model, device, [sample])[0]
+
+
+def _predict_group(
+    model: Detector, governor: Governor, samples: list[Sample]
+) -> dict[int, SoftDetections]:
+    """Only images of one canvas run together: more padding would change their detections."""
+    alike: dict[tuple[int, int], list[Sample]] = {}
+    for sample in samples:
+        if sample.fault is None:
+            alike.setdefault(_canvas(model, sample), []).append(sample)
+    size, found = governor.pace.eval_batch, {}
+    for members in alike.values():
+        for start in range(0, len(members), size):
+            piece = members[start : start + size]
+            outputs = _predict_alike(model, governor.device, piece)
+            found |= {sample.job.image: own for sample, own in zip(piece, outputs, strict=True)}
+    return found
+
+
+def _predict_alike(model: Detector, device: Device, samples: list[Sample]) -> list[SoftDetections]:
     with torch.no_grad(), device.autocast():
-        (found,) = model.detect(device.upload([sample], canvas), model.spec.max_dets)
+        images = device.upload(samples, _canvas(model, samples[0]))
+        predictions = model.detect(images, model.spec.max_dets)
+    return [
+        _in_source_pixels(found, sample.job.warp, model.spec)
+        for found, sample in zip(predictions, samples, strict=True)
+    ]
+
+
+def _canvas(model: Detector, sample: Sample) -> tuple[int, int]:
+    return model.spec.resizing.canvas([(sample.job.warp.width, sample.job.warp.height)])
+
+
+def _in_source_pixels(found: Prediction, warp: Warp, spec: ModelSpec) -> SoftDetections:
     width, height = map(int, warp.window[2:])
     ratio = np.array([width, height] * 2, np.float32) / np.array(
         [warp.width, warp.height] * 2, np.float32
@@ -232,7 +265,7 @@ def predict(model: Detector, device: Device, sample: Sample) -> SoftDetections:
         labels=found.labels.cpu().numpy(),
         scores=found.scores.cpu().numpy().astype(np.float64),
         grids=None if found.masks is None else found.masks.cpu().numpy(),
-        whole_pixels=model.spec.whole_pixel_masks,
+        whole_pixels=spec.whole_pixel_masks,
     )
 
 

@@ -43,11 +43,12 @@ class Workload:
         return self.canvas[0] * self.canvas[1]
 
     def loader_bytes(self, pace: Pace) -> int:
+        held = max(self.batch, pace.eval_batch)
         if not pace.workers:
-            return self.decode_bytes + self.batch * self.sample_bytes
+            return self.decode_bytes + held * self.sample_bytes
         workers = pace.workers * (_WORKER_BYTES + self.decode_bytes + self.sample_bytes)
         # The training queue stays full while the evaluation's fills.
-        return workers + 2 * pace.prefetch + (self.batch + 1) * self.sample_bytes
+        return workers + 2 * pace.prefetch + (held + 1) * self.sample_bytes
 
 
 def measure_workload(

@@ -23,8 +23,10 @@ from steadydet.run.workplace import Workplace
 
 _PRESSURE_SHARE = 0.97
 _MACHINE_CHECK_SECONDS = 1.0
+_RELEASE_SECONDS = 5.0
 _FIRST_CALM_STEPS = 20
 _PLAIN_RETRIES = 3  # Another program's spike can pass.
+_RETRY_SECONDS = 0.5
 
 
 class Phase(Enum):
@@ -46,6 +48,7 @@ class Governor:
         self._calm_steps = self._calm_peak = 0
         self._calm_needed, self._took_back = _FIRST_CALM_STEPS, False
         self._machine, self._next_machine_check = tightest_limit(), 0.0
+        self._next_release = 0.0
         model.set_frugal(self.pace.frugal)
         self.loader = Loader(
             self.pace.workers, self.pace.prefetch, lambda line: events.emit("worker", message=line)
@@ -89,13 +92,18 @@ class Governor:
             elif retries:
                 retries -= 1
                 self._tell(reason, "freed the caches, and redoing it")
+                time.sleep(_RETRY_SECONDS * (memory == GPU))
             else:
                 raise self._nothing_left(f"{reason}, even with one image at a time", memory == GPU)
 
     def review(self, phase: Phase) -> int:
         """Call after each step or evaluated image. Returns the RAM peak since the last call."""
-        release_free_memory()
         peak, budget = self._place.watch.take_recent_peak(), self._place.ram.bytes
+        # Pages that go back to the system must be faulted in again, at a twentieth of a small
+        # model's step. So that is put off while the run is under its forecast.
+        if peak > self._forecast.ram_bytes or time.monotonic() >= self._next_release:
+            release_free_memory()
+            self._next_release = time.monotonic() + _RELEASE_SECONDS
         if time.monotonic() >= self._next_machine_check:
             self._machine = tightest_limit()
             self._next_machine_check = time.monotonic() + _MACHINE_CHECK_SECONDS
@@ -119,10 +127,12 @@ class Governor:
         return peak
 
     def _smaller_pieces(self, phase: Phase) -> Pace | None:
-        """Only what makes this phase smaller: evaluation already takes one image at a time."""
+        """Only what makes this phase smaller."""
         if phase is Phase.STEP:
             return self.pace.with_smaller_micro_batch() or self.pace.made_frugal()
-        return self.pace.made_frugal() if phase in (Phase.EVALUATION, Phase.SAVING) else None
+        if phase is Phase.EVALUATION:
+            return self.pace.with_smaller_eval_batch() or self.pace.made_frugal()
+        return self.pace.made_frugal() if phase is Phase.SAVING else None
 
     def _shed_loading_for(self, job: Job) -> None:
         reason = f"Ran out of RAM in loading {job.path}"

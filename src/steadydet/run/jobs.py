@@ -145,11 +145,11 @@ def _means(
     if tile := request.options.tile:
         workload = with_tiles(workload, evaluator.split, tile, spec.resizing)
     planner = Planner(place, spec, workload, copies=0)
-    model = planner.build(lambda: build(spec, weights, 0, events.say).to(place.device.torch))
+    model = planner.build(lambda: place.device.hold(build(spec, weights, 0, events.say)))
     if weights:
         weights.tensors.clear()  # An old-style file is held in RAM, not mapped.
     place.ranks.copy_from_leader(model.state_dict().values())
-    forecast = planner.for_evaluation(model, request.options, events.say)
+    forecast = planner.for_evaluation(model, request.options, events.say, batched=not tile)
     with closing(Governor(model, place, forecast, events)) as governor:
         yield Means(model, governor, UnreadableImages(events), StopRequest())
 

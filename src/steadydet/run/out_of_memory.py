@@ -11,8 +11,11 @@ GPU, RAM, PINNED, PAGE_FILE = "GPU memory", "RAM", "pinned memory", "the page fi
 Result = TypeVar("Result")
 _SIGNS = (
     (PAGE_FILE, ("paging file is too small", "winerror 1455", "error 1455")),
+    (RAM, ("host_allocation_failed",)),
     (GPU, ("cuda out of memory", "cuda error: out of memory", "mps backend out of memory")),
     (GPU, ("cublas_status_alloc_failed", "cudnn_status_alloc_failed", "allocation_failed")),
+    # Their handles are made at first use, outside torch's allocator.
+    (GPU, ("cublas_status_not_initialized", "cudnn_status_not_initialized", "error_out_of_memory")),
     (GPU, ("unable to find a valid cudnn algorithm", "unable to find an engine")),
     (RAM, ("can't allocate memory", "cannot allocate memory", "not enough memory", "bad_alloc")),
     (RAM, ("bad allocation", "could not create a primitive\n")),

@@ -11,6 +11,7 @@ class Pace:
     workers: int
     prefetch: int
     frugal: bool = False  # Activation checkpointing, and smaller pieces in the heads.
+    eval_batch: int = 1
 
     def with_less_loading(self) -> "Pace | None":
         if self.workers and self.prefetch:
@@ -21,6 +22,9 @@ class Pace:
         return (
             replace(self, micro_batch=(self.micro_batch + 1) // 2) if self.micro_batch > 1 else None
         )
+
+    def with_smaller_eval_batch(self) -> "Pace | None":
+        return replace(self, eval_batch=self.eval_batch // 2) if self.eval_batch > 1 else None
 
     def made_frugal(self) -> "Pace | None":
         return None if self.frugal else replace(self, frugal=True)
@@ -33,4 +37,6 @@ class Pace:
             return f"prefetch {format_bytes(old.prefetch)} -> {format_bytes(self.prefetch)}"
         if self.micro_batch != old.micro_batch:
             return f"micro-batch {old.micro_batch} -> {self.micro_batch}"
+        if self.eval_batch != old.eval_batch:
+            return f"evaluation batch {old.eval_batch} -> {self.eval_batch}"
         return f"activation checkpointing and small pieces {'on' if self.frugal else 'off'}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from steadydet.config.schema import Resources
@@ -31,6 +32,7 @@ _SINGLE = Pace(micro_batch=1, workers=0, prefetch=0)
 _CPU_PIXELS_WORTH_BATCHING = 450_000  # A CPU is kept busy by far less than a GPU is.
 _IMAGES_FOR_LIVE_NORM = 4
 _SMALLER_SCALES = (0.85, 0.7, 0.55, 0.4, 0.25)
+_EVAL_BATCHES = (8, 4, 2)
 _MOST_PREFETCH = 256 * MIB
 
 
@@ -75,17 +77,43 @@ class Planner:
         pace = self._with_loader(pace, self._larger(reading, evaluation), resources, say)
         if not pace.frugal:
             pace, reading = self._grow(pace, reading, probe, largest)
+        if scored:  # No more than a step holds, so that the two take turns in the same memory.
+            pace, evaluation = self._batch_evaluation(model, pace, evaluation, reading.vram)
         self._place.device.release()
         passes = workload.batch / pace.micro_batch
         forecast = self._forecast(pace, reading, evaluation)
         return replace(forecast, step_seconds=passes * reading.seconds)
 
-    def for_evaluation(self, model: Detector, resources: Resources, say: Say) -> Forecast:
+    def for_evaluation(
+        self, model: Detector, resources: Resources, say: Say, *, batched: bool = False
+    ) -> Forecast:
         self._note_static(model, 0)
         pace, reading = self._single_image(
             model, lambda canvas: probe_evaluation(model, self._place, canvas)
         )
-        return self._forecast(self._with_loader(pace, reading, resources, say), reading, reading)
+        pace = self._with_loader(pace, reading, resources, say)
+        if batched:
+            room = self._place.device.vram_budget
+            pace, reading = self._batch_evaluation(model, pace, reading, room)
+        return self._forecast(pace, reading, reading)
+
+    def _batch_evaluation(
+        self, model: Detector, pace: Pace, single: Reading, most_vram: int
+    ) -> tuple[Pace, Reading]:
+        """One image leaves a GPU mostly idle. It keeps a CPU busy."""
+        canvas = self._workload.scored_canvas
+        for size in _EVAL_BATCHES if self._on_gpu and not pace.frugal else ():
+            wider = replace(pace, eval_batch=size)
+            guess = _extrapolate((0, self._idle_reading()), (1, single), size)
+            if guess.vram <= most_vram and not self._shortage(
+                guess._replace(ram=single.ram), wider
+            ):
+                outcome = self._try(
+                    partial(probe_evaluation, model, self._place, canvas, size), wider
+                )
+                if isinstance(outcome, Reading) and outcome.vram <= most_vram:
+                    return wider, outcome
+        return pace, single
 
     def _note_static(self, model: Detector, optimizer: int) -> None:
         weights = sum(tensor.nbytes for tensor in model.state_dict().values())

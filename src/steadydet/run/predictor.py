@@ -45,7 +45,7 @@ class Predictor:
             weights, spec = find_model(source, options, say)
             self.spec, self.path, self.recipe = spec, weights.path, stored_recipe(weights.path)
             planner = Planner(place, spec, worst_workload(spec.resizing), copies=0)
-            self._model = planner.build(lambda: build(spec, weights, 0, say).to(place.device.torch))
+            self._model = planner.build(lambda: place.device.hold(build(spec, weights, 0, say)))
             weights.tensors.clear()  # An old-style file is held in RAM, not mapped.
             in_process = options.model_copy(update={"workers": 0})
             self._forecast = planner.for_evaluation(self._model, in_process, say)

@@ -50,16 +50,18 @@ def warm_up(learner: Learner, place: Workplace, canvases: Iterable[tuple[int, in
             place.guarded(partial(backward_pass, learner, place.device, [sample], canvas, 1))
 
 
-def probe_evaluation(model: Detector, place: Workplace, canvas: tuple[int, int]) -> Reading:
-    sample = _worst_sample(canvas, 0, masks=False)
+def probe_evaluation(
+    model: Detector, place: Workplace, canvas: tuple[int, int], images: int = 1
+) -> Reading:
+    """The seconds are for each image."""
+    samples = [_worst_sample(canvas, 0, masks=False)] * images
 
     def detect() -> None:
         with torch.no_grad(), place.device.autocast():
-            model.detect(
-                place.device.upload([sample], canvas), model.spec.max_dets, worst_case=True
-            )
+            model.detect(place.device.upload(samples, canvas), model.spec.max_dets, worst_case=True)
 
-    return _measure(place, detect)
+    reading = _measure(place, detect)
+    return reading._replace(seconds=reading.seconds / images)
 
 
 def gives_finite_losses(model: Detector, device: Device) -> bool:

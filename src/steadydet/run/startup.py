@@ -87,7 +87,7 @@ def get_ready(
         full_metric(config.metric, evaluator.iou_types, config.protocol)
 
     def make_learner() -> Learner:
-        model = build(spec, start, config.seed, say).to(place.device.torch)
+        model = place.device.hold(build(spec, start, config.seed, say))
         freeze(model, config.freeze)
         report_idle_groups(model, config.optimizer, say)
         learner = Learner(model, config.optimizer, place.device)
@@ -208,6 +208,7 @@ def _describe(
         "steps": assignment.steps,
         "batch": config.batch,
         "micro_batch": pace.micro_batch,
+        "eval_batch": pace.eval_batch,
         "workers": pace.workers,
         "prefetch_bytes": pace.prefetch,
         "activation_checkpointing": pace.frugal,
