@@ -1,0 +1,181 @@
+"""What a step, a sample and a start cost, beside the peers. It uses a GPU where there is one."""
+
+import contextlib
+import importlib.util
+import itertools
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+from generate import both_splits
+from outside import DATA, STOCK, events, measure, run_chosen, steadydet, verdict
+
+import steadydet as library
+
+HERE = Path(__file__).parent
+SQUARE = [(640, 640)]
+STOCKS_RECIPE = ["optimizer.name=sgd", "optimizer.lr=0.005", "optimizer.ema_decay=0"]
+STOCKS_RECIPE += ["optimizer.clip_norm=0", "augment.scale=1,1", "augment.colour_chance=0"]
+
+
+def step(folder):
+    """The same ResNet-50 detector from the same state dict, in float32, with stock's SGD."""
+    import stock
+    import torch
+
+    data, outcomes = both_splits(folder / "data", SQUARE * 10, [8] * 10), []
+    steps = 30 if torch.cuda.is_available() else 5
+    for family in ("mask-rcnn", "retinanet"):
+        both = ["--size", "640,640", "--batch", "2", "--steps", str(steps)]
+        peer = [str(data), "--family", family, "--backbone", "resnet50", *both]
+        peer += ["--weights", "none"] * torch.cuda.is_available()  # Nothing is downloaded there.
+        torch.manual_seed(0)  # As the peer does.
+        state = stock.build(stock.parse([*peer, "--device", "cpu"]), 2).state_dict()
+        torch.save(state, folder / "start.pth")
+        del state
+        theirs = statistics.median(measure([*STOCK, *peer, "--no-eval"]).result["step_seconds"][1:])
+        options = ["--model", f"{family}-r50", "--weights", folder / "start.pth", *both]
+        options += ["--precision", "fp32", "--val-split", 0, "--out", folder / family]
+        options += [f"--set={setting}" for setting in STOCKS_RECIPE]
+        run = measure(steadydet("train", "--data", data / "train", *options))
+        assert run.result["steps"] == steps and not run.result["skipped_steps"]
+        own = statistics.median(each["seconds"] for each in events(folder / family, "step")[1:])
+        figures = f"{own:.2f} s to {theirs:.2f} s, {theirs / own:.2f}x"
+        outcomes.append(verdict(f"{family}-r50 at least as fast: {figures}", own <= theirs))
+    return outcomes
+
+
+def machinery(folder, steps=80, unheated=8):
+    """`train` against a bare loop over the same model and batches: no watch, governor, allocator
+    settings, events or TensorBoard. They take turns, so that the machine's drift hits both.
+    """
+    data = both_splits(folder / "data", SQUARE * 10, [8] * 10) / "train"
+    command = [sys.executable, HERE / "speed_turns.py"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    sides = {
+        kind: psutil.Popen([*command, kind, data, folder / kind, str(steps + 1)], **pipes)
+        for kind in ("train", "bare")
+    }
+    seconds = {kind: [] for kind in sides}
+    try:
+        for process in sides.values():
+            process.stdout.readline()
+        for process in sides.values():
+            process.suspend()
+        for turn in range(steps):
+            for kind, process in sorted(sides.items(), reverse=bool(turn % 2)):
+                process.resume()
+                print(file=process.stdin, flush=True)
+                seconds[kind].append(float(process.stdout.readline()))
+                process.suspend()
+    finally:
+        for process in sides.values():
+            process.kill()
+    whole, bare = (seconds[kind][unheated:] for kind in ("train", "bare"))
+    gaps = [(a - b) / statistics.mean(bare) for a, b in zip(whole, bare, strict=True)]
+    cost, error = statistics.mean(gaps), statistics.stdev(gaps) / len(gaps) ** 0.5
+    figures = f"{cost:+.1%} (standard error {error:.1%}) of {statistics.mean(bare):.2f} s"
+    return [verdict(f"the budget machinery costs under 2%: {figures}", cost < 0.02)]
+
+
+def loader(folder):
+    """CPU seconds from files to a sample at the model's size, with each side's augmentation."""
+    big = both_splits(folder / "big", [(3000, 4000)] * 4, [50] * 4, scored=0) / "train"
+    cases = [("big-masks", big, (300, 400), 20)]
+    if (DATA / "coco_val2017").is_dir():
+        library.convert(DATA / "coco_val2017", folder / "coco", "coco", quiet=True)
+        (labels,) = (folder / "coco").rglob("_annotations.coco.json")
+        cases += [("COCO", labels.parent, size, 1.5) for size in ((800, 1333), (512, 864))]
+    else:
+        print(f"The COCO sample is left out: it is not in {DATA}.")
+    outcomes = []
+    for name, data, size, target in cases:
+        own, (loading, resizing) = _our_sample_seconds(data, size), _stock_seconds(data, size)
+        ratio = (loading + resizing) / own
+        figures = f"{1 / own:.1f} to {1 / (loading + resizing):.1f} samples/s, {ratio:.1f}x"
+        figures += f" ({loading / own:.1f}x if stock's resizing is not counted)"
+        outcomes.append(verdict(f"{name} at {size}, {target}x stock: {figures}", ratio >= target))
+    return outcomes
+
+
+def _our_sample_seconds(data, size):
+    from steadydet.config.schema import AugmentConfig
+    from steadydet.core.resize import Resize
+    from steadydet.data.augment import Augmentation
+    from steadydet.data.batches import TrainingBatches
+    from steadydet.data.dataset import DataOptions, open_for_training
+    from steadydet.data.sample import load_sample
+
+    split, _ = open_for_training(data, None, 0, DataOptions(), str, None)
+    settings = {"resize": Resize(size), "augmentation": Augmentation(**dict(AugmentConfig()))}
+    batches = TrainingBatches(split, batch=1, seed=0, masks=True, **settings)
+    count, start = max(len(split), 40), time.process_time()
+    for job in batches.jobs(0, count):
+        assert load_sample(job).targets
+    return (time.process_time() - start) / count
+
+
+def _stock_seconds(data, size):
+    """To load a sample, and to resize it, which torchvision leaves to the model."""
+    import stock
+    import torch
+    from torchvision.models.detection.transform import GeneralizedRCNNTransform
+
+    torch.set_num_threads(1)
+    with contextlib.redirect_stdout(None):
+        dataset = stock.CocoFolder(data, flip=True, masks=True)
+    transform, loading, resizing = GeneralizedRCNNTransform(*size, [0] * 3, [1] * 3), 0, 0
+    for index in range(len(dataset)):
+        start = time.process_time()
+        _, image, target = dataset[index]
+        loaded = time.process_time()
+        transform.resize(image, target if len(target["masks"]) else None)
+        loading, resizing = loading + loaded - start, resizing + time.process_time() - loaded
+    return loading / len(dataset), resizing / len(dataset)
+
+
+def nano(folder, images=32, batch=2):
+    """`mask-rcnn-nano` and YOLO11n-seg from scratch, on 416 x 416 inputs from `big-masks` images.
+    Each peak is of the whole command, with its last evaluation.
+    """
+    if not importlib.util.find_spec("ultralytics"):
+        print("Left out: it needs `pip install ultralytics`.")
+        return []
+    data = both_splits(folder / "data", [(3000, 4000)] * images, [50] * images)
+    library.convert(data, folder / "yolo", "yolo", quiet=True)
+    peer = [folder / "yolo", "--masks", "--size", 416, "--batch", batch]
+    yolo = measure([sys.executable, HERE / "ultralytics_peer.py", *peer])
+    theirs, outcomes = statistics.mean(yolo.result["step_seconds"][2:]) / batch, []
+    for precision in ("auto", "fp32"):
+        options = ["--model", "mask-rcnn-nano", "--weights", "none", "--size", 416, "--epochs", 1]
+        options += ["--set=resize=stretch", "--batch", batch, "--precision", precision]
+        run = measure(steadydet("train", "--data", data, "--out", folder / precision, *options))
+        assert run.result["evaluations"]
+        steps = events(folder / precision, "step")[2:]
+        seconds, waited = (sum(s[key] for s in steps) for key in ("seconds", "data_wait_seconds"))
+        own, kind = seconds / len(steps) / batch, events(folder / precision, "plan")[0]["precision"]
+        outcomes += [
+            verdict(f"{kind}, seconds an image: {own:.3f} to {theirs:.3f}", own <= theirs),
+            verdict(f"{kind}, MiB: {run.peak:.0f} to {yolo.peak:.0f}", run.peak <= yolo.peak),
+            verdict(f"{kind}, data wait under 2%: {waited / seconds:.1%}", waited < 0.02 * seconds),
+        ]
+    return outcomes
+
+
+def help_text(folder):
+    marks = [time.perf_counter()]
+    for _ in range(15):
+        subprocess.run(
+            [sys.executable, "-m", "steadydet", "--help"], capture_output=True, check=True
+        )
+        marks.append(time.perf_counter())
+    seconds = statistics.median(b - a for a, b in itertools.pairwise(marks))
+    return [verdict(f"--help in under 0.3 s: {seconds:.3f} s", seconds < 0.3)]
+
+
+if __name__ == "__main__":
+    benchmarks = {"help": help_text, "step": step, "machinery": machinery, "nano": nano}
+    run_chosen(benchmarks | {"loader": loader}, __doc__)

@@ -1,0 +1,54 @@
+"""One side of `speed.py machinery`: each line of input buys a step, answered with its seconds."""
+
+import sys
+import time
+from itertools import islice
+
+import steadydet
+from steadydet.memory.allocator import make_allocation_predictable
+from steadydet.run import api
+
+KIND, DATA, OUT, STEPS = sys.argv[1:]
+started = time.perf_counter()
+
+
+def wait_for_turn():
+    global started
+    print(time.perf_counter() - started, flush=True)
+    input()
+    started = time.perf_counter()
+
+
+def bare_loop(training):
+    from steadydet.run.step import backward_pass
+
+    learner, device = training._learner, training._place.device
+    training._place.watch.close()
+    canvas = training._batches.plan(0).canvas
+    while True:
+        wait_for_turn()
+        learner.zero_gradients()
+        losses = backward_pass(learner, device, list(islice(training._samples, 1)), canvas, 1)
+        learner.finish_gradients()
+        learner.update(0.1)
+        float(sum(losses.values()))
+
+
+def main():
+    if KIND == "bare":
+        api.make_allocation_predictable = lambda: None
+    else:
+        make_allocation_predictable()  # As `train` does before it imports torch.
+    from steadydet.run.training import Training
+
+    def step_in_turn(training, step=Training._step):
+        wait_for_turn()
+        step(training)
+
+    Training._step = bare_loop if KIND == "bare" else step_in_turn
+    options = {"model": "faster-rcnn-r18", "weights": "none", "size": 640, "batch": 1}
+    steadydet.train(data=DATA, out=OUT, steps=int(STEPS), val_split=0, quiet=True, **options)
+
+
+if __name__ == "__main__":
+    main()

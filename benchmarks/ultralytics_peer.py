@@ -1,0 +1,92 @@
+"""The lean peer: Ultralytics' YOLO11n from scratch, offline and with its analytics off.
+
+Ultralytics is AGPL and no dependency of ours: `pip install ultralytics` for this benchmark only.
+It imports nothing from steadydet, and prints one JSON object.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from pycocotools import mask as mask_utils
+
+
+def offline_yolo(folder):
+    os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_CONFIG_DIR=str(folder))
+    import ultralytics
+
+    ultralytics.settings.update(
+        {key: False for key, value in ultralytics.settings.items() if value is True}
+    )
+    (ultralytics.utils.USER_CONFIG_DIR / "Arial.ttf").touch()  # Else it fetches one, for plots.
+    return ultralytics.YOLO
+
+
+def train(model, args, folder, threads):
+    marks = []
+    # It leaves one core idle by default. Ours has them all.
+    model.add_callback("on_train_start", lambda _: torch.set_num_threads(threads))
+    for event in ("on_train_start", "on_train_batch_end"):
+        model.add_callback(event, lambda _: marks.append(time.perf_counter()))
+    length = {"time": args.seconds / 3600} if args.seconds else {"epochs": args.epochs}
+    model.train(
+        data=args.data / "data.yaml",
+        imgsz=args.size,
+        batch=args.batch,
+        nbs=args.batch,  # By default it adds up 64 images, and a short run has few updates.
+        seed=args.seed,
+        pretrained=False,
+        amp=False,  # Its check of that downloads a model.
+        val=False,
+        plots=False,
+        project=folder,
+        **length,
+    )
+    return np.diff(marks).tolist()
+
+
+def detections(model, labels_file, args):
+    labels = json.loads(labels_file.read_bytes())
+    ids = {category["name"]: category["id"] for category in labels["categories"]}
+    for image in labels["images"]:
+        path = labels_file.parent / image["file_name"]
+        (found,) = model.predict(path, conf=0.001, max_det=100, retina_masks=True, verbose=False)
+        for row, (x0, y0, x1, y1, score, label) in enumerate(found.boxes.data.tolist()):
+            entry = {"image_id": image["id"], "category_id": ids[found.names[int(label)]]}
+            if args.masks:
+                bitmap = found.masks.data[row].cpu().numpy().astype(np.uint8)
+                rle = mask_utils.encode(np.asfortranarray(bitmap))
+                entry["segmentation"] = rle | {"counts": rle["counts"].decode()}
+            yield entry | {"bbox": [x0, y0, x1 - x0, y1 - y0], "score": score}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with data.yaml")
+    parser.add_argument("--masks", action="store_true")
+    parser.add_argument("--size", type=int, required=True)
+    parser.add_argument("--batch", type=int, required=True)
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--seconds", type=float, help="train for this long instead")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--detect", type=Path, nargs=2, metavar=("COCO_LABELS", "RESULTS"))
+    args, threads = parser.parse_args(), torch.get_num_threads()
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+        yolo = offline_yolo(folder)
+        model = yolo("yolo11n-seg.yaml" if args.masks else "yolo11n.yaml")
+        step_seconds = train(model, args, folder, threads)
+        if args.detect:
+            found = detections(yolo(model.trainer.last), args.detect[0], args)
+            args.detect[1].write_text(json.dumps(list(found)))
+    print(json.dumps({"step_seconds": step_seconds}))
+
+
+if __name__ == "__main__":
+    main()
