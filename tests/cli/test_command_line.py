@@ -129,3 +129,16 @@ def test_a_reader_that_has_left_causes_no_traceback(option):
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=plain, check=False)
     os.close(writer)
     assert done.stderr == b"" and done.returncode in (0, 1)
+
+
+def test_help_lists_options_under_headings_and_switches_with_no_value(capsys):
+    assert run(["--help"]) == run(["eval", "--help"]) == 0
+    printed = capsys.readouterr().out
+    assert "steadydet eval [OPTIONS] MODEL" in printed and "Resources:\n  --ram SIZE" in printed
+    assert "<" not in printed
+
+
+def test_a_missing_tracker_is_refused_before_the_data_is_read(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(steadydet.InputError, match=r"steadydet\[wandb\]"):
+        steadydet.train(data=tmp_path / "absent", out=tmp_path / "run", set={"report.wandb": True})

@@ -63,7 +63,10 @@ def test_flags_become_options(theirs, ours):
 def test_a_flag_with_no_effect_gets_a_line_and_a_bad_one_an_error():
     _, said = rewritten("train p --num_workers=2 --run_once")
     assert "torchrun" in said[0] and "--run_once has no effect" in said[1]
-    for line in ("--use_tpu", "--run_once=maybe", "--model_dir", "--sample_1_of_n_eval_examples=0"):
+    ours, said = rewritten("eval --checkpoint_dir=d --eval_dir=e")
+    assert ours == "eval d --watch" and "--eval_dir has no effect" in said[0]
+    faults = ("--use_tpu", "--run_once=maybe", "--norun_once=1", "--model_dir")
+    for line in (*faults, "--sample_1_of_n_eval_examples=0"):
         with pytest.raises(InputError, match=line.partition("=")[0]):
             rewritten(f"train {line}")
 

@@ -3,16 +3,45 @@
 import json
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import steadydet
 from steadydet.report.terminal import write
 from steadydet.run.ranks import Ranks
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+class _Command(TyperCommand):
+    """Plain help, with the options under headings. Loading rich would double the wait for it."""
+
+    def get_short_help_str(self, limit: int = 0) -> str:
+        return self.help or ""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = [own for own in self.params if own.param_type_name == "argument"]
+        names = (str(own.metavar) if own.required else f"[{own.metavar}]" for own in arguments)
+        return ["[OPTIONS]", *names]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if parameter.param_type_name == "argument":
+                row = parameter.metavar or "", getattr(parameter, "help", "")
+                sections.setdefault("Arguments", []).append(row)
+            elif record := parameter.get_help_record(ctx):
+                heading = getattr(parameter, "rich_help_panel", None) or "Options"
+                sections.setdefault(heading, []).append(record)
+        for heading in sorted(sections, key=lambda heading: heading == "Options"):
+            with formatter.section(heading):
+                formatter.write_dl(sections[heading])
+
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.info.context_settings = {"help_option_names": ["-h", "--help"]}
+verb_command = partial(app.command, cls=_Command)
 
 
 @app.callback(invoke_without_command=True)
@@ -25,7 +54,7 @@ def root(
         write(sys.stdout, f"steadydet {steadydet.__version__}\n")
         raise typer.Exit
     if context.invoked_subcommand is None:
-        write(sys.stdout, context.get_help())
+        write(sys.stdout, context.get_help() + "\n")
 
 
 def run_verb(

@@ -7,7 +7,7 @@ import typer
 import steadydet
 from steadydet.cli import options as shared
 from steadydet.cli import results
-from steadydet.cli.app import app, run_verb
+from steadydet.cli.app import run_verb, verb_command
 from steadydet.cli.options import DATA, EVALUATION, MODEL, RUN, Text, option, switch
 
 _FLAGS = (
@@ -16,7 +16,7 @@ _FLAGS = (
 )
 
 
-@app.command()
+@verb_command()
 def demo(
     out: Annotated[Text, option("RUN", "The run folder. Default: runs/demo.")] = None,
     cache_dir: shared.CacheDir = None,
@@ -29,14 +29,14 @@ def demo(
     run_verb(steadydet.demo, locals(), results.training)
 
 
-@app.command("config", help="Show how a config is translated, field by field.")
-@app.command("plan", help="Say what `train` will need in memory and time, before it runs.")
-@app.command("train", help="Train a model. The same command again resumes its run.", epilog=_FLAGS)
+@verb_command("config", help="Show how a config is translated, field by field.")
+@verb_command("plan", help="Say what `train` will need in memory and time, before it runs.")
+@verb_command("train", help="Train a model. The same command again resumes its run.", epilog=_FLAGS)
 def train(
     context: typer.Context,
     config: Annotated[
         Text,
-        typer.Argument(metavar="[CONFIG]", help="Our YAML, a pipeline.config, or RT-DETR's YAML."),
+        typer.Argument(metavar="CONFIG", help="Our YAML, a pipeline.config, or RT-DETR's YAML."),
     ] = None,
     data: Annotated[
         list[str] | None,
@@ -53,7 +53,7 @@ def train(
     remap: shared.Remap = None,
     cache_dir: shared.CacheDir = None,
     model: Annotated[
-        Text, option("NAME", "mask-rcnn-r18, faster-rcnn-r50, rtdetr-r18, detr-r50, ...", MODEL)
+        Text, option("NAME", "mask-rcnn-nano, faster-rcnn-r50, rtdetr-r18, ...", MODEL)
     ] = None,
     weights: Annotated[
         Text, option("W", "coco, imagenet, none, a file, a run or a hub name.", MODEL)
@@ -82,9 +82,7 @@ def train(
         Text, option("NAME", "Picks the best checkpoint, like bbox.AP50. Default: AP.", EVALUATION)
     ] = None,
     protocol: shared.Protocol = None,
-    eval_subset: Annotated[
-        float | None, option("N|SHARE", "Estimate from a part of the images.", EVALUATION)
-    ] = None,
+    eval_subset: shared.Subset = None,
     max_dets: shared.MaxDets = None,
     ram: shared.Ram = None,
     vram: shared.Vram = None,
@@ -101,11 +99,9 @@ def train(
         run_verb(steadydet.train, locals(), results.training, on_ranks=True)
 
 
-@app.command("eval", epilog=_FLAGS)
+@verb_command("eval", epilog=_FLAGS)
 def evaluate(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A run folder, a checkpoint or a hub name.")
-    ],
+    model: shared.Model,
     data: Annotated[
         list[str] | None, option("DATA", "Default: a run's validation images.", DATA, "--data")
     ] = None,
@@ -114,15 +110,11 @@ def evaluate(
     remap: shared.Remap = None,
     cache_dir: shared.CacheDir = None,
     size: shared.Size = None,
-    tile: Annotated[
-        int | None, option("N", "Look at N x N pixels at a time, for small objects.", MODEL)
-    ] = None,
+    tile: shared.Tile = None,
     watch: Annotated[
         bool, switch("--watch", "Score a run's newest checkpoint until it ends.", EVALUATION)
     ] = False,
-    subset: Annotated[
-        float | None, option("N|SHARE", "Estimate from a part of the images.", EVALUATION)
-    ] = None,
+    subset: shared.Subset = None,
     interval: shared.Interval = False,
     protocol: shared.Protocol = None,
     save_detections: Annotated[
@@ -140,7 +132,7 @@ def evaluate(
     run_verb(steadydet.evaluate, locals(), results.scores, on_ranks=True)
 
 
-@app.command()
+@verb_command()
 def score(
     data: Annotated[str, typer.Argument(metavar="DATA", help="The labels. No images are needed.")],
     detections: Annotated[str, typer.Argument(metavar="DETECTIONS", help="COCO results JSON.")],
@@ -156,7 +148,7 @@ def score(
     run_verb(steadydet.score, locals(), results.scores)
 
 
-@app.command()
+@verb_command()
 def compare(
     a: Annotated[str, typer.Argument(metavar="A", help="A model, or a COCO results .json file.")],
     b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
@@ -184,7 +176,7 @@ def compare(
     run_verb(steadydet.compare, locals(), results.comparison)
 
 
-@app.command()
+@verb_command()
 def doctor(as_json: shared.Json = False) -> None:
     """Show RAM, limits and GPUs, and whether this torch build can drive them."""
     run_verb(steadydet.doctor, locals(), results.machine)

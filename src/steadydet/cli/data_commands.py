@@ -6,14 +6,14 @@ import typer
 
 import steadydet
 from steadydet.cli import options as shared
-from steadydet.cli.app import app, run_verb
+from steadydet.cli.app import run_verb, verb_command
 from steadydet.cli.options import DATA, MODEL, Text, option, switch
 from steadydet.report import data_text
 
 _Data = Annotated[str, typer.Argument(metavar="DATA", help="A label file, a folder or a pattern.")]
 
 
-@app.command()
+@verb_command()
 def check(
     data: _Data,
     labels: shared.Labels = None,
@@ -33,7 +33,7 @@ def check(
     run_verb(steadydet.check, locals(), data_text.check)
 
 
-@app.command()
+@verb_command()
 def convert(
     data: _Data,
     out: Annotated[str, typer.Argument(metavar="OUT", help="A new or empty folder.")],

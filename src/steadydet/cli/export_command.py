@@ -6,19 +6,16 @@ import typer
 
 import steadydet
 from steadydet.cli import options as shared
-from steadydet.cli.app import app, run_verb
-from steadydet.cli.model_commands import FileSettings
+from steadydet.cli.app import run_verb, verb_command
 from steadydet.cli.options import MODEL, option
 from steadydet.core.errors import plural
 from steadydet.core.sizes import format_bytes
 from steadydet.report.text import printable
 
 
-@app.command()
+@verb_command()
 def export(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A run folder, a checkpoint or a hub name.")
-    ],
+    model: shared.Model,
     out: Annotated[str, typer.Argument(metavar="OUT.onnx", help="The file to write.")],
     size: shared.Size = None,
     max_dets: Annotated[
@@ -30,7 +27,7 @@ def export(
     ram: shared.Ram = None,
     vram: Annotated[shared.Text, typer.Option(hidden=True)] = None,
     device: Annotated[shared.Text, typer.Option(hidden=True)] = None,
-    set: FileSettings = None,
+    set: shared.FileSettings = None,
     as_json: shared.Json = False,
 ) -> None:
     """Write a model as one ONNX file for images of any size, and check it in onnxruntime."""

@@ -6,24 +6,18 @@ import typer
 
 import steadydet
 from steadydet.cli import options as shared
-from steadydet.cli.app import app, run_verb
+from steadydet.cli.app import run_verb, verb_command
 from steadydet.cli.options import MODEL, Text, option, switch
 from steadydet.core.errors import plural
 from steadydet.report import text
 
 _OUTPUT = "Output"
 _CLASSES_SHOWN = 30
-FileSettings = Annotated[
-    list[str] | None,
-    option("KEY=VALUE", "What a .pth file leaves open, like detr.class_ids=raw.", None, "--set"),
-]
 
 
-@app.command()
+@verb_command()
 def predict(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A run folder, a checkpoint or a hub name.")
-    ],
+    model: shared.Model,
     images: Annotated[
         list[str], typer.Argument(metavar="IMAGE_OR_FOLDER...", help="Files, folders or patterns.")
     ],
@@ -39,9 +33,7 @@ def predict(
     threshold: Annotated[
         float | None, option("T", "The least score that is kept. Default: 0.5.", MODEL)
     ] = None,
-    tile: Annotated[
-        int | None, option("N", "Look at N x N pixels at a time, for small objects.", MODEL)
-    ] = None,
+    tile: shared.Tile = None,
     size: shared.Size = None,
     max_dets: Annotated[
         int | None, option("N", "The most objects in an image, or in each tile.", MODEL)
@@ -50,7 +42,7 @@ def predict(
     vram: shared.Vram = None,
     device: shared.Device = None,
     precision: shared.Precision = None,
-    set: FileSettings = None,
+    set: shared.FileSettings = None,
     as_json: shared.Json = False,
 ) -> None:
     """Find objects in images, and save pictures, COCO results and a CSV table."""

@@ -8,12 +8,12 @@ import typer
 
 import steadydet
 from steadydet.cli import options as shared
-from steadydet.cli.app import app
+from steadydet.cli.app import verb_command
 from steadydet.cli.options import Text, option
 from steadydet.report.terminal import write
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
+@verb_command(context_settings={"allow_interspersed_args": False})
 def monitor(
     command: Annotated[
         list[str], typer.Argument(metavar="-- COMMAND...", help="Such as: -- python train.py")

@@ -18,6 +18,9 @@ def switch(name: str, help_text: str, panel: str | None = None) -> Any:
 DATA, MODEL, RUN, EVALUATION, RESOURCES = "Data", "Model", "Run", "Evaluation", "Resources"
 Text = str | None
 
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run folder, a checkpoint or a hub name.")
+]
 Images = Annotated[Text, option("DIR", "Where the images are, if they are not found.", DATA)]
 Labels = Annotated[
     Text, option("FILE", "Class names: a label map, classes.txt or data.yaml.", DATA)
@@ -27,6 +30,12 @@ CacheDir = Annotated[
     Text, option("DIR", "Where label indexes are kept; also STEADYDET_CACHE.", DATA)
 ]
 Size = Annotated[Text, option("MIN[,MAX]", "Short side, and the limit of the long side.", MODEL)]
+Tile = Annotated[
+    int | None, option("N", "Look at N x N pixels at a time, for small objects.", MODEL)
+]
+Subset = Annotated[
+    float | None, option("N|SHARE", "Estimate from a part of the images.", EVALUATION)
+]
 MaxDets = Annotated[
     int | None, option("N", "Detections kept and scored in an image. Default: 100.", EVALUATION)
 ]
@@ -44,5 +53,9 @@ Precision = Annotated[Text, option("P", "auto, fp32, bf16 or fp16.", RESOURCES)]
 Set = Annotated[
     list[str] | None,
     option("KEY=VALUE", "Any other setting, like optimizer.lr=1e-4.", None, "--set"),
+]
+FileSettings = Annotated[
+    list[str] | None,
+    option("KEY=VALUE", "What a .pth file leaves open, like detr.class_ids=raw.", None, "--set"),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]

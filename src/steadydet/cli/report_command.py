@@ -6,12 +6,12 @@ import typer
 
 import steadydet
 from steadydet.cli import options as shared
-from steadydet.cli.app import app, run_verb
+from steadydet.cli.app import run_verb, verb_command
 from steadydet.cli.options import Text, option
 from steadydet.report.text import printable
 
 
-@app.command()
+@verb_command()
 def report(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")],
     out: Annotated[Text, option("FILE", "Default: RUN/report.html.")] = None,

@@ -2,16 +2,17 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import steadydet
-from steadydet.cli.tfod_flags import for_eval, option_pairs
+from steadydet.cli.flags import VERBS, for_eval, take, value_of, values_of
 from steadydet.core.errors import InputError
 from steadydet.core.problems import Say
 
-_SHORT = {"-c": "--config", "-r": "--resume", "-t": "--tuning", "-u": "--update", "-d": "--device"}
+_SHORT = {"-c": "--config", "-r": "--resume", "-t": "--tuning", "-u": "--update"}
 _RENAMED = {"--config": "{}", "--tuning": "--weights={}", "--output-dir": "--out={}"}
 _NO_EFFECT = {
     "--summary-dir": "TensorBoard's files are in the run folder",
@@ -24,7 +25,7 @@ _SWITCHES = ("--amp", "--use-amp", "--test-only")
 
 
 def rewrite(arguments: Sequence[str], say: Say) -> list[str]:
-    if not arguments or arguments[0] not in ("train", "plan", "eval", "config"):
+    if not arguments or arguments[0] not in VERBS:
         return list(arguments)
     (flags, updates, rest), verb = _split(arguments[1:]), arguments[0]
     for name, reason in _NO_EFFECT.items():
@@ -37,7 +38,7 @@ def rewrite(arguments: Sequence[str], say: Say) -> list[str]:
     if (verb == "eval" and (flags or updates)) or (verb == "train" and "--test-only" in flags):
         return ["eval", *_evaluating(flags, updates, rest, say, from_train=verb == "train")]
     named = flags.get("--resume") or flags.get("--tuning")
-    if named and _value(rest, "--weights") and not _our_run(flags.get("--resume", "")):
+    if named and value_of(rest, "--weights") and not _our_run(flags.get("--resume", "")):
         raise InputError(f"{named} and --weights both name weights to start from. Keep one.")
     if "--tuning" in flags:
         flags["--tuning"] = _run_or_file(flags["--tuning"], say)
@@ -46,8 +47,9 @@ def rewrite(arguments: Sequence[str], say: Say) -> list[str]:
         if run := _our_run(start):
             say(f"-r is not needed: the same command resumes {run}.")
             first = steadydet.translate(Path(run, "config.yaml"))["config"]["weights"]
-            ours += [] if _value(rest, "--weights") else [f"--weights={first}"]  # As -t gave them.
-            ours += [] if "--output-dir" in flags or _value(rest, "--out") else [f"--out={run}"]
+            if not value_of(rest, "--weights"):
+                ours.append(f"--weights={first}")  # As -t gave them.
+            ours += [] if "--output-dir" in flags or value_of(rest, "--out") else [f"--out={run}"]
         else:
             say(f"-r takes the weights of {start}. The optimizer and the epochs start anew.")
             ours.append(f"--weights={start}")
@@ -55,45 +57,31 @@ def rewrite(arguments: Sequence[str], say: Say) -> list[str]:
 
 
 def _split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str], list[str]]:
-    flags, updates, rest, pending = {}, [], [], list(reversed(arguments))
-    while pending:
-        argument = pending.pop()
-        name, has_value, value = argument.partition("=")
-        name = _SHORT.get(name, name)
-        if name in _SWITCHES:
-            flags[name] = ""
-        elif name in (*_RENAMED, *_NO_EFFECT, "--resume", "--update"):
-            if not (has_value or pending):
-                raise InputError(f"{argument} needs a value.")
-            value = value if has_value else pending.pop()
-            if name != "--update":
-                flags[name] = value
-                continue
-            updates.append(value)
-            while pending and "=" in pending[-1] and not pending[-1].startswith("-"):
-                updates.append(pending.pop())
-        else:
-            rest.append(name + has_value + value)
-    return flags, updates, rest
+    arguments = [re.sub(r"^-d(?==|$)", "--device", argument) for argument in arguments]
+    valued = {*_SHORT, *_SHORT.values(), *_RENAMED, *_NO_EFFECT}
+    taken, rest = take(arguments, valued, _SWITCHES, listing=("-u", "--update"))
+    taken = [(_SHORT.get(flag, flag), value) for flag, value in taken]
+    flags = {flag: value for flag, value in taken if flag != "--update"}
+    return flags, [value for flag, value in taken if flag == "--update"], rest
 
 
 def _evaluating(
     flags: dict[str, str], updates: list[str], rest: list[str], say: Say, *, from_train: bool
 ) -> list[str]:
     config, model = flags.get("--config"), flags.get("--resume") or flags.get("--tuning")
-    holds_out = bool(_value(rest, "--val-split"))
+    holds_out = bool(value_of(rest, "--val-split"))
     if from_train:
         if rest and not rest[0].startswith("-"):
             config, *rest = rest
-        model = model or _value(rest, "--weights")
-        flags.setdefault("--output-dir", _value(rest, "--out") or "")
-        own = [f"--set={text}" for text in _values(rest, "--set") if text.startswith("detr.")]
-        rest = for_eval(rest, "--val" if _value(rest, "--val") else "--data") + own
+        model = model or value_of(rest, "--weights")
+        flags.setdefault("--output-dir", value_of(rest, "--out") or "")
+        own = [f"--set={text}" for text in values_of(rest, "--set") if text.startswith("detr.")]
+        rest = for_eval(rest, "--val" if value_of(rest, "--val") else "--data") + own
     elif rest and not rest[0].startswith("-"):
         model, *rest = rest
     found: dict[str, Any] = {"config": {}}
     if config:  # With some `data`, the training set need not be here.
-        remap = _values(rest, "--remap")
+        remap = values_of(rest, "--remap")
         found = steadydet.translate(config, update=updates, remap=remap, data=config)
     settings = found["config"]
     model = model or _our_run(flags.get("--output-dir") or settings.get("out") or "")
@@ -106,7 +94,7 @@ def _evaluating(
         if found["problems"]:
             raise InputError("\n".join(found["problems"]))
         ours += _model_options(settings, rest)
-    if config and not (_value(rest, "--data") or (holds_out and _our_run(model))):
+    if config and not (value_of(rest, "--data") or (holds_out and _our_run(model))):
         if found["fields"] and not settings["val"]:  # Our own YAML has no fields.
             raise InputError(
                 f"{config}: val_dataloader's ann_file was not found. Correct it, use --remap "
@@ -132,7 +120,7 @@ def _model_options(settings: dict[str, Any], rest: list[str]) -> list[str]:
 
 
 def _unless_given(options: dict[str, Any], rest: list[str]) -> list[str]:
-    return [f"{name}={own}" for name, own in options.items() if own and not _value(rest, name)]
+    return [f"{name}={own}" for name, own in options.items() if own and not value_of(rest, name)]
 
 
 def _run_or_file(path: str, say: Say) -> str:
@@ -145,11 +133,3 @@ def _our_run(path: str) -> str | None:
     """People go on naming last.pth or best.pth in the output folder, which we do not write."""
     folder = path if os.path.exists(path) else str(Path(path).parent)
     return folder if path and os.path.isfile(Path(folder, "checkpoints", "index.json")) else None
-
-
-def _value(arguments: list[str], option: str) -> str | None:
-    return next(iter(_values(arguments, option)), None)
-
-
-def _values(arguments: list[str], option: str) -> list[str]:
-    return [value for name, value in option_pairs(arguments) if name == option and value]

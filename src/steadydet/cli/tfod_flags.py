@@ -3,11 +3,11 @@
 They come in absl's spellings: --a=v, --a v, -a v, --flag, --noflag and --flag=false.
 """
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import steadydet
+from steadydet.cli.flags import VERBS, for_eval, take, value_of, values_of
 from steadydet.core.errors import InputError
 from steadydet.core.problems import Say
 
@@ -29,7 +29,7 @@ _NO_EFFECT = {  # The reason, and the value at which there is nothing to say.
     "num_workers": (_RANKS, "1"),
     "tpu_name": ("there is no TPU support", ""),
     "eval_dir": (
-        "scores are printed, and a live run puts its watcher's in its own tensorboard folder",
+        "scores are printed, and those of a live run also go to RUN/tensorboard",
         "",
     ),
     "eval_timeout": (_ENDS, None),
@@ -53,15 +53,10 @@ _VALUED = {
     *_NO_EFFECT.keys() - _SWITCHES,
 }
 _TRUTH = dict.fromkeys(("true", "t", "1"), "true") | dict.fromkeys(("false", "f", "0"), "false")
-_ONLY_FOR_TRAINING = (
-    *("--data", "--val", "--val-split", "--model", "--weights", "--batch", "--steps", "--epochs"),
-    *("--seed", "--out", "--eval-share", "--eval-every", "--patience", "--metric", "--eval-subset"),
-    "--set",
-)
 
 
 def rewrite(arguments: Sequence[str], say: Say) -> list[str]:
-    if not arguments or arguments[0] not in ("train", "plan", "eval", "config"):
+    if not arguments or arguments[0] not in VERBS:
         return list(arguments)
     (flags, rest), verb = _split(arguments[1:]), arguments[0]
     for name, (reason, harmless) in _NO_EFFECT.items():
@@ -86,23 +81,25 @@ def rewrite(arguments: Sequence[str], say: Say) -> list[str]:
 
 
 def _split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    flags, rest, pending = {}, [], iter(arguments)
-    for argument in pending:
-        match = re.fullmatch(r"--?(\w+)(?:=(.*))?", argument, re.DOTALL)
-        name, value = match.groups() if match else ("", None)
-        if name in _VALUED:
-            if value is None and (value := next(pending, None)) is None:
-                raise InputError(f"--{name} needs a value.")
+    negated = {f"no{name}": name for name in _SWITCHES}
+    taken, rest = take(arguments, _spellings(_VALUED), _spellings([*_SWITCHES, *negated]))
+    flags = {}
+    for flag, value in taken:
+        if (name := flag.lstrip("-")) in _VALUED:
             flags[name] = value
-        elif name in _SWITCHES:
-            if (truth := _TRUTH.get((value or "true").lower())) is None:
-                raise InputError(f"--{name}={value}: this flag is true or false.")
+        elif name in negated:
+            if value:
+                raise InputError(f"{flag} takes no value. Leave out ={value}.")
+            flags[negated[name]] = "false"
+        elif truth := _TRUTH.get((value or "true").lower()):
             flags[name] = truth
-        elif name.startswith("no") and name[2:] in _SWITCHES and value is None:
-            flags[name[2:]] = "false"
         else:
-            rest.append(argument)
+            raise InputError(f"{flag}={value}: this flag is true or false.")
     return flags, rest
+
+
+def _spellings(names: Iterable[str]) -> set[str]:
+    return {dashes + name for name in names for dashes in ("-", "--")}
 
 
 def _training(flags: dict[str, str]) -> list[str]:
@@ -121,9 +118,9 @@ def _evaluating(flags: dict[str, str], rest: list[str], say: Say, *, from_train:
     if from_train:  # The same line as for training, with one more flag.
         if rest and not rest[0].startswith("-"):
             config, *rest = rest
-        names_data = any(name == "--data" for name, _ in option_pairs(rest))
+        names_data = bool(value_of(rest, "--data"))
         rest = for_eval(rest, "--data" if on_training else "--val")
-    has_data = any(name == "--data" for name, _ in option_pairs(rest))
+    has_data = bool(value_of(rest, "--data"))
     folder, model_dir = flags.pop("checkpoint_dir", None), flags.pop("model_dir", None)
     if folder and "://" in folder:
         raise InputError(f"--checkpoint_dir {folder}: a run folder must be on this machine.")
@@ -141,8 +138,7 @@ def _evaluating(flags: dict[str, str], rest: list[str], say: Say, *, from_train:
 
 
 def _data_of(config: str, rest: list[str], split: str, say: Say) -> list[str]:
-    remap = [value for name, value in option_pairs(rest) if name == "--remap" and value]
-    translated = steadydet.translate(config, remap=remap)
+    translated = steadydet.translate(config, remap=values_of(rest, "--remap"))
     settings: dict[str, Any] = translated["config"]
     if translated["problems"] or not settings[split]:
         if split == "data":
@@ -159,30 +155,3 @@ def _subset(option: str, flags: dict[str, str], name: str, default: int) -> list
     if not (every.isdecimal() and int(every)):
         raise InputError(f"--{name}={every}: this is a whole number, from 1.")
     return [f"{option}={1 / int(every)}"] if int(every) > 1 else []
-
-
-def option_pairs(arguments: list[str]) -> list[tuple[str, str | None]]:
-    """Each argument, with the value that would go with it if it took one."""
-    following = [*arguments[1:], None]
-    return [
-        (own.partition("=")[0], own.partition("=")[2] if "=" in own else value)
-        for own, value in zip(arguments, following, strict=False)
-    ]
-
-
-def for_eval(arguments: list[str], scored: str) -> list[str]:
-    """`train`'s options as `eval`'s. Those that are left out are already in the run folder."""
-    from steadydet.config.schema import EvalOptions
-
-    kept, pending = [], iter(arguments)
-    renamed = {scored: "--data", "--eval-subset": "--subset"}
-    for argument in pending:
-        name, has_value, value = argument.partition("=")
-        if name not in (*_ONLY_FOR_TRAINING, "--as-written"):
-            kept.append(argument)
-        elif name != "--as-written":
-            value = value if has_value else next(pending, "")
-            is_for_eval = name == "--set" and value.partition("=")[0] in EvalOptions.model_fields
-            if name in renamed or is_for_eval:
-                kept.append(f"{renamed.get(name, name)}={value}")
-    return kept

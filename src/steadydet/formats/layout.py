@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import glob
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -28,7 +29,8 @@ from steadydet.formats.sources import Source as Source
 from steadydet.formats.split_names import UNNAMED as UNNAMED
 from steadydet.formats.split_names import split_of as split_of
 
-Data = str | Path | Sequence[str | Path]  # Files, folders, patterns or URLs.
+PathLike = str | os.PathLike[str]
+Data = PathLike | Sequence[PathLike]  # Files, folders, patterns or URLs.
 _PATTERNS = ("*.[jJ][sS][oO][nN]", "*/*.[jJ][sS][oO][nN]", "*/[aA]nnotations/*.json")
 
 
@@ -36,7 +38,8 @@ class Layout:
     """The label files that a file, a folder or a pattern names. Several of these are one set."""
 
     def __init__(self, data: Data) -> None:
-        given = [location(part) for part in ([data] if isinstance(data, str | Path) else data)]
+        parts = [data] if isinstance(data, str | os.PathLike) else data
+        given = [location(os.fspath(part)) for part in parts]
         if not given:
             raise InputError("No data is named. Give a file, a folder or a pattern with --data.")
         self.name = listing(given)

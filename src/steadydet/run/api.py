@@ -11,21 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from steadydet.config.load import validate
-from steadydet.config.schema import (
-    CompareOptions,
-    Config,
-    EvalOptions,
-    Resources,
-    ScoreOptions,
-)
+from steadydet.config.schema import CompareOptions, Config, EvalOptions, ScoreOptions
 from steadydet.config.translation import Translation
 from steadydet.core.errors import InputError
-from steadydet.memory.allocator import make_allocation_predictable, shrink_kernel_caches
-from steadydet.memory.budget import Budget, ram_budget
+from steadydet.formats.layout import Data, Layout, PathLike
+from steadydet.memory.allocator import shrink_kernel_caches
+from steadydet.memory.budget import Budget
 from steadydet.report.events import Events
 from steadydet.run import arguments
 from steadydet.run import demo as demo_parts
-from steadydet.run.arguments import Data, PathLike, Settings
+from steadydet.run.arguments import Settings
 from steadydet.run.assignment import Assignment, read_assignment, refuse_unlike_ranks, run_folder
 from steadydet.run.comparison import compare_models
 from steadydet.run.eval_request import read_request, refuse_tiny_budget
@@ -50,6 +45,7 @@ def train(
     started, ranks = time.perf_counter(), Ranks.from_environment()
     with _events(quiet, ranks) as events:
         settings = arguments.runnable_config(config, options, set, events)
+        arguments.refuse_missing_trackers(settings.report)
         folder = run_folder(settings)
         with folder.locked() if ranks.leads else nullcontext():
             assignment, ram = _checked(settings, folder, ranks, events)
@@ -136,8 +132,8 @@ def evaluate(
                 raise InputError("--watch scores as the run itself does. Leave out --tile.")
             run = Watch(Path(model).expanduser(), events.say)
             record = run.wait_for_start()
-        budget = _budget(options, ranks, events)
-        layout = arguments.layout_of(data) if data else None
+        budget = arguments.budget_of(options, ranks, events)
+        layout = Layout(data) if data else None
         request = read_request(os.fspath(model), layout, where, options, events.say, watch=watch)
         refuse_tiny_budget(request, budget, record.model if record else None)
         from steadydet.run import jobs
@@ -172,7 +168,7 @@ def compare(
     sides = {"a": os.fspath(a), "b": os.fspath(b)}
     with Events(quiet=quiet) as events:
         where = arguments.data_options(images, remap, cache_dir, labels, events)
-        layout = arguments.layout_of(data) if data else None
+        layout = Layout(data) if data else None
         return sides | compare_models(list(sides.values()), layout, where, chosen, events)
 
 
@@ -192,10 +188,8 @@ def score(
     given = {"iou_type": iou_type, "max_dets": max_dets, "protocol": protocol}
     options = validate(ScoreOptions, arguments.overrides(given, None))
     with Events(quiet=quiet) as events:
-        source, where = (
-            arguments.layout_of(data).scoring_file(),
-            arguments.data_options(None, None, cache_dir, labels, events),
-        )
+        source = Layout(data).scoring_file()
+        where = arguments.data_options(None, None, cache_dir, labels, events)
         if isinstance(data, str | os.PathLike) and os.path.isdir(data):
             events.say(f"Scoring against {source}.")
         scorer = score_file(source, Path(detections).expanduser(), options, where, events.say)
@@ -242,20 +236,12 @@ def _events(quiet: bool, ranks: Ranks) -> Events:
     return Events(quiet=quiet or not ranks.leads)
 
 
-def _budget(resources: Resources, ranks: Ranks, events: Events) -> Budget:
-    ram = ram_budget(resources.ram, events.say, ranks.local_size)
-    if torch_fits(ram):
-        make_allocation_predictable()
-        ranks.join()
-    return ram
-
-
 def _checked(
     config: Config, folder: RunFolder | None, ranks: Ranks, events: Events
 ) -> tuple[Assignment, Budget]:
     if len(set(config.augment.batch_scales)) > 1:
         shrink_kernel_caches()
-    ram = _budget(config, ranks, events)
+    ram = arguments.budget_of(config, ranks, events)
     record = folder.read() if folder and ranks.leads else None
     record = ranks.from_leader(record) if torch_fits(ram) else record
     assignment = read_assignment(config, record, ranks, events)

@@ -1,26 +1,32 @@
-"""From the arguments of the public verbs to configs, data options and layouts."""
+"""From the arguments of the public verbs to configs, data options and budgets."""
 
+import importlib.util
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from steadydet.config.load import flatten, load_any_config, parse_assignments
-from steadydet.config.schema import Config
+from steadydet.config.schema import Config, ReportConfig, Resources
 from steadydet.config.translation import Translation
 from steadydet.core.errors import InputError
 from steadydet.core.urls import is_url
 from steadydet.data.cache import cache_folder
 from steadydet.data.dataset import DataOptions
 from steadydet.data.record_files import local_copy
+from steadydet.formats.layout import Data as Data
 from steadydet.formats.layout import Layout
+from steadydet.formats.layout import PathLike as PathLike
 from steadydet.formats.remote import Url
+from steadydet.memory.allocator import make_allocation_predictable
+from steadydet.memory.budget import Budget, ram_budget
 from steadydet.report.events import Events
+from steadydet.run.forecast import torch_fits
 from steadydet.run.ranks import Ranks
+from steadydet.run.side_sizes import TRACKER_BYTES
 
-PathLike = str | os.PathLike[str]
-Data = PathLike | Sequence[PathLike]  # Files, folders, patterns or URLs.
 Settings = Mapping[str, Any] | Sequence[str] | None
+layout_of = Layout
 
 
 def data_options(
@@ -39,9 +45,22 @@ def data_options(
     )
 
 
-def layout_of(data: Data) -> Layout:
-    paths = [data] if isinstance(data, str | os.PathLike) else data
-    return Layout([os.path.expanduser(path) for path in paths])
+def budget_of(resources: Resources, ranks: Ranks, events: Events) -> Budget:
+    """Where torch fits in it, this also readies the allocator and joins the other ranks."""
+    ram = ram_budget(resources.ram, events.say, ranks.local_size)
+    if torch_fits(ram):
+        make_allocation_predictable()
+        ranks.join()
+    return ram
+
+
+def refuse_missing_trackers(settings: ReportConfig) -> None:
+    for name in TRACKER_BYTES:
+        if getattr(settings, name) and not importlib.util.find_spec(name):
+            raise InputError(
+                f'report.{name} needs {name}. Run pip install "steadydet[{name}]", '
+                f"or --set report.{name}=false."
+            )
 
 
 def config_of(

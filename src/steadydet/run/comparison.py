@@ -12,11 +12,10 @@ from steadydet.core.errors import InputError
 from steadydet.core.problems import Say
 from steadydet.data.dataset import DataOptions
 from steadydet.formats.layout import Layout
-from steadydet.memory.allocator import make_allocation_predictable
-from steadydet.memory.budget import ram_budget
 from steadydet.metrics.bootstrap import paired_test
 from steadydet.metrics.scorer import Scorer
 from steadydet.report.events import Events
+from steadydet.run.arguments import budget_of
 from steadydet.run.eval_request import EvalRequest, own_spec, read_request, refuse_tiny_budget
 from steadydet.run.folder import RunFolder
 from steadydet.run.ranks import Ranks
@@ -25,6 +24,7 @@ from steadydet.run.standings import full_metric
 
 _LEVEL = 0.05
 _FEW_IMAGES = 30
+_Scored = tuple[dict[str, Any], Scorer]  # A result, and the matches behind it.
 
 
 def compare_models(
@@ -51,37 +51,37 @@ def compare_models(
     if cap := options.max_dets or max(caps, default=ScoreOptions().max_dets if models else None):
         rules["max_dets"] = cap
     full_metric(options.metric, ("bbox", "segm"), protocol)  # Before any long work.
-    scorers = {}
+    scored = {}
     for side in sorted(set(sides), key=lambda side: (side in models, side)):  # Quick ones first.
         if side in models:
             resources = options.model_dump(exclude={"iou_type", "metric"})
             settings = validate(EvalOptions, resources | rules | {"crowds_are_objects": uncrowd})
             request = read_request(side, data, where, settings, events.say, held_out=share_a_split)
-            scorers[side] = _score_model(request, events)
+            scored[side] = _score_model(request, events)
         else:
             assert data
-            scorers[side] = score_file(
+            scorer = score_file(
                 data.scoring_file(),
                 Path(side).expanduser(),
                 ScoreOptions(iou_type=options.iou_type, **rules),
                 replace(where, crowds_are_objects=uncrowd),
                 events.say,
             )
-    return _test(scorers[sides[0]], scorers[sides[1]], options, events.say)
+            scored[side] = scorer.result(), scorer
+    return _test(scored[sides[0]], scored[sides[1]], options, events.say)
 
 
-def _score_model(request: EvalRequest, events: Events) -> Scorer:
+def _score_model(request: EvalRequest, events: Events) -> _Scored:
     gc.collect()  # The first model makes room for the second.
-    budget = ram_budget(request.options.ram, events.say)
+    budget = budget_of(request.options, Ranks(), events)
     refuse_tiny_budget(request, budget)
-    make_allocation_predictable()
     from steadydet.run import jobs
 
-    return jobs.evaluate(request, None, budget, Ranks(), events)[1]
+    return jobs.evaluate(request, None, budget, Ranks(), events)
 
 
-def _test(a: Scorer, b: Scorer, options: CompareOptions, say: Say) -> dict[str, Any]:
-    ours, theirs = a.result(), b.result()
+def _test(first: _Scored, second: _Scored, options: CompareOptions, say: Say) -> dict[str, Any]:
+    (ours, a), (theirs, b) = first, second
     kinds = [kind for kind in a.tallies if kind in b.tallies and options.iou_type in (None, kind)]
     if not kinds:
         raise InputError("One of the two lacks boxes, or masks. Use --iou-type bbox.")

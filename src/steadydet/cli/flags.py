@@ -1,0 +1,63 @@
+"""Taking flags out of a command line, for the modules that rewrite other programs' flags."""
+
+from collections import deque
+from collections.abc import Container, Sequence
+
+from steadydet.core.errors import InputError
+
+VERBS = ("train", "plan", "eval", "config")  # Those that take other programs' flags.
+_ONLY_FOR_TRAINING = (
+    *("--data", "--val", "--val-split", "--model", "--weights", "--batch", "--steps", "--epochs"),
+    *("--seed", "--out", "--eval-share", "--eval-every", "--patience", "--metric", "--eval-subset"),
+    "--set",
+)
+
+
+def take(
+    arguments: Sequence[str],
+    valued: Container[str],
+    switches: Container[str] = (),
+    *,
+    listing: Container[str] = (),
+) -> tuple[list[tuple[str, str]], list[str]]:
+    """These flags with their values, in order, and the other arguments.
+
+    A switch has a value only after `=`. A flag in `listing` also takes each KEY=VALUE after it.
+    """
+    taken, rest, pending = [], [], deque(arguments)
+    while pending:
+        argument = pending.popleft()
+        flag, has_value, value = argument.partition("=")
+        if flag not in valued and flag not in switches:
+            rest.append(argument)
+            continue
+        if flag in valued and not has_value:
+            if not pending:
+                raise InputError(f"{flag} needs a value.")
+            value = pending.popleft()
+        taken.append((flag, value))
+        while flag in listing and pending and "=" in pending[0] and pending[0][0] != "-":
+            taken.append((flag, pending.popleft()))
+    return taken, rest
+
+
+def values_of(arguments: Sequence[str], option: str) -> list[str]:
+    return [value for _, value in take(arguments, [option])[0] if value]
+
+
+def value_of(arguments: Sequence[str], option: str) -> str | None:
+    return next(iter(values_of(arguments, option)), None)
+
+
+def for_eval(arguments: Sequence[str], scored: str) -> list[str]:
+    """`train`'s options as `eval`'s. Those that are left out are already in the run folder."""
+    from steadydet.config.schema import EvalOptions
+
+    taken, rest = take(arguments, _ONLY_FOR_TRAINING, ["--as-written"])
+    renamed = {scored: "--data", "--eval-subset": "--subset"}
+    return rest + [
+        f"{renamed.get(option, option)}={value}"
+        for option, value in taken
+        if option in renamed
+        or (option == "--set" and value.partition("=")[0] in EvalOptions.model_fields)
+    ]
