@@ -73,7 +73,7 @@ def test_run_lengths_equal_pycocotools(monkeypatch):
     for _ in range(500):
         bitmap = rng.random(rng.integers(1, 12, 2)) < rng.choice([0, 0.03, 0.5, 0.95, 1])
         image = Image.fromarray(bitmap * rng.choice([1, 255]).astype(np.uint8))
-        for strips in ([(0, image)], png_strips.lit_strips(encoded(image), *image.size)):
+        for strips in ([(0, 0, image)], png_strips.lit_strips(encoded(image), *image.size)):
             rle = record_masks.strips_to_rle(strips, *image.size)
             assert rle.counts.decode() == encode(bitmap)["counts"]
 
@@ -94,8 +94,8 @@ def test_strips_equal_pillow_under_every_filter(monkeypatch):
         png = encoded(Image.new("L", (6, 11)))[:33] + chunk(b"IDAT", packed[:9])
         png += chunk(b"IDAT", packed[9:]) + chunk(b"IEND", b"")
         ours = Image.new("L", (6, 11))
-        for top, strip in png_strips.lit_strips(png, 6, 11):
-            ours.paste(strip, (0, top))
+        for left, top, strip in png_strips.lit_strips(png, 6, 11):
+            ours.paste(strip, (left, top))
         assert ours.tobytes() == Image.open(io.BytesIO(png)).tobytes()
         with pytest.raises(ValueError):
             list(png_strips.lit_strips(png[:-18], 6, 11))

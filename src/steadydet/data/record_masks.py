@@ -15,7 +15,7 @@ from steadydet.core.masks import Rle
 from steadydet.core.sizes import MIB
 from steadydet.data.embedded import EmbeddedImage
 from steadydet.data.images import UnreadableImageError, open_image
-from steadydet.data.png_strips import lit_strips
+from steadydet.data.png_strips import Strip, lit_strips
 
 _QUICK_BELOW_BYTES = 2 * MIB  # A larger file is not mostly zeros.
 _STRIP_PIXELS = 1 << 20
@@ -77,9 +77,9 @@ def convert_masks(job: MaskJob) -> Converted:
     return Converted(counts, notes)
 
 
-def strips_to_rle(strips: Iterable[tuple[int, Image.Image]], width: int, height: int) -> Rle:
-    """Each strip is a first row and full-width pixels. Rows outside the strips are background."""
-    found = [edges for first, strip in strips for edges in _edges(strip, first, height)]
+def strips_to_rle(strips: Iterable[Strip], width: int, height: int) -> Rle:
+    """Pixels outside the strips are background."""
+    found = [edges for strip in strips for edges in _edges(*strip, height)]
     edges = np.sort(np.concatenate([np.zeros(0, np.int64), *found]))
     # A run that goes on in the next strip, or in the next column, has no edge there.
     twins = np.flatnonzero(edges[1:] == edges[:-1])
@@ -88,7 +88,7 @@ def strips_to_rle(strips: Iterable[tuple[int, Image.Image]], width: int, height:
     return Rle.from_runs(runs, height, width)
 
 
-def _edges(strip: Image.Image, first_row: int, height: int) -> Iterator[Ints]:
+def _edges(first_column: int, first_row: int, strip: Image.Image, height: int) -> Iterator[Ints]:
     """Where each column changes. Only the mask's box is looked at, and nothing is transposed."""
     # Pillow finds no box in 16-bit images.
     if not (box := (0, 0, *strip.size) if strip.mode == "I;16" else strip.getbbox()):
@@ -100,7 +100,7 @@ def _edges(strip: Image.Image, first_row: int, height: int) -> Iterator[Ints]:
         padded = np.zeros((len(part) + 2, part.shape[1]), bool)
         np.not_equal(part.view(np.uint8) if part.dtype == bool else part, 0, out=padded[1:-1])
         rows, columns = np.divmod(np.flatnonzero(padded[1:] != padded[:-1]), part.shape[1])
-        yield (columns + x) * height + rows + top + first_row
+        yield (columns + x + first_column) * height + rows + top + first_row
 
 
 def _from_file(stored: EmbeddedImage, size: tuple[int, int]) -> tuple[Rle | None, tuple[int, int]]:
@@ -120,7 +120,7 @@ def _fitted(image: Image.Image, size: tuple[int, int]) -> tuple[Rle | None, tupl
         image = image.convert("L")  # As TensorFlow does.
     if own != size:
         image = image.resize(size, Image.Resampling.NEAREST)
-    return strips_to_rle([(0, image)], *size), own
+    return strips_to_rle([(0, 0, image)], *size), own
 
 
 def _numerical(stored: EmbeddedImage, width: int, height: int) -> Image.Image:
