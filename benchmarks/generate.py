@@ -1,14 +1,13 @@
 """Seeded data sets of a stated shape."""
 
+import itertools
 import json
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-CATEGORIES = [{"id": 1, "name": "blob"}]
 
-
-def blobs(folder, sizes, objects, *, reach=(0.03, 0.15), seed=0):
+def blobs(folder, sizes, objects, *, reach=(0.03, 0.15), seed=0, classes=1):
     """One JPEG for each (width, height) and object count. A seed gives one scene at any size."""
     folder.mkdir(parents=True)
     rng = np.random.default_rng(seed)
@@ -28,7 +27,7 @@ def blobs(folder, sizes, objects, *, reach=(0.03, 0.15), seed=0):
                 {
                     "id": len(annotations) + 1,
                     "image_id": image_id,
-                    "category_id": 1,
+                    "category_id": len(annotations) % classes + 1,
                     "bbox": [*points.min(axis=0).tolist(), *extent.tolist()],
                     "area": float(extent.prod() * np.pi / 4),
                     "iscrowd": 0,
@@ -39,7 +38,9 @@ def blobs(folder, sizes, objects, *, reach=(0.03, 0.15), seed=0):
         images.append(
             {"id": image_id, "file_name": f"{image_id}.jpg", "width": width, "height": height}
         )
-    coco = {"images": images, "annotations": annotations, "categories": CATEGORIES}
+    names = ["blob"] + [f"blob {n}" for n in range(2, classes + 1)]
+    categories = [{"id": n, "name": name} for n, name in enumerate(names, 1)]
+    coco = {"images": images, "annotations": annotations, "categories": categories}
     (folder / "_annotations.coco.json").write_text(json.dumps(coco))
 
 
@@ -49,13 +50,34 @@ def both_splits(folder, sizes, objects, *, scored=2, **options):
     return folder
 
 
+def scenes(folder):
+    """The categories of a folder of blobs, and each image's entry with its annotations."""
+    coco = json.loads((folder / "_annotations.coco.json").read_text())
+    objects = {image["id"]: [] for image in coco["images"]}
+    for annotation in coco["annotations"]:
+        objects[annotation["image_id"]].append(annotation)
+    return coco["categories"], [(image, objects[image["id"]]) for image in coco["images"]]
+
+
+def repeat(folder, count):
+    """Make a folder of blobs list `count` images, by naming its pictures in turn."""
+    categories, distinct = scenes(folder)
+    images, annotations = [], []
+    for image_id, (image, objects) in zip(range(1, count + 1), itertools.cycle(distinct)):
+        images.append(image | {"id": image_id})
+        for own in objects:
+            annotations.append(own | {"id": len(annotations) + 1, "image_id": image_id})
+    coco = {"images": images, "annotations": annotations, "categories": categories}
+    (folder / "_annotations.coco.json").write_text(json.dumps(coco))
+
+
 def coco_sized(folder, images, polygons):
     """Labels like COCO's train set: 80 classes, about 24 points a polygon, in no order.
 
     Every entry names the same picture.
     """
     folder.mkdir(parents=True)
-    Image.new("RGB", (640, 480), "grey").save(folder / "picture.jpg")
+    Image.effect_noise((640, 480), 20).convert("RGB").save(folder / "picture.jpg", quality=90)
     rng = np.random.default_rng(0)
     shapes = []
     for _ in range(1000):

@@ -18,35 +18,6 @@ def demo(folder):
     ]
 
 
-def big_masks(folder):
-    """Mask R-CNN R50 at 300/400 on JPEGs with 50 masks each. Every image gets 100 detections."""
-    peaks = {}
-    for name, size in (("large", (3000, 4000)), ("small", (750, 1000))):
-        data, run = both_splits(folder / name, [size] * 6, [50] * 6), folder / f"{name}-run"
-        options = ["--model", "mask-rcnn-r50", "--size", "300,400", "--steps", 6, *R50]
-        options += ["--set", "rcnn.score_threshold=0", "--out", run]
-        trained = measure(steadydet("train", "--data", data, *options))
-        scored = measure(steadydet("eval", run, "--data", data))
-        assert trained.result["evaluations"] and scored.result["images"] == 2
-        peaks[name] = trained.peak, scored.peak
-    stock = [*STOCK, folder / "large", *STOCK_R50, "--size", "300,400", "--score-threshold", 0]
-    peers = (
-        measure([*stock, "--steps", 2, "--no-eval"]),
-        measure([*stock, "--steps", 0], STOCK_LIMIT),
-    )
-    outcomes = []
-    for job, large, small, peer in zip(("train", "eval"), *peaks.values(), peers, strict=True):
-        print(f"{job}: stock holds {peer.peak:.0f} MiB, {peer.peak / large:.1f}x ours")
-        outcomes += [
-            verdict(f"{job} under 2048 MiB: {large:.0f} MiB", large < 2048),
-            verdict(
-                f"{job} within 1.15x of 750x1000 copies: {large / small:.3f}x",
-                large <= 1.15 * small,
-            ),
-        ]
-    return outcomes
-
-
 def crowded(folder):
     """What 2,000 objects add to a step of Mask R-CNN R50 at 800/1333, over 2 objects."""
     ours, stock = [], []
@@ -66,4 +37,4 @@ def crowded(folder):
 
 
 if __name__ == "__main__":
-    run_chosen({"demo": demo, "big-masks": big_masks, "crowded": crowded}, __doc__)
+    run_chosen({"demo": demo, "crowded": crowded}, __doc__)

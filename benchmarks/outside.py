@@ -5,6 +5,7 @@
 
 import contextlib
 import json
+import math
 import os
 import subprocess
 import sys
@@ -47,7 +48,7 @@ def steadydet(*arguments):
 
 def measure(command, kill_above=None, longest=None):
     """`kill_above` is in MiB, and acts as a container's limit would. `longest` is in seconds."""
-    measured, start = Measured(), time.monotonic()
+    measured, start, held = Measured(), time.monotonic(), 0
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = psutil.Popen(
             list(map(str, command)), stdout=output, stderr=errors, stdin=subprocess.DEVNULL
@@ -63,7 +64,8 @@ def measure(command, kill_above=None, longest=None):
                     for member in tree:
                         member.kill()
             # Walking page tables takes time of its own: stay under a tenth of one core.
-            time.sleep(max(_SAMPLE_SECONDS, 9 * (time.monotonic() - before)))
+            pause = max(_SAMPLE_SECONDS, 9 * (time.monotonic() - before))
+            _wait(pause, kill_above - held if kill_above else math.inf)
         measured.status, measured.seconds = process.returncode, time.monotonic() - start
         output.seek(0)
         errors.seek(0)
@@ -93,6 +95,15 @@ def run_chosen(benchmarks, description):
         with tempfile.TemporaryDirectory() as folder:
             outcomes += benchmarks[name](Path(folder))
     sys.exit(not all(outcomes))
+
+
+def _wait(seconds, room):
+    """Wake early if the machine loses `room` MiB, so that no process runs far past its limit."""
+    end, free = time.monotonic() + seconds, psutil.virtual_memory().available
+    while (left := end - time.monotonic()) > 0:
+        time.sleep(min(left, 5 * _SAMPLE_SECONDS))
+        if free - psutil.virtual_memory().available > room * MIB:
+            return
 
 
 def _held(process):

@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 from generate import both_splits
-from generate_records import mask_records
 from outside import DATA, events, measure, run_chosen, steadydet, verdict
 
 ROOT = Path(__file__).parents[1]
@@ -43,25 +42,6 @@ print(json.dumps(outcomes))
 """
 
 
-def big_masks(folder):
-    """The scenario's own config. Its COCO weights are replaced by the ImageNet backbone."""
-    config = DATA.parent / "scenarios" / "mask_rcnn_resnet50_atrous.config"
-    mask_records(folder, "train_mask.record", 12)
-    mask_records(folder, "val_mask.record", 2, seed=1)
-    outcomes = []
-    for number, choice in enumerate(("--weights=imagenet", "--as-written")):
-        options = [f"--pipeline_config_path={config}", f"--train_dir={folder / str(number)}"]
-        options += ["--remap", f"/data={folder}", "--cache-dir", folder / "cache", "--steps", 4]
-        run = measure(steadydet("train", *options, choice), kill_above=3072)
-        indexed = "Indexing" in run.errors
-        figures = f"{run.peak:.0f} MiB, {run.seconds:.0f} s, {'with' if indexed else 'no'} indexing"
-        done = run.result["images"] == 2 and "segm" in run.result["metrics"]
-        outcomes.append(
-            verdict(f"{choice} under 3 GiB: {figures}", done and indexed == (not number))
-        )
-    return outcomes
-
-
 def own_masks(folder):
     config = DATA / "tfod_masks" / "mask_rcnn_inception_v2_coco.config"
     options = ["--model", "mask-rcnn-r18", "--size", "160,256"]
@@ -71,19 +51,15 @@ def own_masks(folder):
     return [verdict(f"mask AP50 over 0.8: {figures}, {run.peak:.0f} MiB", scores["AP50"] > 0.8)]
 
 
-def batch_64(folder, simulated=False):
+def batch_64_gpu(folder):
     data = both_splits(folder / "data", [(640, 480)] * 64, [5] * 64, scored=1)
     options = [f"--pipeline_config_path={RETINANET}", f"--model_dir={folder / 'run'}"]
     command = steadydet("train", *options, "--num_train_steps=1", "--data", data)
-    if simulated:
-        run = measure([sys.executable, "-c", ON_A_SIMULATED_GPU, *command[3:]])
-    else:
-        run = measure([*command, "--ram", "3G"], kill_above=3072)
+    run = measure([sys.executable, "-c", ON_A_SIMULATED_GPU, *command[3:]])
     summary, (step,) = run.result, events(folder / "run", "step")
-    held = f"{step['vram_bytes'] / 2**20:.0f} MiB on it" if simulated else f"{run.peak:.0f} MiB"
+    held = f"{step['vram_bytes'] / 2**20:.0f} MiB on it"
     figures = f"micro-batch {summary['micro_batch']}, {held}, {step['seconds']:.0f} s"
-    where = "on a simulated 8 GB GPU" if simulated else "inside --ram 3G"
-    return [verdict(f"a step of 64 {where}: {figures}", summary["samples"] == 64)]
+    return [verdict(f"a step of 64 on a simulated 8 GB GPU: {figures}", summary["samples"] == 64)]
 
 
 def all_configs(folder):
@@ -120,6 +96,5 @@ def one_stage_models(folder):
 
 
 if __name__ == "__main__":
-    benchmarks = {"big-masks": big_masks, "own-masks": own_masks, "batch-64": batch_64}
-    benchmarks["batch-64-gpu"] = lambda folder: batch_64(folder, simulated=True)
+    benchmarks = {"own-masks": own_masks, "batch-64-gpu": batch_64_gpu}
     run_chosen(benchmarks | {"configs": all_configs, "one-stage": one_stage_models}, __doc__)

@@ -1,0 +1,176 @@
+"""The five users' projects: generated data, a config, a command line, and the stock counterpart."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import scenario_configs as configs
+from generate import blobs, coco_sized, repeat
+from generate_records import as_records
+from outside import DATA, STOCK
+
+SMOKE = bool(os.environ.get("STEADYDET_SMOKE"))  # Tiny sizes, to try the script itself.
+_STOCK_RTDETR = [sys.executable, Path(__file__).with_name("stock_rtdetr.py")]
+
+
+@dataclass
+class Project:
+    command: list  # The user's own arguments.
+    out_flag: str
+    steps: int
+    evaluations: int | None  # Evenly spaced, or None to leave them to the run.
+    images: tuple[int, int]  # For training and for validation.
+    objects: tuple[int, int]
+    stock: list
+    stock_steps: int
+    batches: tuple  # The user's; then one for stock, if it does not survive that.
+    detections: tuple  # For an image, likewise.
+    ram_gib: int = 3
+
+
+def sized(full, smoke):
+    return smoke if SMOKE else full
+
+
+def big_masks(folder, weights):
+    records, size = ("train_mask.record", "val_mask.record"), sized((3000, 4000), (300, 400))
+    real = DATA.parent / "scenarios" / "mask_rcnn_resnet50_atrous.config"
+    minimal = configs.minimal_rcnn("resnet50", 300, 400, masks=True)
+    config = configs.pipeline(folder, real, minimal, records)
+    blobs(folder / "train", [size] * 2, [sized(50, 2)] * 2)
+    blobs(folder / "valid", [size] * 2, [sized(50, 2)] * 2, seed=1)
+    images = sized((500, 4), (6, 2))
+    return Project(
+        command=_tensorflow(folder, config, weights) + sized([], _tiny("mask-rcnn")),
+        out_flag="--train_dir",
+        steps=sized(15, 5),
+        evaluations=5,
+        images=images,
+        objects=_write_records(folder, records, images, masks=True),
+        stock=_torchvision(folder, "mask-rcnn", "300,400", weights),
+        stock_steps=sized(2, 1),
+        batches=(1,),
+        # With one class, the config's 100 for each class is what TensorFlow would give.
+        detections=sized((100,), (5,)),
+    )
+
+
+def eval_cliff(folder, weights):
+    """The report gives no size for the set: this is 200 records in 10 shards, of 10 masks each."""
+    records, size = ("train.record-?????-of-00010", "val.record"), sized((4000, 3000), (400, 300))
+    real = configs.OFFICIAL / "samples" / "mask_rcnn_inception_v2_coco.config"
+    minimal = configs.minimal_rcnn("inception_v2", 800, 1365, masks=True)
+    config = configs.pipeline(folder, real, minimal, records, num_classes=18)
+    blobs(folder / "train", [size] * 4, [sized(10, 2)] * 4, classes=18)
+    blobs(folder / "valid", [size] * 2, [10] * 2, classes=18, seed=1)
+    images = sized((200, 2), (10, 2))
+    return Project(
+        command=_tensorflow(folder, config, weights) + sized([], _tiny("mask-rcnn")),
+        out_flag="--model_dir",
+        steps=5,
+        evaluations=5,
+        images=images,
+        objects=_write_records(folder, records, images, masks=True),
+        stock=_torchvision(folder, "mask-rcnn", "800,1365", weights),
+        stock_steps=sized(2, 1),
+        batches=(1,),
+        detections=sized((300, 100), (10, 5)),
+    )
+
+
+def will_not_fit(folder, weights):
+    """The report gives no set: this is 1,000 images of 640x480, with 2 classes."""
+    records = ("train.record", "test.record")
+    real = configs.OFFICIAL / "tf2" / "ssd_resnet50_v1_fpn_640x640_coco17_tpu-8.config"
+    config = configs.pipeline(folder, real, configs.minimal_retinanet(), records, num_classes=2)
+    blobs(folder / "train", [(640, 480)] * 16, [5] * 16, classes=2)
+    blobs(folder / "valid", [(640, 480)] * 4, [5] * 4, classes=2, seed=1)
+    images = sized((1000, 4), (64, 2))
+    return Project(
+        command=_tensorflow(folder, config, weights) + sized([], ["--batch", 8, "--size", 128]),
+        out_flag="--model_dir",
+        steps=1,
+        evaluations=1,
+        images=images,
+        objects=_write_records(folder, records, images),
+        stock=_torchvision(folder, "retinanet", "640,640", weights),
+        stock_steps=2,
+        batches=sized((64, 2), (2,)),
+        detections=(100,),
+    )
+
+
+def idle_gpu(folder, weights):
+    """Most images hold a few faces, and one in a hundred holds 2,000."""
+    records = ("train.record-?????-of-00005", "val.record")
+    real = configs.OFFICIAL / "samples" / "faster_rcnn_resnet101_coco.config"
+    minimal = configs.minimal_rcnn("resnet101", 300, 512, masks=False)
+    edits = {"num_classes": 1, "min_dimension": 300, "max_dimension": 512}
+    config = configs.pipeline(folder, real, minimal, records, **edits)
+    images, rng = sized((4000, 13), (20, 13)), np.random.default_rng(0)
+    for split, count in (("train", sized(100, 10)), ("valid", images[1])):
+        faces = [2000, *np.ceil(rng.lognormal(1.2, 1.4, count - 1)).astype(int).tolist()]
+        sizes = [(1024, height) for height in rng.integers(576, 1400, count).tolist()]
+        blobs(folder / split, sizes, faces, reach=(0.004, 0.02), seed=count)
+    return Project(
+        command=_tensorflow(folder, config, weights) + sized([], _tiny("faster-rcnn")),
+        out_flag="--model_dir",
+        steps=sized(200, 8),
+        evaluations=None,
+        images=images,
+        objects=_write_records(folder, records, images),
+        stock=_torchvision(folder, "faster-rcnn", "300,512", weights),
+        stock_steps=sized(10, 1),
+        batches=(1,),
+        detections=(100,),
+    )
+
+
+def slow_leak(folder, weights):
+    """Both sides start from random weights, since the peer's ResNet-D has no others here."""
+    root, images, objects = folder / "coco", sized((118_000, 2), (20, 2)), sized(860_000, 140)
+    (root / "annotations").mkdir(parents=True)
+    counts = objects, 7 * images[1]
+    for split, *shape in zip(("train2017", "val2017"), images, counts, strict=True):
+        coco_sized(root / split, *shape).rename(root / "annotations" / f"instances_{split}.json")
+    command = ["-c", configs.rtdetr(folder), "--remap", f"./dataset={folder}", "--weights", "none"]
+    return Project(
+        command=command + sized([], ["--size", 192, "--batch", 1]),
+        out_flag="--output-dir",
+        steps=sized(20, 5),
+        evaluations=sized(20, 5),
+        images=images,
+        objects=counts,
+        stock=[*_STOCK_RTDETR, root, "--size", sized(640, 320)],
+        stock_steps=sized(4, 1),
+        batches=sized((4,), (1,)),
+        detections=(300,),
+        ram_gib=4,
+    )
+
+
+def _tensorflow(folder, config, weights):
+    return [f"--pipeline_config_path={config}", "--remap", f"/data={folder}", "--weights", weights]
+
+
+def _tiny(family):
+    few = ["--set=rcnn.rois=8", "--set=rcnn.proposals=100", "--set=rcnn.channels=32"]
+    return ["--model", f"{family}-r18", "--size", 96, "--max-dets", 10, *few]
+
+
+def _torchvision(folder, family, size, weights):
+    model = ["--family", family, "--backbone", sized("resnet50", "resnet18"), "--weights", weights]
+    return [*STOCK, folder, *model, "--size", sized(size, 96), "--score-threshold", 0]
+
+
+def _write_records(folder, names, images, masks=False):
+    """Stock reads the same pictures and outlines as COCO JSON, and so decodes no PNG."""
+    objects = []
+    for split, name, count in zip(("train", "valid"), names, images, strict=True):
+        stem, _, shards = name.partition("-?????-of-")
+        options = {"shards": int(shards or 1), "masks": masks}
+        objects.append(as_records(folder / split, folder / stem, count, **options))
+    repeat(folder / "train", images[0])
+    return tuple(objects)

@@ -1,0 +1,166 @@
+"""Run one side of a scenario, and read its figures."""
+
+import json
+import re
+import statistics
+import sys
+import time
+from dataclasses import dataclass
+
+import psutil
+from outside import MIB, Measured, events, measure, steadydet
+
+OUR_SECONDS, STOCK_SECONDS, STOCK_MIB = 600, 150, 16 * 1024
+
+# `eval` with a clock around what stock's clock covers: reading, predicting and scoring.
+_TIMED_EVAL = """
+import sys, time
+from steadydet.cli.main import main
+from steadydet.memory.allocator import make_allocation_predictable
+make_allocation_predictable()  # As `eval` does before it imports torch.
+from steadydet.run.evaluation import Evaluator
+
+def timed(*arguments, run=Evaluator.run, **options):
+    start = time.perf_counter()
+    scorer = run(*arguments, **options)
+    print(f"scored in {time.perf_counter() - start}", file=sys.stderr)
+    return scorer
+
+Evaluator.run = timed
+main()
+"""
+
+
+@dataclass
+class Job:
+    """Training or evaluation. With a `fate` it did not finish, and its peak is a lower bound."""
+
+    label: str
+    run: Measured
+    seconds: float | None = None  # For a step, or for an image.
+    detections: float | None = None  # For an image.
+    fate: str = ""
+
+    def __str__(self):
+        if self.seconds is None:
+            return f"{self.label}: {self.fate} after {self.run.seconds:.0f} s, at {self.peak}"
+        found = "" if self.detections is None else f", {self.detections:.0f} found"
+        return f"{self.label}: {self.seconds:.2f} s, {self.peak}{found}"
+
+    @property
+    def peak(self):
+        return f"{self.run.peak:,.0f} MiB"
+
+
+class Training:
+    """Our run of the user's command, which is killed if it passes its budget."""
+
+    def __init__(self, project, out, steps, evaluations):
+        self.project, self.out, self.launched = project, out, time.time()
+        options = [f"{project.out_flag}={out}", "--steps", steps]
+        options += ["--eval-every", steps // evaluations] if evaluations else []
+        self.run = self._within_budget(steadydet("train", *project.command, *options))
+        self.summary, self.plan = self.run.result, events(out, "plan")[0]
+        self.steps, self.evaluations = events(out, "step"), events(out, "evaluation")
+        seconds = _steady([step["seconds"] for step in self.steps])
+        self.job = Job(f"a step of {self.summary['batch']}", self.run, seconds)
+
+    def evaluate(self, detections):
+        saved = self.out.with_name("detections.json")
+        command = steadydet("eval", self.out, "--max-dets", detections, "--save-detections", saved)
+        run = self._within_budget([sys.executable, "-c", _TIMED_EVAL, *command[3:]])
+        images, seconds = run.result["images"], float(re.findall(r"scored in (.+)", run.errors)[0])
+        found = len(json.loads(saved.read_text()))
+        return Job(f"an image, {detections} detections", run, seconds / images, found / images)
+
+    @property
+    def seconds_to_first_step(self):
+        first = self.steps[0]
+        return first["time"] - first["seconds"] + first["data_wait_seconds"] - self.launched
+
+    @property
+    def data_wait_share(self):
+        """The first step also starts the workers, so it counts only where there is no other."""
+        steps = self.steps[1:] or self.steps
+        return sum(s["data_wait_seconds"] for s in steps) / sum(s["seconds"] for s in steps)
+
+    @property
+    def evaluation_share(self):
+        """From the first step to the last, all that is neither a step nor drawing the report."""
+        start, end = self.steps[0]["time"], self.steps[-1]["time"]
+        busy = [
+            own for own in self.steps + events(self.out, "report") if start < own["time"] <= end
+        ]
+        return 1 - sum(own["seconds"] for own in busy) / (end - start)
+
+    @property
+    def indexed(self):
+        """The images and the objects that the run says it trains on."""
+        counts = re.search(r"Training on ([\d,]+) images, ([\d,]+) objects", self.run.errors)
+        return tuple(int(count.replace(",", "")) for count in counts.groups())
+
+    def early_and_late(self):
+        """Mean MiB, from outside, during equal work.
+
+        That is the 2nd and 3rd evaluations against the last two. With fewer than five, it is the
+        second quarter of the time in steps against the last quarter.
+        """
+        if len(self.evaluations) >= 5:
+            early, late = map(self._held_during, (self.evaluations[1:3], self.evaluations[-2:]))
+        else:
+            held = self._held_during(self.steps)
+            quarter = max(len(held) // 4, 1)
+            early, late = held[quarter : 2 * quarter], held[-quarter:]
+        return statistics.mean(early), statistics.mean(late)
+
+    def held_in_evaluations(self):
+        return [statistics.mean(self._held_during([own]) or [0]) for own in self.evaluations]
+
+    def _held_during(self, spans):
+        return [
+            held
+            for at, held, _ in self.run.trace
+            if any(0 <= span["time"] - at <= span["seconds"] for span in spans)
+        ]
+
+    def _within_budget(self, command):
+        gib, cache = self.project.ram_gib, self.out.with_name("cache")
+        run = measure([*command, "--ram", f"{gib}G", "--cache-dir", cache], 1024 * gib, OUR_SECONDS)
+        if run.killed:
+            sys.exit(f"killed after {run.seconds:.0f} s, at {run.peak:,.0f} MiB")
+        return run
+
+
+def stock_training(project, batch):
+    options = ["--batch", batch, "--steps", project.stock_steps, "--no-eval"]
+    job = _stock(f"a step of {batch}", [*project.stock, *options])
+    if not job.fate:
+        job.seconds = _steady(job.run.result["step_seconds"])
+    return job
+
+
+def stock_evaluation(project, detections):
+    """In a process of its own, so that a kill in one job still leaves the other's figures."""
+    options = ["--steps", 0, "--detections", detections]
+    job = _stock(f"an image, {detections} detections", [*project.stock, *options])
+    if not job.fate:
+        result = job.run.result
+        job.seconds = result["seconds"]["eval"] / result["images"]
+        job.detections = result["detections"] / result["images"]
+    return job
+
+
+def _stock(label, command):
+    limit = min(STOCK_MIB, 0.85 * psutil.virtual_memory().available / MIB)
+    run, fate = measure(command, limit, STOCK_SECONDS), ""
+    if run.killed:
+        fate = f"killed past {limit / 1024:.0f} GiB" if run.peak > limit else "stopped for time"
+    elif run.status:
+        print(run.errors[-1500:], flush=True)
+        fate = "out of GPU memory" if "CUDA out of memory" in run.errors else "failed"
+    return Job(label, run, fate=fate)
+
+
+def _steady(seconds):
+    """The first step also warms up."""
+    return statistics.mean(seconds[1:] or seconds)

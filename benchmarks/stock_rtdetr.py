@@ -1,0 +1,133 @@
+"""The peer for RT-DETR: transformers' R18 network from random weights, with its stock recipe.
+
+The DataLoader's workers share a pycocotools object, and each batch gets a scale from 480 to 800.
+It has neither the recipe's crops and colour changes nor its EMA, which only spares it work.
+It imports nothing from steadydet, and prints one JSON object, as stock.py does.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import stock
+import torch
+import torchvision
+import transformers
+from torchvision.transforms import functional
+
+SCALES = [480, 512, 544, 576, 608, 640, 640, 640, 672, 704, 736, 768, 800]
+
+
+class Coco(torchvision.datasets.CocoDetection):
+    def __init__(self, root, split, size):
+        super().__init__(root / split, root / "annotations" / f"instances_{split}.json")
+        self.size = size
+
+    def __getitem__(self, index):
+        picture, objects = super().__getitem__(index)
+        boxes = torch.tensor([own["bbox"] for own in objects]).reshape(-1, 4)
+        target = {
+            "boxes": torchvision.ops.box_convert(boxes, "xywh", "cxcywh")
+            / torch.tensor(picture.size * 2),
+            "class_labels": torch.tensor([own["category_id"] for own in objects]).long(),
+        }
+        image = functional.to_tensor(picture.resize((self.size, self.size)))
+        return image, target, self.ids[index], picture.size[::-1]
+
+
+def batches(dataset, args, shuffle):
+    loader = torch.utils.data.DataLoader(
+        dataset, args.batch, shuffle, num_workers=args.workers, collate_fn=list
+    )
+    for batch in loader:
+        images, *rest = zip(*batch, strict=True)
+        yield torch.stack(images).to(args.device), *rest
+
+
+def build(args, slots):
+    widths = [64, 128, 256, 512]
+    backbone = transformers.RTDetrResNetConfig(
+        layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=widths, out_indices=[2, 3, 4]
+    )
+    config = transformers.RTDetrConfig(
+        backbone_config=backbone,
+        freeze_backbone_batch_norms=False,
+        encoder_in_channels=widths[1:],
+        hidden_expansion=0.5,
+        decoder_layers=3,
+        num_queries=args.detections,
+        num_labels=slots,
+    )
+    return transformers.RTDetrForObjectDetection(config).to(args.device)
+
+
+def train(model, dataset, args):
+    """Returns each step's seconds, with the wait for its data."""
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, weight_decay=1e-4)
+    model.train()
+    times = [stock.now(args.device)]
+    for images, targets, _, _ in itertools.islice(batches(dataset, args, True), args.steps):
+        images = torch.nn.functional.interpolate(images, random.choice(SCALES) * args.size // 640)
+        labels = [{key: value.to(args.device) for key, value in own.items()} for own in targets]
+        loss = model(images, labels=labels).loss
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        times.append(stock.now(args.device))
+    return np.diff(times).tolist()
+
+
+@torch.no_grad()
+def detect(model, dataset, args):
+    model.eval()
+    processor, results = transformers.RTDetrImageProcessor(), []
+    for images, _, ids, sizes in batches(dataset, args, False):
+        founds = processor.post_process_object_detection(model(images), 0.0, list(sizes))
+        for image_id, found in zip(ids, founds, strict=True):
+            found["boxes"] = torchvision.ops.box_convert(found["boxes"], "xyxy", "xywh")
+            columns = (found[key].tolist() for key in ("labels", "boxes", "scores"))
+            results += [
+                {"image_id": image_id, "category_id": label, "bbox": box, "score": score}
+                for label, box, score in zip(*columns, strict=True)
+            ]
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="holds train2017, val2017 and annotations")
+    parser.add_argument("--size", type=int, default=640)
+    parser.add_argument("--batch", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=3, help="at most an epoch's")
+    parser.add_argument("--workers", type=int, default=4)
+    parser.add_argument("--detections", type=int, default=300)
+    usual = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", type=torch.device, default=usual)
+    parser.add_argument("--no-eval", action="store_true")
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    random.seed(0)
+    report = {"metrics": {}, "images": 0, "detections": 0, "step_seconds": []}
+    with contextlib.redirect_stdout(sys.stderr):
+        validation = Coco(args.data, "val2017", args.size)
+        model = build(args, max(validation.coco.cats) + 1)
+        if args.steps:
+            report["step_seconds"] = train(model, Coco(args.data, "train2017", args.size), args)
+        trained = stock.now(args.device)
+        if not args.no_eval:
+            results = detect(model, validation, args)
+            report |= {"images": len(validation), "detections": len(results)}
+            report["metrics"] = stock.score(validation.coco, results)
+    evaluated = stock.now(args.device) - trained
+    report["seconds"] = {"train": sum(report["step_seconds"]), "eval": evaluated}
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main()
