@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import psutil
 from outside import MIB, Measured, events, measure, steadydet
 
-OUR_SECONDS, STOCK_SECONDS, STOCK_MIB = 600, 150, 16 * 1024
+OUR_SECONDS, STOCK_SECONDS, STOCK_MIB = 900, 150, 16 * 1024
 
 # `eval` with a clock around what stock's clock covers: reading, predicting and scoring.
 _TIMED_EVAL = """
