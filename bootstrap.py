@@ -3,6 +3,7 @@
     python bootstrap.py demo     any steadydet command, with its options
     python bootstrap.py test     the tests; further arguments go to pytest
     python bootstrap.py lint     ruff, mypy and import-linter
+    python bootstrap.py gpu      the CUDA tests, then the benchmarks, on this machine's GPU
 
 It needs only Python and its standard library.
 """
@@ -17,6 +18,7 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 TOOLS = VENV / ("Scripts" if os.name == "nt" else "bin")
 CHECKS = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"])
+SOME_TESTS_FAILED = 1  # pytest's status. A higher one means that they could not run.
 
 
 def set_up(extras: str) -> None:
@@ -49,12 +51,17 @@ def main(arguments: "list[str]") -> int:
         sys.exit("steadydet needs Python 3.10 or later.")
     if not arguments:
         sys.exit(__doc__)
-    set_up("[dev]" if arguments[0] in ("test", "lint") else "")
+    set_up("[dev]" if arguments[0] in ("test", "lint", "gpu") else "")
     if arguments[0] == "test":
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models gain more from two processes.
         return run("pytest", "--numprocesses=2", *arguments[1:], folder=ROOT)
     if arguments[0] == "lint":
         return max(run(*check, folder=ROOT) for check in CHECKS)
+    if arguments[0] == "gpu":
+        status = run("pytest", "tests/gpu", "--gpu=required", *arguments[1:], folder=ROOT)
+        if status > SOME_TESTS_FAILED:
+            return status
+        return run("python", "benchmarks/gpu.py", folder=ROOT) or status
     if os.name == "posix":  # Become the command, so that signals reach it.
         os.execv(TOOLS / "steadydet", ["steadydet", *arguments])
     return run("steadydet", *arguments)

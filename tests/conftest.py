@@ -11,6 +11,14 @@ SHARED_DATA = Path(
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu",
+        choices=["required", "simulated"],
+        help="for tests/gpu: stop if there is no CUDA GPU, or rehearse them on the CPU",
+    )
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """No test reads or fills the user's own cache."""

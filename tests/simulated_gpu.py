@@ -2,8 +2,12 @@
 
 It stands in for `torch.cuda` under the real `CudaDevice`, so that all the logic around the
 kernels runs: budgets, the allocator cap, the plan, and recovery.
+
+As a script it is the steadydet command on such a GPU, after two numbers: the GPU's bytes, and
+those that other programs hold.
 """
 
+import sys
 import weakref
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -13,11 +17,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from steadydet.cli.main import run
 from steadydet.core.sizes import MIB
 from steadydet.run import workplace
 from steadydet.run.devices import CudaDevice
 
 CONTEXT = 100 * MIB
+_WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "nms"}
 
 
 class SimulatedCuda(TorchDispatchMode):
@@ -26,10 +32,13 @@ class SimulatedCuda(TorchDispatchMode):
         self.total, self.others, self.capability = total, others, capability
         self.fraction = self.lowest_fraction = 1.0
         self.live = self.peak = self.highest = self.refusals = self.pinned_buffers = 0
+        self.waits = 0  # At least: copies between host and device are no operations here.
+        self.always_granted = 0
         self._storages = {}
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))
+        self.waits += _would_wait(operation.overloadpacket.__name__, args)
         if not operation.is_view:
             for tensor in tree_leaves(result):
                 if isinstance(tensor, torch.Tensor) and tensor.is_cpu:
@@ -40,7 +49,8 @@ class SimulatedCuda(TorchDispatchMode):
         key, size = storage.data_ptr(), storage.nbytes()
         if key in self._storages or not size:
             return
-        if self.live + size > min(self.fraction * self.total, self.total - self.others - CONTEXT):
+        cap = min(self.fraction * self.total, self.total - self.others - CONTEXT)
+        if self.live + size > max(cap, self.always_granted):
             self.refusals += 1
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
         self._storages[key] = size
@@ -82,6 +92,13 @@ class SimulatedCuda(TorchDispatchMode):
         pass
 
 
+def _would_wait(name, args):
+    """Whether on CUDA the host would wait for the device."""
+    if name in ("index", "index_put", "index_put_"):
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return name in _WAITING
+
+
 class SimulatedDevice(CudaDevice):
     def __init__(self, resources, ranks, say, cuda):
         super().__init__(0, resources, ranks, say, cuda)
@@ -98,3 +115,9 @@ def simulated_gpu(total, **options):
     with pytest.MonkeyPatch.context() as patch, cuda:
         patch.setattr(workplace, "open_device", lambda *given: SimulatedDevice(*given, cuda))
         yield cuda
+
+
+if __name__ == "__main__":
+    with simulated_gpu(int(sys.argv[1]), others=int(sys.argv[2])) as gpu:
+        gpu.always_granted = 12 * MIB  # A model is built on the host, which looks the same here.
+        sys.exit(run(sys.argv[3:]))

@@ -24,6 +24,16 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: python bootstrap.py test
 
+  gpu-rehearsal:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python bootstrap.py test tests/gpu --gpu=simulated
+
   lint:
     runs-on: ubuntu-latest
     timeout-minutes: 20

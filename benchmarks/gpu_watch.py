@@ -1,0 +1,107 @@
+"""Run a command, and read its use of torch's first GPU from the NVIDIA driver, from outside."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pynvml
+import torch
+from outside import Measured
+
+from steadydet.run.doctor import cuda_obstacle
+
+_SAMPLE_SECONDS = 0.02
+
+
+class Reading(NamedTuple):
+    time: float
+    own: int | None  # Windows has no such figure, and a container gets the host's process ids.
+    added: int  # To the whole device, since just before the command.
+    busy: int | None  # The percentage of the last moments in which a kernel ran.
+
+
+@dataclass
+class Watched(Measured):
+    """Its trace is of `Reading`s."""
+
+    printed_at: float | None = None  # When its standard output began.
+
+    @property
+    def is_own_figure(self):
+        return any(reading.own for reading in self.trace)
+
+    @property
+    def peak(self):
+        """In bytes."""
+        return max(r.own or 0 for r in self.trace) or max(r.added for r in self.trace)
+
+    def busy_percent(self, start, end):
+        busy = [r.busy for r in self.trace if start <= r.time <= end and r.busy is not None]
+        return sum(busy) / len(busy) if busy else None
+
+
+def why_no_gpu():
+    """None if there is one that torch can use."""
+    if obstacle := cuda_obstacle(0):
+        return f"{obstacle} (Here, pip is `{sys.executable} -m pip`.)"
+    return None if obstacle is None else "This machine has no CUDA GPU, or no NVIDIA driver."
+
+
+def first_gpu():
+    """Its UUID, since the driver may number the GPUs otherwise than torch."""
+    return f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+
+
+def watch(command, uuid, nvml=pynvml):
+    watched, start = Watched(), time.monotonic()
+    with contextlib.ExitStack() as stack:
+        nvml.nvmlInit()
+        stack.callback(nvml.nvmlShutdown)
+        handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
+        before, earlier = nvml.nvmlDeviceGetMemoryInfo(handle).used, _users(nvml, handle)
+        output, errors = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
+        process = subprocess.Popen(
+            list(map(str, command)),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=errors,
+            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+        )
+        stack.callback(process.kill)
+        while process.returncode is None:
+            time.sleep(_SAMPLE_SECONDS)
+            process.poll()
+            # In a container, one of the host's processes may have this one's number.
+            own = None if process.pid in earlier else _users(nvml, handle).get(process.pid)
+            added = nvml.nvmlDeviceGetMemoryInfo(handle).used - before
+            watched.trace.append(Reading(time.time(), own, added, _busy(nvml, handle)))
+            if watched.printed_at is None and os.fstat(output.fileno()).st_size:
+                watched.printed_at = time.time()
+        watched.status, watched.seconds = process.returncode, time.monotonic() - start
+        watched.output, watched.errors = map(_text, (output, errors))
+    return watched
+
+
+def _users(nvml, handle):
+    try:
+        listed = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+    except pynvml.NVMLError:
+        return {}
+    return {process.pid: process.usedGpuMemory for process in listed}
+
+
+def _busy(nvml, handle):
+    try:
+        return nvml.nvmlDeviceGetUtilizationRates(handle).gpu
+    except pynvml.NVMLError:
+        return None
+
+
+def _text(file):
+    file.seek(0)
+    return file.read().decode(errors="replace")

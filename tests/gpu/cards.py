@@ -1,0 +1,104 @@
+"""`card` is the first CUDA GPU, or with `--gpu=simulated` a stand-in that rehearses the tests."""
+
+import gc
+import os
+import warnings
+from types import SimpleNamespace
+
+import gpu_watch
+import psutil
+import pytest
+import simulated_gpu
+import torch
+
+from steadydet.core.sizes import GIB
+from steadydet.memory.usage import process_bytes
+
+
+class Card:
+    cuda, device = torch.cuda, "cuda"
+
+    @property
+    def has_two(self):
+        return torch.cuda.device_count() > 1 and torch.distributed.is_nccl_available()
+
+    def run(self, command):
+        return gpu_watch.watch(command, gpu_watch.first_gpu())
+
+    def count_waits(self, work):
+        """What `work` returns, and how often the host waited for the device in it."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                result = work()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return result, sum("called a synchronizing" in str(own.message) for own in caught)
+
+
+class SimulatedCard:
+    device, has_two = "cpu", True
+
+    def __init__(self, cuda):
+        self.cuda = cuda
+
+    def run(self, command):
+        words = ["--device=cpu" if word == "--device=cuda" else word for word in command]
+        if "steadydet" in words:
+            at = words.index("steadydet")
+            words[at - 1 : at + 1] = simulated_gpu.__file__, self.cuda.total, self.cuda.live
+        return gpu_watch.watch(words, "simulated", RamAsVram())
+
+    def count_waits(self, work):
+        before = self.cuda.waits
+        return work(), self.cuda.waits - before
+
+
+class RamAsVram:
+    """Stands in for NVML."""
+
+    def nvmlDeviceGetComputeRunningProcesses(self, handle):
+        children = psutil.Process().children()
+        return [SimpleNamespace(pid=own.pid, usedGpuMemory=process_bytes(own)) for own in children]
+
+    def nvmlDeviceGetMemoryInfo(self, handle):
+        return SimpleNamespace(used=psutil.virtual_memory().used)
+
+    def nvmlDeviceGetUtilizationRates(self, handle):
+        return SimpleNamespace(gpu=psutil.cpu_percent())
+
+    nvmlInit = nvmlShutdown = nvmlDeviceGetHandleByUUID = lambda *_: None
+
+
+@pytest.fixture(scope="session")
+def is_simulated(pytestconfig):
+    mode = pytestconfig.getoption("--gpu")
+    if mode != "simulated":
+        reason = gpu_watch.why_no_gpu()
+        if not reason and "PYTEST_XDIST_WORKER" in os.environ:
+            reason = "These need the GPU to themselves: run `python bootstrap.py gpu`."
+        if reason and mode == "required":
+            pytest.exit(reason, pytest.ExitCode.USAGE_ERROR)
+        if reason:
+            pytest.skip(reason)
+    return mode == "simulated"
+
+
+@pytest.fixture
+def card(is_simulated):
+    if is_simulated:
+        with simulated_gpu.simulated_gpu(4 * GIB, capability=(8, 6)) as cuda:
+            yield SimulatedCard(cuda)
+    else:
+        gc.collect()
+        torch.cuda.empty_cache()  # What earlier tests left is not this one's.
+        yield Card()
+
+
+@pytest.fixture(params=["fp32", "fp16", "bf16"])
+def precision(card, request):
+    major, minor = card.cuda.get_device_capability(0)
+    if major < {"fp32": 0, "fp16": 7, "bf16": 8}[request.param]:
+        pytest.skip(f"compute capability {major}.{minor} has no fast {request.param}")
+    return request.param

@@ -1,0 +1,126 @@
+"""What is learned and found on CUDA, against the CPU and against an unbroken run."""
+
+import json
+import sys
+from functools import partial
+
+import pytest
+import tiny
+import torch
+
+import steadydet
+from steadydet.run import training
+
+pytest_plugins = ["cards"]
+pytestmark = pytest.mark.usefixtures("is_simulated")  # It skips before any other fixture works.
+every_family = pytest.mark.parametrize("family", tiny.FAMILIES)
+STEADY = {"schedule": {"name": "constant", "warmup_steps": 0}}
+MOST_WAITS = 16  # In a step of one micro-batch.
+
+
+def losses(run):
+    return [step["loss"] for step in tiny.events(run, "step")]
+
+
+@pytest.fixture
+def as_on_a_cpu(monkeypatch):
+    """Whole float32 in convolutions, and the CPU's random numbers."""
+    generator, rand = torch.Generator, torch.rand
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+    class OnCpu(generator):
+        def __new__(cls, device=None):
+            return generator()
+
+    monkeypatch.setattr(torch, "Generator", OnCpu)
+    monkeypatch.setattr(
+        torch, "rand", lambda *size, device=None, **rest: rand(*size, **rest).to(device)
+    )
+
+
+@every_family
+def test_it_trains_evaluates_and_resumes(card, family, precision, shapes, tmp_path):
+    chosen = {"device": "cuda", "precision": precision}
+    options = tiny.options(shapes, None, family, **chosen, **STEADY)
+    for name, steps in (("unbroken", 4), ("resumed", 2), ("resumed", 4)):
+        summary = steadydet.train(**options | {"out": tmp_path / name, "steps": steps})
+        assert (summary["status"], summary["skipped_steps"]) == ("completed", 0)
+    run = tmp_path / "resumed"
+    plan = tiny.events(run, "plan")[-1]
+    assert (plan["device"], plan["precision"]) == ("cuda:0", precision)
+    assert [start["step"] for start in tiny.events(run, "start")] == [0, 2]
+    # CUDA adds in no fixed order, so two runs drift apart.
+    drift = 0.02 if precision == "fp32" else 0.1
+    assert losses(run) == pytest.approx(losses(tmp_path / "unbroken"), rel=drift)
+    scores = steadydet.evaluate(run, **chosen)["metrics"]
+    assert scores["bbox"] == pytest.approx(summary["metrics"]["bbox"], abs=0.02)
+
+
+def test_it_learns_as_much_as_the_cpu(card, precision, trained, tmp_path):
+    out = tmp_path / "run"
+    ours = steadydet.train(trained / "config.yaml", out=out, device="cuda", precision=precision)
+    theirs = json.loads((trained / "summary.json").read_text())
+    for kind in ("bbox", "segm"):
+        assert ours["metrics"][kind]["AP50"] > 0.6 * theirs["metrics"][kind]["AP50"] > 0
+
+
+def test_a_trained_model_scores_as_on_the_cpu(card, precision, trained):
+    ours = steadydet.evaluate(trained, device="cuda", precision=precision)["metrics"]
+    theirs = json.loads((trained / "summary.json").read_text())["metrics"]
+    for kind in ("bbox", "segm"):
+        assert ours[kind]["AP"] == pytest.approx(theirs[kind]["AP"], abs=0.05)
+
+
+@every_family
+def test_float32_losses_and_detections_are_the_cpus(card, family, as_on_a_cpu, shapes, tmp_path):
+    steps, found = [], []
+    for device in ("cpu", "cuda"):
+        steadydet.train(**tiny.options(shapes, tmp_path / device, family, steps=1, device=device))
+        steps += tiny.events(tmp_path / device, "step")
+        file = tmp_path / f"{device}.json"
+        steadydet.evaluate(tmp_path / "cpu", device=device, precision="fp32", save_detections=file)
+        found.append(json.loads(file.read_text()))
+    assert steps[1]["losses"] == pytest.approx(steps[0]["losses"], rel=5e-3, abs=1e-5)
+    assert steps[1]["gradient_norm"] == pytest.approx(steps[0]["gradient_norm"], rel=0.02)
+
+    def same(one, other):
+        return (
+            all(one[key] == other[key] for key in ("image_id", "category_id"))
+            and one["score"] == pytest.approx(other["score"], rel=1e-3, abs=1e-5)
+            and one["bbox"] == pytest.approx(other["bbox"], abs=0.1)
+        )
+
+    # A new model's scores lie so close that rounding can swap the last few.
+    shared = sum(any(same(one, other) for other in found[1]) for one in found[0])
+    assert shared > 0.9 * max(map(len, found))
+
+
+@every_family
+def test_a_step_seldom_waits_for_the_device(card, family, shapes, tmp_path, monkeypatch):
+    step, waits = training.train_step, {}
+
+    def counted(*arguments):
+        result, waits[batch] = card.count_waits(partial(step, *arguments))
+        return result
+
+    monkeypatch.setattr(training, "train_step", counted)
+    for batch in (2, 6):
+        options = tiny.options(shapes, tmp_path / str(batch), family, device="cuda", steps=2)
+        steadydet.train(**options | {"batch": batch, "micro_batch": batch})
+    assert 0 < waits[6] <= min(waits[2], MOST_WAITS), waits
+
+
+def test_two_ranks_learn_what_one_does(card, shapes, tmp_path):
+    if not card.has_two:
+        pytest.skip("it takes two GPUs and NCCL")
+    options = tiny.options(shapes, tmp_path / "one", device="cuda", batch=3)
+    options |= {"optimizer": {"name": "sgd", "lr": 0.002}}
+    steadydet.train(**options)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--standalone", "--local-addr=127.0.0.1"]
+    done = card.run(torchrun + tiny.command("train", options | {"out": tmp_path / "two"})[1:])
+    assert done.status == 0, done.errors
+    assert done.result["ranks"] == 2
+    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=0.02)
+    one, two = (tiny.events(tmp_path / name, "step")[0] for name in ("one", "two"))
+    assert two["gradient_norm"] == pytest.approx(one["gradient_norm"], rel=0.05)
