@@ -107,7 +107,9 @@ def test_a_step_seldom_waits_for_the_device(card, family, shapes, tmp_path, monk
     for batch in (2, 6):
         options = tiny.options(shapes, tmp_path / str(batch), family, device="cuda", steps=2)
         steadydet.train(**options | {"batch": batch, "micro_batch": batch})
-    assert 0 < waits[6] <= min(waits[2], MOST_WAITS), waits
+    for_an_image = 2 * ("rcnn" in family)  # torchvision's NMS, of its proposals.
+    assert 0 < waits[2] <= MOST_WAITS, waits
+    assert waits[6] - waits[2] <= 4 * for_an_image, waits
 
 
 def test_two_ranks_learn_what_one_does(card, shapes, tmp_path):
