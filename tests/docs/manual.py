@@ -1,0 +1,40 @@
+"""The manual's pages, and the code that stands in them."""
+
+import re
+import shlex
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+_FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+
+
+def text(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def prose(page):
+    return _FENCE.sub("", text(page))
+
+
+def spans(markdown):
+    """The inline code."""
+    return [" ".join(span.split()) for span in re.findall(r"`([^`]+)`", markdown)]
+
+
+def snippets(page):
+    """Each (language, code), in order. A fence with no language has a "shell" one for each line."""
+    found = []
+    for language, code in _FENCE.findall(text(page)):
+        if language:
+            found.append((language, code))
+        else:
+            lines = code.replace("\\\n", " ").splitlines()
+            found += [("shell", line) for line in lines if line.partition("#")[0].strip()]
+    return found
+
+
+def our_arguments(line):
+    """What a line gives to steadydet, also through torchrun; None if it does not start it."""
+    match = re.match(r"(?:(?:python|torchrun)\b.* -m )?steadydet( .*)", line)
+    return shlex.split(match[1], comments=True) if match else None
