@@ -79,8 +79,7 @@ class Dataset:
             labels=None if labels is None else os.path.expanduser(labels),
             masks=masks is not None,
         )
-        paths = [data] if isinstance(data, str | os.PathLike) else data
-        layout = Layout([os.path.expanduser(path) for path in paths])
+        layout = Layout(data)
         say: Say = _nothing if quiet else _to_stderr
         source = _choose(layout, split)
         opened = open_split(source, options, say)

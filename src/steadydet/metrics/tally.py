@@ -19,7 +19,6 @@ _OBJECT = np.dtype([*_OWNER, ("ignored", "u1")])
 _DETECTION = np.dtype(
     [("score", "<f8"), *_OWNER, ("rank", "<u2"), ("outside", "u1"), ("lanes", "u1", (2, 5))]
 )
-DETECTION_BYTES = _DETECTION.itemsize
 _WAITING_BYTES = 1 << 20  # Matching many images in one go spreads numpy's overhead.
 _ROW_BYTES = 56
 

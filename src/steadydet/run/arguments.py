@@ -14,8 +14,6 @@ from steadydet.core.urls import is_url
 from steadydet.data.cache import cache_folder
 from steadydet.data.dataset import DataOptions
 from steadydet.data.record_files import local_copy
-from steadydet.formats.layout import Data as Data
-from steadydet.formats.layout import Layout
 from steadydet.formats.layout import PathLike as PathLike
 from steadydet.formats.remote import Url
 from steadydet.memory.allocator import make_allocation_predictable
@@ -26,7 +24,6 @@ from steadydet.run.ranks import Ranks
 from steadydet.run.side_sizes import TRACKER_BYTES
 
 Settings = Mapping[str, Any] | Sequence[str] | None
-layout_of = Layout
 
 
 def data_options(

@@ -16,11 +16,10 @@ from steadydet.core.problems import Problems
 from steadydet.data.dataset import DataOptions, Split, open_split
 from steadydet.data.image_survey import find_shared, survey_images
 from steadydet.data.label_survey import ObjectSizes, survey_labels
-from steadydet.formats.layout import Source, format_name
+from steadydet.formats.layout import Data, Layout, PathLike, Source, format_name
 from steadydet.formats.split_names import UNNAMED
 from steadydet.report.events import Events
 from steadydet.run import arguments, check_sheet
-from steadydet.run.arguments import Data, PathLike
 
 
 class _Resolution(Section):
@@ -52,7 +51,7 @@ def check(
         check_sheet.require_free(sheet_file)
     with Events(quiet=quiet) as events:
         options = arguments.data_options(images, remap, cache_dir, labels, events)
-        sources = arguments.layout_of(data).splits()
+        sources = Layout(data).splits()
         if list(sources) == [UNNAMED]:
             sources = {"all": sources[UNNAMED]}
         splits = {key: _open(source, options, events) for key, source in sources.items()}

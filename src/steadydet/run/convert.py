@@ -22,6 +22,7 @@ from steadydet.data.image_copy import ImageCopy, plan_copy
 from steadydet.data.images import UnreadableImageError
 from steadydet.data.joined_classes import join_classes
 from steadydet.data.store import Store
+from steadydet.formats.layout import Data, Layout, PathLike
 from steadydet.formats.records import id_key
 from steadydet.formats.sources import Source
 from steadydet.formats.split_names import UNNAMED, split_of, split_words
@@ -33,7 +34,6 @@ from steadydet.formats.writers.voc import VocWriter
 from steadydet.formats.writers.yolo import YoloWriter
 from steadydet.report.events import Events
 from steadydet.run import arguments
-from steadydet.run.arguments import Data, PathLike
 
 _WRITERS: dict[str, type[Writer]] = {
     "coco": CocoWriter,
@@ -71,7 +71,7 @@ def convert(
     with Events(quiet=quiet) as events:
         options = arguments.data_options(images, remap, cache_dir, labels, events)
         options = replace(options, crowds_are_objects=crowds_are_objects)
-        sources = _named(arguments.layout_of(data).splits())
+        sources = _named(Layout(data).splits())
         splits = {name: _open(source, to, options, events.say) for name, source in sources.items()}
         classes, places = join_classes(split.store.classes for split in splits.values())
         if not classes:

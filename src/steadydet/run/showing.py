@@ -1,7 +1,6 @@
 """How a run shows itself: report.html, TensorBoard and trackers. Nothing here can end it."""
 
 import base64
-import importlib.util
 import json
 import os
 import time
@@ -9,8 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from steadydet.config.schema import ReportConfig
-from steadydet.core.errors import InputError, first_line
+from steadydet.core.errors import first_line
 from steadydet.core.files import whole_file
 from steadydet.core.sizes import MIB, format_bytes
 from steadydet.data.sample import Sample
@@ -35,15 +33,6 @@ _DRAWING_SHARE = 0.01  # Of the clock.
 _FIRST_DRAWING_SECONDS, _LONGEST_DRAWING_SECONDS, _CHECK_SECONDS = 30.0, 300.0, 5.0
 _STOP_SECONDS = 0.1
 _TRAINING_PICTURES = 3
-
-
-def refuse_missing_trackers(settings: ReportConfig) -> None:
-    for name in TRACKER_BYTES:
-        if getattr(settings, name) and not importlib.util.find_spec(name):
-            raise InputError(
-                f'report.{name} needs {name}. Run pip install "steadydet[{name}]", '
-                f"or --set report.{name}=false."
-            )
 
 
 class Showing:

@@ -22,7 +22,7 @@ from steadydet.run.governor import Governor, Phase
 from steadydet.run.probe import gives_finite_losses
 from steadydet.run.ranks import RankLostError
 from steadydet.run.schedule import rate_factor
-from steadydet.run.showing import Showing, refuse_missing_trackers
+from steadydet.run.showing import Showing
 from steadydet.run.standings import Standings
 from steadydet.run.startup import Ready, resources_key
 from steadydet.run.step import StepResult, train_step
@@ -46,7 +46,6 @@ class Training:
     ) -> None:
         self._folder, self._place, self._ranks, self._events = folder, place, place.ranks, events
         self._config = config = ready.assignment.config
-        refuse_missing_trackers(config.report)
         self._learner, self._evaluator = ready.learner, ready.evaluator
         self._steps, self._schedule = ready.assignment.steps, ready.assignment.schedule
         self._record = record = _opening_record(ready)
