@@ -45,7 +45,7 @@ def big_masks(folder, weights):
     return Project(
         command=_tensorflow(folder, config, weights) + sized([], _tiny("mask-rcnn")),
         out_flag="--train_dir",
-        steps=sized(15, 5),
+        steps=sized(10, 5),
         evaluations=5,
         images=images,
         objects=_write_records(folder, records, images, masks=True),
@@ -117,12 +117,12 @@ def idle_gpu(folder, weights):
     return Project(
         command=_tensorflow(folder, config, weights) + sized([], _tiny("faster-rcnn")),
         out_flag="--model_dir",
-        steps=sized(200, 8),
+        steps=sized(160, 8),
         evaluations=None,
         images=images,
         objects=_write_records(folder, records, images),
         stock=_torchvision(folder, "faster-rcnn", "300,512", weights),
-        stock_steps=sized(10, 1),
+        stock_steps=sized(5, 1),
         batches=(1,),
         detections=(100,),
     )
@@ -144,7 +144,7 @@ def slow_leak(folder, weights):
         images=images,
         objects=counts,
         stock=[*_STOCK_RTDETR, root, "--size", sized(640, 320)],
-        stock_steps=sized(4, 1),
+        stock_steps=sized(3, 1),
         batches=sized((4,), (1,)),
         detections=(300,),
         ram_gib=4,
