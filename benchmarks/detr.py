@@ -1,19 +1,40 @@
-"""DETR and RT-DETR: agreement with transformers, crowds, and learning.
+"""DETR and RT-DETR: agreement with transformers, crowds, flat memory, and learning.
 
-python benchmarks/detr.py [agreement] [crowded] [shapes] [raccoon]
+python benchmarks/detr.py [agreement] [crowded] [epochs] [shapes] [raccoon]
 
 All but `crowded` and `shapes` read the folder of real data in STEADYDET_TEST_DATA.
 """
 
 import contextlib
 import io
+import json
+import re
+import shutil
+import sys
 
 import generate
-from outside import DATA, measure, run_chosen, steadydet, verdict
+from outside import DATA, events, measure, run_chosen, steadydet, verdict
 
 from steadydet.data.shapes import write_shapes
 
 COCO, DETR = DATA / "coco_val2017", "facebook/detr-resnet-50"
+
+# At work its memory swings by 5% with every image, so it rests for a reading after each evaluation.
+RESTING = """
+import sys, time
+from steadydet.cli.main import main
+from steadydet.memory.allocator import make_allocation_predictable, shrink_kernel_caches
+make_allocation_predictable(), shrink_kernel_caches()  # As `train` does before it imports torch.
+from steadydet.run.training import Training
+
+def evaluate_and_rest(self, evaluate=Training._evaluate):
+    evaluate(self)
+    print(f"rests at {time.time()}", file=sys.stderr)
+    time.sleep(1)
+
+Training._evaluate = evaluate_and_rest
+main()
+"""
 
 
 def transformers_ap():
@@ -64,6 +85,33 @@ def crowded(folder):
     return outcomes
 
 
+def epochs(folder):
+    """The stock config, with its data where that expects it."""
+    configs = shutil.copytree(DATA / "rtdetr_configs/rtdetr_pytorch/configs", folder / "configs")
+    whole, root = json.loads((COCO / "instances.json").read_bytes()), folder / "dataset" / "coco"
+    (root / "annotations").mkdir(parents=True)
+    for split, images in (("train2017", whole["images"][:24]), ("val2017", whole["images"][24:48])):
+        ids = {image["id"] for image in images}
+        objects = [own for own in whole["annotations"] if own["image_id"] in ids]
+        part = whole | {"images": images, "annotations": objects}
+        (root / "annotations" / f"instances_{split}.json").write_text(json.dumps(part))
+        (root / split).mkdir()
+        for image in images:
+            shutil.copy(COCO / "images" / image["file_name"], root / split)
+    config, out = configs / "rtdetr" / "rtdetr_r18vd_6x_coco.yml", folder / "run"
+    command = steadydet("train", "-c", config, "-u", "epoches=20", "--size", 256, "--out", out)
+    run = measure([sys.executable, "-c", RESTING, *command[3:]])
+    print(f"{run.result['evaluations']} evaluations, {run.peak:,.0f} MiB, {run.seconds:.0f} s")
+    print(f"forecast {events(out, 'plan')[0]['ram_bytes'] / 2**20:,.0f} MiB")
+
+    rests = [float(start) for start in re.findall(r"rests at ([\d.]+)", run.errors)]
+    levels = [max(mib for time, mib, _ in run.trace if 0.2 < time - at < 0.8) for at in rests]
+    print("after each evaluation:", *(f"{level:.0f}" for level in levels))
+    second, last = levels[1], levels[19]
+    line = f"the 20th within 2% of the 2nd: {last:,.0f} to {second:,.0f} MiB"
+    return [verdict(line, abs(last / second - 1) <= 0.02)]
+
+
 def learns(out, *options):
     run = measure(steadydet("train", *options, "--out", out))
     result = run.result
@@ -86,4 +134,6 @@ def raccoon(folder):
 
 
 if __name__ == "__main__":
-    run_chosen({own.__name__: own for own in (agreement, crowded, shapes, raccoon)}, __doc__)
+    run_chosen(
+        {own.__name__: own for own in (agreement, crowded, epochs, shapes, raccoon)}, __doc__
+    )

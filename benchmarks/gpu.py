@@ -111,6 +111,8 @@ def table(cases, folder, run):
             name, ran = f"{case.model}, {row.trainer}", row.rate is not None
             targets.append((f"{name}: inside its budget", ran and 0 < row.peak <= row.budget))
             targets.append((f"{name}: waits for data under 2% of the time", ran and row.wait < 2))
+        fastest = max(row.rate or 0 for row in ours)
+        targets.append((f"{case.model}: as many images/s as stock", fastest >= (stock.rate or 0)))
     print(*(f"| {' | '.join(cells)} |" for cells in lines), "", sep="\n")
     return [verdict(*target) for target in targets]
 

@@ -30,7 +30,7 @@ def step(folder):
     steps = 30 if torch.cuda.is_available() else 5
     for family in ("mask-rcnn", "retinanet"):
         both = ["--size", "640,640", "--batch", "2", "--steps", str(steps)]
-        peer = [str(data), "--family", family, "--backbone", "resnet50", *both]
+        peer = [str(data), "--family", family, "--backbone", "resnet50", "--workers", "1", *both]
         peer += ["--weights", "none"] * torch.cuda.is_available()  # Nothing is downloaded there.
         torch.manual_seed(0)  # As the peer does.
         state = stock.build(stock.parse([*peer, "--device", "cpu"]), 2).state_dict()
@@ -48,7 +48,7 @@ def step(folder):
     return outcomes
 
 
-def machinery(folder, steps=80, unheated=8):
+def machinery(folder, steps=70, unheated=8):
     """`train` against a bare loop over the same model and batches: no watch, governor, allocator
     settings, events or TensorBoard. They take turns, so that the machine's drift hits both.
     """

@@ -3,10 +3,11 @@
 import sys
 import time
 from itertools import islice
+from unittest import mock
 
 import steadydet
 from steadydet.memory.allocator import make_allocation_predictable
-from steadydet.run import api
+from steadydet.run import arguments
 
 KIND, DATA, OUT, STEPS = sys.argv[1:]
 started = time.perf_counter()
@@ -36,7 +37,7 @@ def bare_loop(training):
 
 def main():
     if KIND == "bare":
-        api.make_allocation_predictable = lambda: None
+        mock.patch.object(arguments, "make_allocation_predictable").start()
     else:
         make_allocation_predictable()  # As `train` does before it imports torch.
     from steadydet.run.training import Training
@@ -47,6 +48,7 @@ def main():
 
     Training._step = bare_loop if KIND == "bare" else step_in_turn
     options = {"model": "faster-rcnn-r18", "weights": "none", "size": 640, "batch": 1}
+    options["set"] = {"report.html": False}  # Drawing it has a share of the clock of its own.
     steadydet.train(data=DATA, out=OUT, steps=int(STEPS), val_split=0, quiet=True, **options)
 
 

@@ -30,11 +30,11 @@ def offline_yolo(folder):
 
 
 def train(model, args, folder, threads):
-    marks = []
+    marks = []  # A list for each epoch, so that its saving is not counted.
     # It leaves one core idle by default. Ours has them all.
     model.add_callback("on_train_start", lambda _: torch.set_num_threads(threads))
-    for event in ("on_train_start", "on_train_batch_end"):
-        model.add_callback(event, lambda _: marks.append(time.perf_counter()))
+    model.add_callback("on_train_epoch_start", lambda _: marks.append([time.perf_counter()]))
+    model.add_callback("on_train_batch_end", lambda _: marks[-1].append(time.perf_counter()))
     length = {"time": args.seconds / 3600} if args.seconds else {"epochs": args.epochs}
     model.train(
         data=args.data / "data.yaml",
@@ -49,7 +49,7 @@ def train(model, args, folder, threads):
         project=folder,
         **length,
     )
-    return np.diff(marks).tolist()
+    return [seconds for epoch in marks for seconds in np.diff(epoch).tolist()]
 
 
 def detections(model, labels_file, args):

@@ -115,7 +115,7 @@ def test_with_no_room_left_it_says_so_and_goes_on_later(crowded_run, take):
 
 def test_the_benchmark_fills_its_table(card, tmp_path, capsys):
     case = Case("retinanet", 18, size=64, batch=2, steps=4, rows=[["--vram=2G"]])
-    in_budget, _ = table([case], tmp_path, card.run)
+    in_budget, *_ = table([case], tmp_path, card.run)
     shown = capsys.readouterr()
     assert in_budget, shown
     stock, ours = (line.split(" | ") for line in shown.out.splitlines()[2:4])

@@ -145,3 +145,13 @@ def test_tensors_reach_the_host_whole_however_they_share_copies(at_once, monkeyp
     tensors = [torch.rand(shape) for shape in ((2, 3), (0, 4), (5, 7, 2), (1,), (4, 4))]
     fetched = host.fetch(iter(tensors))
     assert all(own.equal(torch.tensor(array)) for own, array in zip(tensors, fetched, strict=True))
+
+
+@every_family
+def test_weights_that_are_not_finite_show_in_the_losses_and_crash_nothing(family):
+    model, (images, targets) = tiny.model(family), tiny.batch([3, 0])
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.fill_(torch.nan)
+        assert not sum(model.losses(images, targets).values()).isfinite()
+        assert not any(len(found.scores) for found in model.detect(images, 5))

@@ -18,10 +18,11 @@ from steadydet.memory.budget import Budget
 from steadydet.memory.machine import Limit
 from steadydet.report.events import Events
 from steadydet.run import governor as governor_module
+from steadydet.run import heap
 from steadydet.run.devices import Device
 from steadydet.run.forecast import Forecast, Workload
 from steadydet.run.governor import Governor, Phase
-from steadydet.run.out_of_memory import Exhausted
+from steadydet.run.out_of_memory import Exhausted, exhausted_memory
 from steadydet.run.pace import Pace
 from steadydet.run.ram_guard import RamGuard
 from steadydet.run.ranks import Ranks
@@ -160,18 +161,18 @@ def test_the_guard_stops_an_operation_whose_output_would_pass_the_limit(grow):
 class Rig:
     """A governor over made-up readings."""
 
-    def __init__(self, monkeypatch):
+    def __init__(self, monkeypatch, **more_parts):
         self.held, self.free = 500 * MIB, 8 * GIB
         monkeypatch.setattr(governor_module, "_MACHINE_CHECK_SECONDS", 0)
         monkeypatch.setattr(
             governor_module, "tightest_limit", lambda: Limit("container limit", 9 * GIB, self.free)
         )
-        watch = SimpleNamespace(take_recent_peak=lambda: self.held, peak=self.held)
+        self.watch = watch = SimpleNamespace(take_recent_peak=lambda: self.held, peak=self.held)
         place = SimpleNamespace(
             device=Device("cpu", "fp32"), ram=Budget(GIB, "--ram", GIB), watch=watch, ranks=Ranks()
         )
         self.planned = Pace(micro_batch=4, workers=2, prefetch=20 * MIB)
-        parts = {"runtime": 400 * MIB, "activations": 200 * MIB, "loader": 100 * MIB}
+        parts = {"runtime": 400 * MIB, "activations": 200 * MIB, "loader": 100 * MIB} | more_parts
         forecast = Forecast(self.planned, Workload((64, 64), 1, MIB, MIB, 4, 0), parts)
         self.governor = Governor(tiny.model(), place, forecast, Events())
 
@@ -194,6 +195,44 @@ def test_pressure_sheds_loading_then_splits_and_calm_takes_it_back(cause, monkey
     rig.held = 500 * MIB
     assert rig.steps(120) == rig.planned
     assert capsys.readouterr().err.count("There is room again") == len(shed)
+
+
+@pytest.mark.parametrize(
+    ("held", "free", "reuse", "keeps", "relaxed"),
+    [
+        (500, 8000, 20, True, True),
+        (500, 8000, 0, False, True),  # The plan had no room for it.
+        (750, 8000, 20, False, True),  # Gaps have grown past twice the forecast's.
+        (900, 8000, 150, False, False),  # Near the budget.
+        (500, 400, 20, False, False),  # The machine is nearly full.
+    ],
+)
+def test_pages_are_kept_only_far_from_every_limit(held, free, reuse, keeps, relaxed, monkeypatch):
+    rig, releases, modes = Rig(monkeypatch, reuse=reuse * MIB), [], [False]
+    monkeypatch.setattr(heap, "release_free_memory", lambda: releases.append(1))
+    monkeypatch.setattr(heap, "keep_freed", modes.append)
+    rig.held, rig.free = held * MIB, free * MIB
+    assert rig.steps(10) == rig.planned
+    assert (len(releases), modes[-1], rig.watch.relaxed) == (1 if keeps else 10, keeps, relaxed)
+    releases.clear()
+    rig.governor.review(Phase.EVALUATION)
+    assert (len(releases), modes[-1], rig.watch.relaxed) == (1, False, False)
+
+
+@pytest.mark.parametrize(("budget", "reuse"), [(4096, 300 * MIB), (2500, None)])
+def test_reuse_is_planned_only_where_the_worst_gaps_fit(budget, reuse, monkeypatch):
+    monkeypatch.setattr(heap, "can_keep_freed", lambda: True)
+    parts = {"runtime": 400 * MIB, "activations": 1000 * MIB}
+    forecast = Forecast(Pace(1, 0, 0), Workload((64, 64), 1, MIB, MIB, 4, 0), parts)
+    planned = heap.with_reuse_part(forecast, Budget(budget * MIB, "--ram", 8 * GIB))
+    assert planned.ram_parts.get("reuse") == reuse
+
+
+@pytest.mark.parametrize(("free", "memory"), [(20 * MIB, "GPU memory"), (GIB, None)])
+def test_a_library_that_cannot_start_lacks_memory_only_on_a_full_gpu(free, memory, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free, 8 * GIB))
+    assert exhausted_memory(RuntimeError("cuDNN error: CUDNN_STATUS_NOT_INITIALIZED")) == memory
 
 
 def test_a_run_that_stays_over_its_budget_ends(monkeypatch):

@@ -9,19 +9,30 @@ from typing import Any
 from steadydet.core.sizes import MIB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_NEVER = 2**31 - 1
 
 
 def make_allocation_predictable() -> None:
     """Give each large tensor pages of its own, so that a step's peak is the same every time.
 
     By default glibc moves ever larger blocks into its heap, where gaps add a tenth or more to the
-    peak, differently in each step. Huge pages win back the time that fresh pages cost; torch
-    reads that switch at its first allocation.
+    peak, differently in each step. Huge pages win back part of the time that fresh pages cost;
+    torch reads that switch at its first allocation.
     """
-    if mallopt := _glibc("mallopt"):
+    if can_keep_freed():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-        mallopt(_M_MMAP_THRESHOLD, 2 * MIB)
-        mallopt(_M_TRIM_THRESHOLD, 256 * MIB)
+        keep_freed(False)
+
+
+def can_keep_freed() -> bool:
+    return _glibc("mallopt") is not None
+
+
+def keep_freed(keep: bool) -> None:
+    """Reuse freed tensors' pages rather than ask for fresh ones: faster, but with gaps."""
+    if mallopt := _glibc("mallopt"):
+        mallopt(_M_MMAP_THRESHOLD, 32 * MIB if keep else 2 * MIB)  # glibc allows no more.
+        mallopt(_M_TRIM_THRESHOLD, _NEVER if keep else 32 * MIB)
 
 
 def shrink_kernel_caches() -> None:

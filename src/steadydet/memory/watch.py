@@ -7,7 +7,7 @@ import psutil
 
 from steadydet.memory.usage import children, process_bytes
 
-_SAMPLE_SECONDS = 0.01
+_SAMPLE_SECONDS, _RELAXED_SECONDS = 0.01, 0.05
 _FIND_CHILDREN_SECONDS = 0.5  # Listing processes costs far more than measuring one.
 
 
@@ -16,6 +16,7 @@ class MemoryWatch:
         self._process = psutil.Process()
         self._children_bytes = 0
         self.peak = self._recent_peak = 0
+        self.relaxed = False  # Then it may miss the very top of a short peak.
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="steadydet-watch", daemon=True)
         self._thread.start()
@@ -39,7 +40,7 @@ class MemoryWatch:
     def _run(self) -> None:
         found: list[psutil.Process] = []
         next_search = 0.0
-        while not self._stop.wait(_SAMPLE_SECONDS):
+        while not self._stop.wait(_RELAXED_SECONDS if self.relaxed else _SAMPLE_SECONDS):
             if time.monotonic() >= next_search:
                 found, next_search = children(), time.monotonic() + _FIND_CHILDREN_SECONDS
             self._children_bytes = sum(map(process_bytes, found))

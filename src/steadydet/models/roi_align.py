@@ -77,7 +77,7 @@ def _members(levels: Tensor, count: int) -> Sequence[Tensor]:
     if count == 1:
         return [order]
     sizes = (levels[:, None] == torch.arange(count, device=levels.device)).sum(dim=0).tolist()
-    return order[: sum(sizes)].split(sizes)  # A box that is not finite is on no level.
+    return order.split(sizes)
 
 
 def _taps(start: Tensor, end: Tensor, length: Tensor, size: int) -> tuple[Tensor, Tensor]:

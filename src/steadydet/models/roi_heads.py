@@ -204,7 +204,7 @@ def mask_targets(grids: Tensor, objects: Tensor, regions: Tensor, size: int) -> 
 def _masked_rows(batch: list[Regions], most: int) -> list[Tensor]:
     """For each image, its first regions whose objects have masks. They are in random order."""
     wanted = torch.stack([_of_owners(r.target.has_mask, r.matches) for r in batch])
-    order = wanted.argsort(dim=1, descending=True, stable=True)
+    order = wanted.int().argsort(dim=1, descending=True, stable=True)
     counts = wanted.sum(dim=1).tolist()
     return [rows[: min(count, most)] for rows, count in zip(order, counts, strict=True)]
 

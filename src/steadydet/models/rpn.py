@@ -74,7 +74,8 @@ def propose(
     usable = boxes.has_size(xyxy, 1e-3)
     chances = torch.where(usable, scores.logits[rows].sigmoid(), -1)
     top = chances.argmax(dim=0, keepdim=True)
-    xyxy = torch.where(usable[:, None], xyxy, xyxy[top])
+    unit = (torch.arange(4, device=xyxy.device) // 2).float()  # For when none is even finite.
+    xyxy = torch.where(usable[:, None], xyxy, torch.where(usable[top, None], xyxy[top], unit))
     levels = torch.where(usable, levels, levels[top])
     kept = boxes.suppress(xyxy, chances, levels, spec.rpn_nms_iou, count)
     return xyxy[kept], rows[kept]

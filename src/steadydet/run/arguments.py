@@ -14,7 +14,7 @@ from steadydet.core.urls import is_url
 from steadydet.data.cache import cache_folder
 from steadydet.data.dataset import DataOptions
 from steadydet.data.record_files import local_copy
-from steadydet.formats.layout import PathLike as PathLike
+from steadydet.formats.layout import PathLike
 from steadydet.formats.remote import Url
 from steadydet.memory.allocator import make_allocation_predictable
 from steadydet.memory.budget import Budget, ram_budget

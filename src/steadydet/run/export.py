@@ -11,12 +11,13 @@ from steadydet.config.value_types import Share
 from steadydet.core.errors import InputError
 from steadydet.core.files import make_folder
 from steadydet.core.model_names import parse_name
+from steadydet.formats.layout import PathLike
 from steadydet.memory.allocator import make_allocation_predictable
 from steadydet.memory.budget import ram_budget
 from steadydet.models.spec import ModelSpec
 from steadydet.report.events import Events
 from steadydet.run import arguments
-from steadydet.run.arguments import PathLike, Settings
+from steadydet.run.arguments import Settings
 from steadydet.run.eval_request import own_spec
 from steadydet.run.export_budget import refuse_before_torch
 from steadydet.run.predict_request import ModelOptions

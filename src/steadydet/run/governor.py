@@ -11,19 +11,19 @@ from steadydet.core.errors import DoesNotFitError
 from steadydet.core.sizes import MIB, format_bytes
 from steadydet.data.loader import Loader
 from steadydet.data.sample import NO_ROOM, Job, Sample, load_sample
-from steadydet.memory.allocator import release_free_memory
 from steadydet.memory.machine import tightest_limit
 from steadydet.models.detector import Detector
 from steadydet.report.events import Events
 from steadydet.report.text import holders
 from steadydet.run.forecast import PLANNED_SHARE, Forecast, sufficient_budget
+from steadydet.run.heap import LEAST_ROOM, Heap
 from steadydet.run.out_of_memory import GPU, PINNED, Exhausted, Result, attempt
 from steadydet.run.pace import Pace
 from steadydet.run.workplace import Workplace
 
 _PRESSURE_SHARE = 0.97
 _MACHINE_CHECK_SECONDS = 1.0
-_RELEASE_SECONDS = 5.0
+_CLOSELY_WATCHED_STEPS = 5
 _FIRST_CALM_STEPS = 20
 _PLAIN_RETRIES = 3  # Another program's spike can pass.
 _RETRY_SECONDS = 0.5
@@ -48,13 +48,14 @@ class Governor:
         self._calm_steps = self._calm_peak = 0
         self._calm_needed, self._took_back = _FIRST_CALM_STEPS, False
         self._machine, self._next_machine_check = tightest_limit(), 0.0
-        self._next_release = 0.0
+        self._heap, self._easy_steps = Heap(forecast), 0
         model.set_frugal(self.pace.frugal)
         self.loader = Loader(
             self.pace.workers, self.pace.prefetch, lambda line: events.emit("worker", message=line)
         )
 
     def close(self) -> None:
+        self._heap.close()
         self.loader.close()
 
     def resume_at(self, micro_batch: int) -> None:
@@ -99,14 +100,10 @@ class Governor:
     def review(self, phase: Phase) -> int:
         """Call after each step or evaluated image. Returns the RAM peak since the last call."""
         peak, budget = self._place.watch.take_recent_peak(), self._place.ram.bytes
-        # Pages that go back to the system must be faulted in again, at a twentieth of a small
-        # model's step. So that is put off while the run is under its forecast.
-        if peak > self._forecast.ram_bytes or time.monotonic() >= self._next_release:
-            release_free_memory()
-            self._next_release = time.monotonic() + _RELEASE_SECONDS
         if time.monotonic() >= self._next_machine_check:
             self._machine = tightest_limit()
             self._next_machine_check = time.monotonic() + _MACHINE_CHECK_SECONDS
+        self._tidy(phase, peak)
         if peak > _PRESSURE_SHARE * budget:
             reason = f"RAM reached {format_bytes(peak)} of its {format_bytes(budget)} budget"
         elif self._machine.free < self._machine_reserve():
@@ -125,6 +122,14 @@ class Governor:
         elif peak > budget:
             raise self._nothing_left(f"{reason}, with nothing left to shed", on_gpu=False)
         return peak
+
+    def _tidy(self, phase: Phase, peak: int) -> None:
+        """Far from every limit, memory need be neither handed back nor watched so often."""
+        room = min(self._place.ram.bytes - peak, self._machine.free - self._machine_reserve())
+        is_roomy, is_step = room > LEAST_ROOM, phase is Phase.STEP
+        self._easy_steps = self._easy_steps + 1 if is_roomy and is_step else 0
+        self._place.watch.relaxed = self._easy_steps > _CLOSELY_WATCHED_STEPS
+        self._heap.tidy(peak, is_roomy=is_roomy, is_step=is_step)
 
     def _smaller_pieces(self, phase: Phase) -> Pace | None:
         """Only what makes this phase smaller."""

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 from steadydet.core.classes import Id
 from steadydet.core.errors import DoesNotFitError, InputError
 from steadydet.data.image_inputs import Images, Input, Inputs, OneImage
+from steadydet.formats.layout import PathLike
 from steadydet.memory.budget import ram_budget
 from steadydet.report.events import Events
 from steadydet.report.prediction_files import holds_pictures
-from steadydet.run.arguments import PathLike, Settings
+from steadydet.run.arguments import Settings
 from steadydet.run.detections import Detections, class_name, published
 from steadydet.run.predict_request import PredictOptions, open_predictor, predict_options
 from steadydet.run.stop import StopRequest

@@ -7,15 +7,17 @@ from typing import TypeVar
 
 import torch
 
+from steadydet.core.sizes import MIB
+
 GPU, RAM, PINNED, PAGE_FILE = "GPU memory", "RAM", "pinned memory", "the page file (commit limit)"
 Result = TypeVar("Result")
+_ROOM_FOR_A_HANDLE = 256 * MIB
 _SIGNS = (
     (PAGE_FILE, ("paging file is too small", "winerror 1455", "error 1455")),
     (RAM, ("host_allocation_failed",)),
     (GPU, ("cuda out of memory", "cuda error: out of memory", "mps backend out of memory")),
     (GPU, ("cublas_status_alloc_failed", "cudnn_status_alloc_failed", "allocation_failed")),
-    # Their handles are made at first use, outside torch's allocator.
-    (GPU, ("cublas_status_not_initialized", "cudnn_status_not_initialized", "error_out_of_memory")),
+    (GPU, ("cuda_error_out_of_memory",)),
     (GPU, ("unable to find a valid cudnn algorithm", "unable to find an engine")),
     (RAM, ("can't allocate memory", "cannot allocate memory", "not enough memory", "bad_alloc")),
     (RAM, ("bad allocation", "could not create a primitive\n")),
@@ -36,8 +38,14 @@ def exhausted_memory(error: BaseException) -> str | None:
     memory = next((kind for kind, signs in _SIGNS if any(sign in text for sign in signs)), None)
     if memory is None and isinstance(error, torch.OutOfMemoryError | MemoryError):
         memory = RAM if isinstance(error, MemoryError) else GPU
+    if memory is None and "_status_not_initialized" in text and _gpu_is_full():
+        memory = GPU  # cuBLAS and cuDNN say this of a full GPU, and of a broken installation.
     # Windows refuses an allocation when commit runs out, however much RAM is free.
     return PAGE_FILE if memory == RAM and sys.platform == "win32" else memory
+
+
+def _gpu_is_full() -> bool:
+    return torch.cuda.is_available() and torch.cuda.mem_get_info()[0] < _ROOM_FOR_A_HANDLE
 
 
 def attempt(work: Callable[[], Result]) -> Result:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError, first_line, plural
 from steadydet.data.image_inputs import Images, Input, Inputs
 from steadydet.data.images import UnreadableImageError
+from steadydet.formats.layout import PathLike
 from steadydet.memory.budget import ram_budget
 from steadydet.report.events import Events
 from steadydet.report.pictures import draw
@@ -21,7 +22,7 @@ from steadydet.report.prediction_files import (
     holds_pictures,
 )
 from steadydet.report.text import duration
-from steadydet.run.arguments import PathLike, Settings, optional_path
+from steadydet.run.arguments import Settings, optional_path
 from steadydet.run.detections import class_name
 from steadydet.run.predict_request import open_predictor, predict_options
 from steadydet.run.ranks import Ranks

@@ -28,6 +28,7 @@ from steadydet.run.checkpoints import restore_checkpoint
 from steadydet.run.evaluation import Evaluator
 from steadydet.run.folder import RunFolder, local_weights
 from steadydet.run.forecast import Forecast
+from steadydet.run.heap import with_reuse_part
 from steadydet.run.learner import Learner
 from steadydet.run.optimizers import report_idle_groups
 from steadydet.run.planner import Planner
@@ -115,7 +116,7 @@ def get_ready(
             f"batch's {config.batch} at a time, so this split is inexact: another micro-batch "
             "would learn slightly differently."
         )
-    forecast = with_report_part(forecast, config.report, place.ram)
+    forecast = with_reuse_part(with_report_part(forecast, config.report, place.ram), place.ram)
     plan = _describe(assignment, evaluator, forecast, place)
     return Ready(assignment, learner, evaluator, forecast, plan)
 
