@@ -165,6 +165,12 @@ def nano(folder, images=32, batch=2):
     return outcomes
 
 
+def switches(folder):
+    """What half precision, channels-last weights and `torch.compile` each do to a step."""
+    print(measure([sys.executable, HERE / "speed_switches.py", "faster-rcnn-r18"]).result)
+    return []
+
+
 def help_text(folder):
     marks = [time.perf_counter()]
     for _ in range(15):
@@ -178,4 +184,4 @@ def help_text(folder):
 
 if __name__ == "__main__":
     benchmarks = {"help": help_text, "step": step, "machinery": machinery, "nano": nano}
-    run_chosen(benchmarks | {"loader": loader}, __doc__)
+    run_chosen(benchmarks | {"switches": switches, "loader": loader}, __doc__)

@@ -1,0 +1,67 @@
+"""`speed.py switches` for the model named: median seconds for an image at 320 px, as JSON."""
+
+import json
+import statistics
+import sys
+import time
+
+import torch
+
+from steadydet.config.schema import Resources
+from steadydet.core.classes import Category
+from steadydet.core.model_names import parse_name
+from steadydet.memory.allocator import keep_freed
+from steadydet.memory.usage import held_bytes
+from steadydet.models.build import build, training_spec
+from steadydet.run.devices import open_device
+from steadydet.run.probe import _worst_sample
+from steadydet.run.ranks import Ranks
+
+CANVAS, BATCH, ROUNDS = (320, 320), 2, 6
+
+
+def stepper(spec, *, precision="auto", channels_last=True, compiled=False):
+    device = open_device(Resources(precision=precision), Ranks(), print)
+    model = build(spec, None, 0, print)
+    model = device.hold(model) if channels_last else model.to(device.torch)
+    if compiled:  # What follows the backbone has shapes that depend on the data.
+        model.backbone.compile()
+    samples = [_worst_sample(CANVAS, 8, spec.masks)] * BATCH
+
+    def step():
+        start = time.perf_counter()
+        images, targets = device.upload(samples, CANVAS), [*map(device.upload_targets, samples)]
+        with device.autocast():
+            loss = sum(model.losses(images, targets).values())
+        loss.backward()
+        device.synchronize()
+        return time.perf_counter() - start
+
+    return step
+
+
+def main(name):
+    keep_freed(True)
+    spec = training_spec(parse_name(name), [Category(1, "blob")], None, {"size": CANVAS})
+    steps = {
+        "default": stepper(spec),
+        "fp32": stepper(spec, precision="fp32"),
+        "channels first": stepper(spec, channels_last=False),
+    }
+    for step in steps.values():
+        step()
+    report, held, compiled = {}, held_bytes(), stepper(spec, compiled=True)
+    try:
+        report["seconds to compile"] = round(compiled())
+        report["MiB more, compiled"] = (held_bytes() - held) >> 20
+        steps["compiled"] = compiled
+    except torch._dynamo.exc.TorchDynamoException as error:  # Such as with no compiler.
+        report["compiled"] = str(error).splitlines()[0]
+    rounds = [{label: step() for label, step in steps.items()} for _ in range(ROUNDS)]
+    for label in steps:
+        report[label] = round(statistics.median(own[label] for own in rounds) / BATCH, 3)
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
