@@ -19,6 +19,7 @@ import steadydet as library
 YOLO = [sys.executable, Path(__file__).with_name("ultralytics_peer.py")]
 SIZE = 320  # The long side.
 STOCK_BATCH, OUR_BATCH = 2, 4  # Each side's default.
+OUR_EPOCHS = 2  # For each of stock's. That takes most of the half of its time that we may use.
 LABELS = "_annotations.coco.json"
 
 
@@ -26,7 +27,7 @@ class RealSet(NamedTuple):
     train: str
     scored: str
     family: str
-    epochs: int  # Against stock.
+    epochs: int  # Stock's.
 
 
 SETS = {
@@ -75,14 +76,14 @@ def no_lower(our_scores, their_scores):
 
 
 def against_stock(name, data, seed, args):
-    """ResNet-18 from the same ImageNet weights, on as many images. Times are whole commands'."""
+    """ResNet-18 from the same ImageNet weights. Times are whole commands'."""
     real, found = SETS[name], data.parent / "stock.json"
     images = real.epochs * len([*(data / "train").glob("*.jpg")]) * args.scale
     peer = ["--family", real.family, "--size", SIZE, "--seed", seed, "--save-detections", found]
     stock = measure([*STOCK, data, *peer, "--steps", round(images / STOCK_BATCH)])
     assert stock.result["images"]
     theirs = ap_of(data, found, real)
-    steps = max(int(images / OUR_BATCH), 1)
+    steps = max(int(OUR_EPOCHS * images / OUR_BATCH), 1)
     run, own = ours(data, data.parent / f"r18-{seed}", f"{real.family}-r18", steps, seed)
     share = run.seconds / stock.seconds
     row = f"{shown(own)} in {run.seconds:.0f} s | {shown(theirs)} in {stock.seconds:.0f} s"

@@ -231,7 +231,8 @@ def _predict_group(
     for sample in samples:
         if sample.fault is None:
             alike.setdefault(_canvas(model, sample), []).append(sample)
-    size, found = governor.pace.eval_batch, {}
+    size = governor.pace.eval_batch
+    found: dict[int, SoftDetections] = {}
     for members in alike.values():
         for start in range(0, len(members), size):
             piece = members[start : start + size]
