@@ -70,6 +70,16 @@ def test_a_backbone_file_gives_timms_features_with_the_stem_and_norms_frozen(tmp
         tiny.model(name="mask-rcnn-test_efficientnet", start=weights)
 
 
+def test_the_small_preset_takes_timms_file_whole_and_quietly(tmp_path, caplog):
+    source = timm.create_model("mobilenetv4_conv_small").eval()
+    save_file(source.state_dict(), tmp_path / "backbone.safetensors")
+    weights = read_weights(tmp_path / "backbone.safetensors")
+    body = tiny.model(name="mask-rcnn-nano", start=weights).backbone.body
+    pixels = torch.randn(1, 3, 64, 64)
+    torch.testing.assert_close(body(pixels)[-1], source.forward_features(pixels))
+    assert "Unexpected keys" not in caplog.text
+
+
 class Payload:
     def __init__(self, path):
         self.path = path
@@ -105,7 +115,7 @@ def test_a_failed_download_says_how_to_pass_a_file(monkeypatch, tmp_path):
         InputError, match=r"maskrcnn_resnet50_fpn_v2_coco.*no route.*--weights FILE"
     ):
         coco_file(parse_name("mask-rcnn-r50-v2"), print)
-    with pytest.raises(InputError, match=r"timm/resnet18.*no route.*--weights FILE"):
+    with pytest.raises(InputError, match=r"timm/resnet18.*no route.*--weights FILE.*none"):
         imagenet_file(parse_name("mask-rcnn-r18"), print)
     with pytest.raises(InputError, match="no published COCO weights for mask-rcnn-r18"):
         coco_file(parse_name("mask-rcnn-r18"), print)

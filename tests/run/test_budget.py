@@ -219,6 +219,18 @@ def test_pages_are_kept_only_far_from_every_limit(held, free, reuse, keeps, rela
     assert (len(releases), modes[-1], rig.watch.relaxed) == (1, False, False)
 
 
+@pytest.mark.parametrize("phase", [Phase.EVALUATION, Phase.SAVING])
+def test_kept_pages_go_back_before_other_work_starts(phase, monkeypatch):
+    rig, calls = Rig(monkeypatch, reuse=20 * MIB), []
+    monkeypatch.setattr(heap, "release_free_memory", lambda: calls.append("release"))
+    monkeypatch.setattr(heap, "keep_freed", calls.append)
+    rig.held, rig.free = 500 * MIB, 8000 * MIB
+    rig.steps(10)
+    calls.clear()
+    seen = rig.governor.survive(lambda: (*calls, rig.watch.relaxed), phase)
+    assert seen == (False, "release", False)
+
+
 @pytest.mark.parametrize(("budget", "reuse"), [(4096, 300 * MIB), (2500, None)])
 def test_reuse_is_planned_only_where_the_worst_gaps_fit(budget, reuse, monkeypatch):
     monkeypatch.setattr(heap, "can_keep_freed", lambda: True)

@@ -1,6 +1,7 @@
 """Any timm network as feature maps: a pyramid of them, or a single one."""
 
 import contextlib
+import logging
 import re
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -173,6 +174,8 @@ def create_body(name: ModelName, weights: Path | None, **options: Any) -> Any:
         options["strict_img_size"] = False
     if weights:
         options |= {"pretrained": True, "pretrained_cfg_overlay": {"file": str(weights)}}
+    logger = logging.getLogger("timm.models._builder")
+    logger.addFilter(_is_news)
     try:
         return timm.create_model(name.backbone, **options).eval()
     except (RuntimeError, TypeError, KeyError, AssertionError) as error:
@@ -186,6 +189,13 @@ def create_body(name: ModelName, weights: Path | None, **options: Any) -> Any:
                 f"{name.text}: timm cannot dilate {name.backbone}. Use -c4 in place of -atrous."
             ) from error
         raise _no_pyramid(name, first_line(error)) from error
+    finally:
+        logger.removeFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """timm warns of the classifier's weights, which a backbone never needs."""
+    return not record.getMessage().startswith("Unexpected keys")
 
 
 def _leaves(tensors: list[Tensor]) -> set[int]:

@@ -38,9 +38,10 @@ def hub_file(repository: str, say: Say, other_way: str = "") -> Path:
 
 
 def download_failed(address: str, error: Exception, other_way: str) -> DownloadError:
+    cause = first_line(error).partition(". ")[0][:120]
     return DownloadError(
-        f"Could not download {address} ({first_line(error)[:120]}). Fetch it on a machine that "
-        f"can, and pass the file with --weights FILE (to `eval`, as its MODEL).{other_way}"
+        f"Could not download {address} ({cause}). Fetch it on a machine that can, and pass the "
+        f"file with --weights FILE (to `eval`, as its MODEL).{other_way}"
     )
 
 

@@ -41,7 +41,7 @@ def imagenet_file(name: ModelName, say: Say) -> Path:
         except DownloadError:
             say(f"{deep}, RT-DETR's ResNet-D, cannot be downloaded, so the plain ResNet stands in.")
     if repository := timm_settings(name).hf_hub_id:
-        return hub_file(repository, say)
+        return hub_file(repository, say, " Or train from scratch, with --weights none.")
     raise InputError(
         f"timm has no pretrained weights for {name.backbone}. "
         "Pass --weights FILE, or --weights none to train from scratch."

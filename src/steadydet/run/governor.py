@@ -55,7 +55,7 @@ class Governor:
         )
 
     def close(self) -> None:
-        self._heap.close()
+        self._heap.hand_back()
         self.loader.close()
 
     def resume_at(self, micro_batch: int) -> None:
@@ -75,6 +75,9 @@ class Governor:
 
     def survive(self, work: Callable[[], Result], phase: Phase) -> Result:
         """Do `work`, which must be safe to repeat, again in smaller pieces until it fits."""
+        if phase in (Phase.EVALUATION, Phase.SAVING):
+            self._place.watch.relaxed = False
+            self._heap.hand_back()
         retries = _PLAIN_RETRIES
         while True:
             try:

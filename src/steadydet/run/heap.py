@@ -30,7 +30,7 @@ class Heap:
         gaps = forecast.ram_parts.get("reuse", 0)
         self._reuses, self._on_gpu = gaps > 0, bool(forecast.vram_parts)
         self._ceiling = forecast.ram_bytes + gaps
-        self._next_release = 0.0
+        self._next_release, self._keeping = 0.0, False
 
     def tidy(self, peak: int, *, is_roomy: bool, is_step: bool) -> None:
         """`peak` is that of the work just done. A GPU should not wait for a release either."""
@@ -38,10 +38,14 @@ class Heap:
         keeps = may_keep and is_roomy and peak <= self._ceiling
         if self._reuses:
             keep_freed(keeps)
+            self._keeping = keeps
         if not keeps or time.monotonic() >= self._next_release:
             release_free_memory()
             self._next_release = time.monotonic() + _RELEASE_SECONDS
 
-    def close(self) -> None:
-        if self._reuses:
+    def hand_back(self) -> None:
+        """Before work of other shapes, which would lie on top of the steps' pages."""
+        if self._keeping:
+            self._keeping = False
             keep_freed(False)
+            release_free_memory()
