@@ -22,12 +22,13 @@ from steadydet.run.folder import local_weights
 
 CPU = {"device": "cpu", "precision": "fp32", "quiet": True}
 LABELS = "_annotations.coco.json"
+THRESHOLD = 0.1  # So briefly trained a model is seldom sure of anything.
 ODD_CLASSES = [Category(70, "=1+1"), Category("@id", "[bold]\x1b[2J"), Category(-3, "<script>,\n")]
 
 
 @pytest.fixture(scope="module")
 def model(trained):
-    return steadydet.load(trained, threshold=0.3, **CPU)
+    return steadydet.load(trained, threshold=THRESHOLD, **CPU)
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +48,8 @@ def table(folder):
 def test_the_files_hold_what_eval_scores(trained, shapes, tmp_path):
     out, saved = tmp_path / "out", tmp_path / "eval.json"
     steadydet.evaluate(trained, shapes / "train", save_detections=saved, **CPU)
-    result = steadydet.predict(trained, shapes / "train", out=out, threshold=0.3, **CPU)
-    expected = [entry for entry in read(saved) if entry["score"] >= 0.3]
+    result = steadydet.predict(trained, shapes / "train", out=out, threshold=THRESHOLD, **CPU)
+    expected = [entry for entry in read(saved) if entry["score"] >= THRESHOLD]
     assert read(out / "detections.json") == expected
     assert (result["images"], result["detections"]) == (14, len(expected))
     listing = COCO(out / "images.json")
@@ -118,7 +119,7 @@ def test_one_file_is_the_whole_model(trained, model, first, tmp_path, monkeypatc
     monkeypatch.setattr(socket.socket, "connect", refuse)
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
     monkeypatch.setenv("STEADYDET_CACHE", str(tmp_path / "none"))
-    moved = steadydet.load(tmp_path / "renamed.bin", threshold=0.3, **CPU)
+    moved = steadydet.load(tmp_path / "renamed.bin", threshold=THRESHOLD, **CPU)
     assert moved.classes == {1: "disc", 2: "square", 3: "triangle"}
     assert moved.preprocessing["size"] == (64, 64)
     assert np.array_equal(moved.predict(first).xyxy, model.predict(first).xyxy)
@@ -203,7 +204,7 @@ def test_an_interruption_keeps_the_results_so_far(trained, first, tmp_path):
         yield first
 
     with pytest.raises(KeyboardInterrupt):
-        steadydet.predict(trained, images(), out=tmp_path, threshold=0.3, **CPU)
+        steadydet.predict(trained, images(), out=tmp_path, threshold=THRESHOLD, **CPU)
     assert read(tmp_path / "predictions.json")["status"] == "interrupted"
     assert {entry["image_id"] for entry in read(tmp_path / "detections.json")} == {1}
 
@@ -279,7 +280,7 @@ def test_a_late_fault_keeps_the_results_so_far(
         yield first
 
     with pytest.raises(raised, match=fault.args[-1]):
-        steadydet.predict(trained, images(), out=tmp_path, threshold=0.3, **CPU)
+        steadydet.predict(trained, images(), out=tmp_path, threshold=THRESHOLD, **CPU)
     summary, found = read(tmp_path / "predictions.json"), read(tmp_path / "detections.json")
     assert (summary["status"], summary["images"]) == ("failed", 1)
     assert summary["detections"] == len(found) == len(table(tmp_path)) > 0

@@ -127,7 +127,7 @@ def test_two_ranks_learn_what_one_does_though_one_runs_out_of_memory(family, alo
 
         def run(self, real=training.Training.run):
             fail_once(learner.Learner, "backward")
-            fail_once(evaluation, "predict")
+            fail_once(evaluation, "_predict_alike")
             return real(self)
 
         training.Training.run = run

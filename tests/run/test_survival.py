@@ -63,7 +63,7 @@ def undisturbed(request, shapes, tmp_path_factory):
         pytest.param(torch, "_foreach_lerp_", {2}, CUDA_OOM, False, id="ema"),
         pytest.param(sample, "decode", {3}, MemoryError(), False, id="loading"),
         pytest.param(training, "gives_finite_losses", {1}, CUDA_OOM, False, id="saving"),
-        pytest.param(evaluation, "predict", {2}, MemoryError(), False, id="evaluation"),
+        pytest.param(evaluation, "_predict_alike", {2}, MemoryError(), False, id="evaluation"),
     ],
 )
 def test_running_out_of_memory_changes_only_rounding(
