@@ -12,23 +12,26 @@ from outside import MIB, Measured, events, measure, steadydet
 
 OUR_SECONDS, STOCK_SECONDS, STOCK_MIB = 900, 150, 16 * 1024
 
-# `eval` with a clock around what stock's clock covers: reading, predicting and scoring.
-_TIMED_EVAL = """
+# The command, with a clock around one method.
+_TIMED = """
 import sys, time
 from steadydet.cli.main import main
 from steadydet.memory.allocator import make_allocation_predictable
-make_allocation_predictable()  # As `eval` does before it imports torch.
-from steadydet.run.evaluation import Evaluator
+make_allocation_predictable()  # As the command does before it imports torch.
+from steadydet.run.{module} import {owner}
 
-def timed(*arguments, run=Evaluator.run, **options):
+def timed(*arguments, method={owner}.{method}, **options):
     start = time.perf_counter()
-    scorer = run(*arguments, **options)
-    print(f"scored in {time.perf_counter() - start}", file=sys.stderr)
-    return scorer
+    result = method(*arguments, **options)
+    print("\\ntimed:", time.perf_counter() - start, file=sys.stderr)
+    return result
 
-Evaluator.run = timed
+{owner}.{method} = timed
 main()
 """
+# What stock's clock covers: reading, predicting and scoring.
+_TIMED_EVAL = _TIMED.format(module="evaluation", owner="Evaluator", method="run")
+_TIMED_PROBE = _TIMED.format(module="planner", owner="Planner", method="for_training")
 
 
 @dataclass
@@ -55,11 +58,14 @@ class Job:
 class Training:
     """Our run of the user's command, which is killed if it passes its budget."""
 
-    def __init__(self, project, out, steps, evaluations):
+    def __init__(self, project, out, steps, evaluations, *, time_probe=False):
         self.project, self.out, self.launched = project, out, time.time()
         options = [f"{project.out_flag}={out}", "--steps", steps]
         options += ["--eval-every", steps // evaluations] if evaluations else []
-        self.run = self._within_budget(steadydet("train", *project.command, *options))
+        command = steadydet("train", *project.command, *options)
+        if time_probe:
+            command = [sys.executable, "-c", _TIMED_PROBE, *command[3:]]
+        self.run = self._within_budget(command)
         self.summary, self.plan = self.run.result, events(out, "plan")[0]
         self.steps, self.evaluations = events(out, "step"), events(out, "evaluation")
         seconds = _steady([step["seconds"] for step in self.steps])
@@ -69,7 +75,7 @@ class Training:
         saved = self.out.with_name("detections.json")
         command = steadydet("eval", self.out, "--max-dets", detections, "--save-detections", saved)
         run = self._within_budget([sys.executable, "-c", _TIMED_EVAL, *command[3:]])
-        images, seconds = run.result["images"], float(re.findall(r"scored in (.+)", run.errors)[0])
+        images, seconds = run.result["images"], timed_seconds(run)
         found = len(json.loads(saved.read_text()))
         return Job(f"an image, {detections} detections", run, seconds / images, found / images)
 
@@ -129,6 +135,10 @@ class Training:
         if run.killed:
             sys.exit(f"killed after {run.seconds:.0f} s, at {run.peak:,.0f} MiB")
         return run
+
+
+def timed_seconds(run):
+    return float(re.findall(r"timed: (.+)", run.errors)[0])
 
 
 def stock_training(project, batch):

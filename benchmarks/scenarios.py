@@ -15,7 +15,7 @@ from pathlib import Path
 
 import scenario_projects as projects
 from outside import verdict
-from scenario_runs import Training, stock_evaluation, stock_training
+from scenario_runs import Training, stock_evaluation, stock_training, timed_seconds
 
 SCENARIOS = {
     "big-masks": projects.big_masks,
@@ -78,9 +78,9 @@ class Scenario:
             line = f"evaluates as it trains, in {MOST_EVALUATION:.0%} of the clock at most"
             self._check(f"{line}: {count} times, {share:.1%}", count and share <= MOST_EVALUATION)
         if self.name == "big-masks":
-            again = Training(project, folder / "again", 1, 1)
-            seconds, probe = again.seconds_to_first_step, again.plan["step_seconds"]
-            line = f"a second start steps within 15 s plus one probed step of {probe:.1f} s"
+            again = Training(project, folder / "again", 1, 1, time_probe=True)
+            seconds, probe = again.seconds_to_first_step, timed_seconds(again.run)
+            line = f"a second start steps within 15 s plus the probe of {probe:.1f} s"
             self._check(f"{line}: {seconds:.1f} s", seconds <= 15 + probe)
         return {
             cap: self._note("steadydet", "Evaluation", training.evaluate(cap))
