@@ -1,5 +1,7 @@
 """The same state dict and input give stock torchvision's outputs."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tiny
@@ -7,6 +9,7 @@ import torch
 from pycocotools import mask as mask_api
 from torchvision.models import detection
 from torchvision.models.detection import _utils as stock_utils
+from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.roi_heads import project_masks_on_boxes
 from torchvision.models.detection.rpn import RegionProposalNetwork
 from torchvision.ops import MultiScaleRoIAlign, box_iou, generalized_box_iou
@@ -196,6 +199,33 @@ def test_proposals_equal_stock_where_many_boxes_lie_outside_the_image(seed):
     assert (anchors[:, 1] > HEIGHT).sum() > 50
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(found[:, :2], anchors[rows, :2])
+
+
+@pytest.mark.parametrize("variant", ["", "-v2"])
+def test_proposal_losses_and_their_gradients_equal_stock(variant):
+    everything = 10_000  # Neither side then samples.
+    rpn = tiny.model(name=f"faster-rcnn-test_resnet{variant}", rpn_samples=everything).rpn
+    torch.manual_seed(0)
+    for parameter in rpn.parameters():
+        parameter.data.normal_(std=0.1)
+    sides = [(16, 24), (8, 12), (4, 6), (2, 3), (1, 2)]
+    features = [torch.randn(2, 16, *own, requires_grad=True) for own in sides]
+    pixels, (_, targets) = torch.zeros(2, 3, 64, 96), tiny.batch([3, 5])
+    targets = [replace(own, ignored_xyxy=torch.zeros(0, 4)) for own in targets]
+    scores = rpn(pixels, features)
+    found = rpn.losses(features, scores, targets, list(torch.rand(2, len(scores[0].anchors))))
+    counts = {"training": 9, "testing": 9}
+    settings = (0.7, 0.3, everything, 0.5, counts, counts, 0.7)
+    stock = RegionProposalNetwork(rpn.anchor_generator, rpn.head, *settings).train()
+    expected = 0
+    for image, target in enumerate(targets):
+        maps = {str(n): level[image, None] for n, level in enumerate(features)}
+        _, own = stock(ImageList(pixels[:1], [(64, 96)]), maps, [{"boxes": target.xyxy}])
+        expected = expected + torch.stack([*own.values()])
+    torch.testing.assert_close(torch.stack([*found.values()]), expected)
+    inputs = [*features, *rpn.parameters()]
+    gradients = (torch.autograd.grad(sum(own), inputs) for own in (found.values(), expected))
+    torch.testing.assert_close(*gradients, atol=1e-7, rtol=1e-3)
 
 
 def test_paired_overlaps_equal_stock():

@@ -9,7 +9,7 @@ from steadydet.models.backbone import STRIDES, PyramidBackbone, SingleMapBackbon
 from steadydet.models.detector import Detector, Images, Prediction, Target
 from steadydet.models.roi_align import Pyramid
 from steadydet.models.roi_heads import RegionHeads
-from steadydet.models.rpn import AnchorScores, ProposalNetwork, proposal_losses, propose
+from steadydet.models.rpn import AnchorScores, ProposalNetwork, propose
 from steadydet.models.spec import ModelSpec
 
 _CANONICAL_ANCHORS = 7  # torchvision pools a 224 px box at stride 16, with 32 px anchors.
@@ -36,19 +36,16 @@ class Rcnn(Detector):
         self.eval()
 
     def losses(self, images: Images, targets: list[Target]) -> dict[str, Tensor]:
-        pyramid, anchor_scores = self._first_stage(images)
-        first_stage, batch = [], []
+        features, pyramid, anchor_scores = self._first_stage(images)
+        all_anchor_keys, batch = [], []
         for scores, size, target in zip(anchor_scores, images.sizes, targets, strict=True):
             anchor_keys, proposal_keys, object_keys = _random_keys(scores, target)
-            first_stage.append(proposal_losses(scores, target, anchor_keys, self.spec))
+            all_anchor_keys.append(anchor_keys)
             proposals, anchors = propose(scores, size, self.spec.train_proposals, self.spec)
             # A proposal takes its anchor's key, so rounding that reorders them changes nothing.
             keys = torch.cat([proposal_keys[anchors], object_keys])
             batch.append(self.roi_heads.sample(proposals, keys, target))
-        losses = {
-            name: torch.stack([image[name] for image in first_stage]).sum()
-            for name in first_stage[0]
-        }
+        losses = self.rpn.losses(features, anchor_scores, targets, all_anchor_keys)
         losses |= self.roi_heads.box_losses(pyramid, batch)
         if self.spec.masks:
             losses["mask"] = self.roi_heads.mask_loss(pyramid, batch)
@@ -57,7 +54,7 @@ class Rcnn(Detector):
     def detect(
         self, images: Images, max_dets: int, *, worst_case: bool = False
     ) -> list[Prediction]:
-        pyramid, anchor_scores = self._first_stage(images)
+        _, pyramid, anchor_scores = self._first_stage(images)
         # A single map's second stage costs too much to look at more than was asked for.
         spare = 1 if self.spec.parsed_name.single_map else 2
         predictions, count = [], max(self.spec.proposals, spare * max_dets)
@@ -77,11 +74,11 @@ class Rcnn(Detector):
     def backbone_parameters(self) -> list[nn.Parameter]:
         return super().backbone_parameters() + self._borrowed
 
-    def _first_stage(self, images: Images) -> tuple[Pyramid, list[AnchorScores]]:
+    def _first_stage(self, images: Images) -> tuple[list[Tensor], Pyramid, list[AnchorScores]]:
         pixels = self.normalised(images)
         features = self.backbone(pixels)
         pyramid = Pyramid(features, _CANONICAL_ANCHORS * self.spec.anchor_size, self._strides)
-        return pyramid, self.rpn(pixels, features)
+        return features, pyramid, self.rpn(pixels, features)
 
 
 def _random_keys(scores: AnchorScores, target: Target) -> tuple[Tensor, ...]:
