@@ -142,6 +142,8 @@ def family_settings(name: ModelName) -> dict[str, Any]:
     if name.single_map:
         anchors = {"anchor_scales": (1, 2, 4, 8, 16), "rpn_channels": 512}
         return anchors | {"rois": 64, "train_proposals": 300, "proposals": 300}
+    if name.is_rcnn and name.light:  # torchvision's 512 regions would be half of a step.
+        return {"rois": 128, "positive_share": 0.5, "train_proposals": 1000}
     if name.is_ssd:
         boxes = {"anchor_ratios": (1 / 2, 2, 1 / 3, 3), "candidates": 300}
         return boxes | {"score_threshold": 0.01, "nms_iou": 0.55}
