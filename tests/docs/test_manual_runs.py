@@ -71,8 +71,9 @@ def follow(page, folder):
             if language == "yaml":
                 Path("base.yaml").write_text(code, encoding="utf-8")
             elif language == "python":
-                Path("snippet.py").write_text(code, encoding="utf-8")
-                runpy.run_path("snippet.py", run_name="__main__")
+                script = folder / "snippet.py"  # A whole path, for workers that import it again.
+                script.write_text(code, encoding="utf-8")
+                runpy.run_path(str(script), run_name="__main__")
             else:
                 arguments = language == "shell" and our_arguments(code)
                 assert arguments, "This cannot be run here. Give the reason in NOT_RUN."
