@@ -36,8 +36,13 @@ class CocoFolder(torch.utils.data.Dataset):
         # pycocotools never counts a match with annotation id 0, which Roboflow uses.
         for number, annotation in enumerate(self.coco.dataset["annotations"], 1):
             annotation["id"] = number
+            if masks and not annotation.get("segmentation"):  # torchvision needs one for each.
+                x, y, width, height = annotation["bbox"]
+                x1, y1 = x + width, y + height
+                annotation["segmentation"] = [[x, y, x1, y, x1, y1, x, y1]]
         self.coco.createIndex()
         self.ids = sorted(self.coco.imgs)
+        self.shift = int(0 in self.coco.cats)  # Label 0 is the background's.
 
     def __len__(self):
         return len(self.ids)
@@ -50,7 +55,7 @@ class CocoFolder(torch.utils.data.Dataset):
         boxes = torch.tensor([a["bbox"] for a in objects], dtype=torch.float32).reshape(-1, 4)
         boxes[:, 2:] += boxes[:, :2]
         labels = torch.tensor([a["category_id"] for a in objects], dtype=torch.int64)
-        target = {"boxes": boxes, "labels": labels}
+        target = {"boxes": boxes, "labels": labels + self.shift}
         if self.masks:
             masks = np.array([self.coco.annToMask(a) for a in objects], np.uint8)
             target["masks"] = torch.from_numpy(masks.reshape(len(objects), *image.shape[1:]))
@@ -137,7 +142,7 @@ def detect(model, dataset):
         (found,) = model([image.to(device)])
         columns = (found[key].tolist() for key in ("boxes", "labels", "scores"))
         for row, ((x0, y0, x1, y1), label, score) in enumerate(zip(*columns, strict=True)):
-            result = {"image_id": image_id, "category_id": label, "score": score}
+            result = {"image_id": image_id, "category_id": label - dataset.shift, "score": score}
             result["bbox"] = [x0, y0, x1 - x0, y1 - y0]
             if "masks" in found:
                 bitmap = (found["masks"][row, 0] > 0.5).cpu().numpy().astype(np.uint8)
@@ -199,7 +204,7 @@ def main():
     report = {"metrics": {}, "images": 0, "detections": 0}
     with contextlib.redirect_stdout(sys.stderr):
         training = CocoFolder(args.data / "train", flip=True, masks=args.family == "mask-rcnn")
-        model = build(args, max(training.coco.cats) + 1)
+        model = build(args, max(training.coco.cats) + 1 + training.shift)
         start = time.perf_counter()
         report["step_seconds"] = train(model, training, args)
         trained = time.perf_counter()
