@@ -80,9 +80,10 @@ def against_stock(name, data, seed, args):
     real, found = SETS[name], data.parent / "stock.json"
     images = real.epochs * len([*(data / "train").glob("*.jpg")]) * args.scale
     peer = ["--family", real.family, "--size", SIZE, "--seed", seed, "--save-detections", found]
+    peer += ["--clip", 10] * (real.family == "mask-rcnn")  # Without it, its loss is NaN by step 9.
     stock = measure([*STOCK, data, *peer, "--steps", round(images / STOCK_BATCH)])
-    assert stock.result["images"]
     theirs = ap_of(data, found, real)
+    assert theirs[0] > 0, "Stock learnt nothing, so there is nothing to compare with."
     steps = max(int(OUR_EPOCHS * images / OUR_BATCH), 1)
     run, own = ours(data, data.parent / f"r18-{seed}", f"{real.family}-r18", steps, seed)
     share = run.seconds / stock.seconds

@@ -124,6 +124,8 @@ def train(model, dataset, args):
         loss = sum(model(images, targets).values())
         optimizer.zero_grad()
         loss.backward()
+        if args.clip:
+            torch.nn.utils.clip_grad_norm_(parameters, args.clip)
         optimizer.step()
         schedule.step()
         times.append(now(device))
@@ -187,6 +189,7 @@ def parse(arguments=None):
     )
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--clip", type=float, help="a limit on the gradient's norm")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--score-threshold", type=float, default=0.05)
