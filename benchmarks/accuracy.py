@@ -19,7 +19,8 @@ import steadydet as library
 YOLO = [sys.executable, Path(__file__).with_name("ultralytics_peer.py")]
 SIZE = 320  # The long side.
 STOCK_BATCH, OUR_BATCH = 2, 4  # Each side's default.
-OUR_EPOCHS = 2  # For each of stock's. That takes most of the half of its time that we may use.
+# For each of stock's. That takes most of the half of its time that we may use.
+OUR_EPOCHS = {"faster-rcnn": 2, "mask-rcnn": 6}
 LABELS = "_annotations.coco.json"
 
 
@@ -84,7 +85,7 @@ def against_stock(name, data, seed, args):
     stock = measure([*STOCK, data, *peer, "--steps", round(images / STOCK_BATCH)])
     theirs = ap_of(data, found, real)
     assert theirs[0] > 0, "Stock learnt nothing, so there is nothing to compare with."
-    steps = max(int(OUR_EPOCHS * images / OUR_BATCH), 1)
+    steps = max(int(OUR_EPOCHS[real.family] * images / OUR_BATCH), 1)
     run, own = ours(data, data.parent / f"r18-{seed}", f"{real.family}-r18", steps, seed)
     share = run.seconds / stock.seconds
     row = f"{shown(own)} in {run.seconds:.0f} s | {shown(theirs)} in {stock.seconds:.0f} s"
