@@ -25,7 +25,7 @@ import sys, time
 from steadydet.cli.main import main
 from steadydet.memory.allocator import make_allocation_predictable, shrink_kernel_caches
 make_allocation_predictable(), shrink_kernel_caches()  # As `train` does before it imports torch.
-from steadydet.run.training import Training
+from steadydet.training.loop import Training
 
 def evaluate_and_rest(self, evaluate=Training._evaluate):
     evaluate(self)

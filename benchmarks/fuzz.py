@@ -29,7 +29,7 @@ from outside import verdict
 import steadydet
 from steadydet.config.load import load_any_config
 from steadydet.formats.class_lists import read_class_list
-from steadydet.formats.layout import Layout
+from steadydet.formats.discovery.layout import Layout
 
 SLOW_SECONDS, HUNG_SECONDS = 5, 60
 TOKEN = re.compile(rb'"[^"\n]*"|-?[\d.]+|\w+|\[[^][]*\]|\{[^{}]*\}|<[^<>]*>')

@@ -103,9 +103,9 @@ def _require_same_model(name, start, peer_model):
     from steadydet.config.load import parse_assignments, validate
     from steadydet.config.schema import Config
     from steadydet.core.classes import Category
-    from steadydet.core.model_names import parse_name
+    from steadydet.families.names import parse_name
     from steadydet.models.build import build, training_spec
-    from steadydet.run.startup import find_weights
+    from steadydet.training.startup import find_weights
 
     parsed, weights = parse_name(name), find_weights(str(start), print)
     config = validate(Config, parse_assignments(["data=unused", *CASES[name].settings]))

@@ -14,7 +14,7 @@ import pynvml
 import torch
 from outside import Measured
 
-from steadydet.run.doctor import cuda_obstacle
+from steadydet.runtime.doctor import cuda_obstacle
 
 _SAMPLE_SECONDS = 0.02
 

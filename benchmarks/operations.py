@@ -13,8 +13,8 @@ from outside import run_chosen, verdict
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import steadydet
-from steadydet.run.probe import Reading
-from steadydet.run.training import Training
+from steadydet.engine.probe import Reading
+from steadydet.training.loop import Training
 
 # The most at batch 16, where there is a target.
 MODELS = {"mask-rcnn-nano": 1700, "mask-rcnn-r50": 1700, "retinanet-r50": 1500, "rtdetr-r18": 2600}
@@ -59,7 +59,7 @@ def at_two_batches(model, folder):
     options |= {"report": {"html": False}}
     with (
         mock.patch.object(torch.Tensor, "is_cpu", False),
-        mock.patch("steadydet.run.planner.probe_training", return_value=Reading(0, 0, 1.0)),
+        mock.patch("steadydet.engine.planner.probe_training", return_value=Reading(0, 0, 1.0)),
     ):
         small, large = (
             in_a_steady_step(

@@ -15,7 +15,7 @@ OPEN = """
 import sys, time; from pathlib import Path
 from steadydet import InputError
 from steadydet.data.dataset import DataOptions, open_labels, open_split
-from steadydet.formats.layout import Layout
+from steadydet.formats.discovery.layout import Layout
 options, start = DataOptions(cache_dir=Path(sys.argv[2])), time.perf_counter()
 try:
     source = Layout(sys.argv[1]).training_file()

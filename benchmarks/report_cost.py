@@ -7,7 +7,7 @@ from pathlib import Path
 from outside import MIB, events, measure, run_chosen, steadydet, verdict
 
 from steadydet.data.shapes import write_shapes
-from steadydet.run.side_sizes import DRAWING_BYTES
+from steadydet.training.side_sizes import DRAWING_BYTES
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from logs import Log, diagnose

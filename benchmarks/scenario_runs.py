@@ -18,7 +18,7 @@ import sys, time
 from steadydet.cli.main import main
 from steadydet.memory.allocator import make_allocation_predictable
 make_allocation_predictable()  # As the command does before it imports torch.
-from steadydet.run.{module} import {owner}
+from steadydet.{module} import {owner}
 
 def timed(*arguments, method={owner}.{method}, **options):
     start = time.perf_counter()
@@ -30,8 +30,8 @@ def timed(*arguments, method={owner}.{method}, **options):
 main()
 """
 # What stock's clock covers: reading, predicting and scoring.
-_TIMED_EVAL = _TIMED.format(module="evaluation", owner="Evaluator", method="run")
-_TIMED_PROBE = _TIMED.format(module="planner", owner="Planner", method="for_training")
+_TIMED_EVAL = _TIMED.format(module="inference.evaluation", owner="Evaluator", method="run")
+_TIMED_PROBE = _TIMED.format(module="engine.planner", owner="Planner", method="for_training")
 
 
 @dataclass

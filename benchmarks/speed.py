@@ -103,11 +103,11 @@ def loader(folder):
 
 def _our_sample_seconds(data, size):
     from steadydet.config.schema import AugmentConfig
-    from steadydet.core.resize import Resize
-    from steadydet.data.augment import Augmentation
-    from steadydet.data.batches import TrainingBatches
+    from steadydet.core.geometry.resize import Resize
     from steadydet.data.dataset import DataOptions, open_for_training
-    from steadydet.data.sample import load_sample
+    from steadydet.data.loading.augment import Augmentation
+    from steadydet.data.loading.batches import TrainingBatches
+    from steadydet.data.loading.sample import load_sample
 
     split, _ = open_for_training(data, None, 0, DataOptions(), str, None)
     settings = {"resize": Resize(size), "augmentation": Augmentation(**dict(AugmentConfig()))}

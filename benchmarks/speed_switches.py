@@ -11,14 +11,14 @@ import torch
 
 from steadydet.config.schema import Resources
 from steadydet.core.classes import Category
-from steadydet.core.model_names import parse_name
+from steadydet.engine.probe import _worst_sample
+from steadydet.engine.upload import upload_labelled
+from steadydet.families.names import parse_name
 from steadydet.memory.allocator import keep_freed
 from steadydet.memory.usage import held_bytes
 from steadydet.models.build import build, training_spec
-from steadydet.run.devices import open_device
-from steadydet.run.probe import _worst_sample
-from steadydet.run.ranks import Ranks
-from steadydet.run.upload import upload_labelled
+from steadydet.runtime.devices import open_device
+from steadydet.runtime.ranks import Ranks
 
 CANVAS, BATCH, ROUNDS = (320, 320), 2, 6
 

@@ -5,8 +5,8 @@ import time
 from unittest import mock
 
 import steadydet
+from steadydet.api import arguments
 from steadydet.memory.allocator import make_allocation_predictable
-from steadydet.run import arguments
 
 KIND, DATA, OUT, STEPS = sys.argv[1:]
 started = time.perf_counter()
@@ -20,7 +20,7 @@ def wait_for_turn():
 
 
 def bare_loop(training):
-    from steadydet.run.step import backward_pass
+    from steadydet.engine.step import backward_pass
 
     learner, device = training._learner, training._place.device
     training._place.watch.close()
@@ -38,7 +38,7 @@ def main():
         mock.patch.object(arguments, "make_allocation_predictable").start()
     else:
         make_allocation_predictable()  # As `train` does before it imports torch.
-    from steadydet.run.training import Training
+    from steadydet.training.loop import Training
 
     def step_in_turn(training, step=Training._step):
         wait_for_turn()

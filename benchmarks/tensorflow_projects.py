@@ -77,7 +77,7 @@ def all_configs(folder):
 
 
 def one_stage_models(folder):
-    from steadydet.run.demo import write_data
+    from steadydet.api.demo import write_data
 
     write_data(folder / "data", str)
     outcomes = []

@@ -8,7 +8,7 @@ from coco_files import picture
 from tf_records import encoded
 
 from steadydet.data.dataset import DataOptions, open_labels, open_split
-from steadydet.formats.layout import Layout
+from steadydet.formats.discovery.layout import Layout
 
 CORNER = np.array([[1, 1, 1], [1, 0, 0]], np.uint8)  # A mask that no flip or turn leaves alone.
 HEADER = "filename,width,height,class,xmin,ymin,xmax,ymax\n"

@@ -7,7 +7,7 @@ import json
 import numpy as np
 from PIL import Image
 
-from steadydet.core.instances import Detections, Objects
+from steadydet.core.geometry.instances import Detections, Objects
 from steadydet.core.sizes import GIB, MIB
 from steadydet.metrics.diagnosis import Diagnosis, Example
 from steadydet.metrics.mistakes import judge

@@ -21,8 +21,8 @@ from torch.utils._pytree import tree_leaves
 
 from steadydet.cli.main import run
 from steadydet.core.sizes import MIB
-from steadydet.run import workplace
-from steadydet.run.devices import CudaDevice
+from steadydet.runtime import workplace
+from steadydet.runtime.devices import CudaDevice
 
 CONTEXT = 100 * MIB
 

@@ -10,12 +10,12 @@ import torch
 
 from steadydet.config.load import flatten
 from steadydet.core.classes import Category
-from steadydet.core.model_names import parse_name
-from steadydet.data.sample import Job, Sample, Targets
-from steadydet.data.warp import Warp
+from steadydet.data.loading.sample import Job, Sample, Targets
+from steadydet.data.pixels.warp import Warp
+from steadydet.engine.upload import upload_labelled
+from steadydet.families.names import parse_name
 from steadydet.models.build import build, training_spec
-from steadydet.run.devices import Device
-from steadydet.run.upload import upload_labelled
+from steadydet.runtime.devices import Device
 
 _SMALL_RCNN = {"channels": 16, "box_features": 32, "rois": 32, "anchor_size": 8}
 _SMALL_RCNN |= {"train_proposals": 64, "proposals": 32}

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError
 
 if TYPE_CHECKING:
+    from steadydet.api.check import check
+    from steadydet.api.convert import convert
+    from steadydet.api.export import export
+    from steadydet.api.load import Model, load
+    from steadydet.api.monitor import monitor
+    from steadydet.api.predict import predict
+    from steadydet.api.verbs import compare, demo, doctor, evaluate, plan, score, train, translate
+    from steadydet.api.write_report import write_report
     from steadydet.data.public_dataset import Dataset
-    from steadydet.run.api import compare, demo, doctor, evaluate, plan, score, train, translate
-    from steadydet.run.check import check
-    from steadydet.run.convert import convert
-    from steadydet.run.detections import Detections
-    from steadydet.run.export import export
-    from steadydet.run.loaded_model import Model, load
-    from steadydet.run.monitor import monitor
-    from steadydet.run.predict import predict
-    from steadydet.run.reporting import write_report
+    from steadydet.inference.detections import Detections
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,24 +44,24 @@ __all__ = [
     "translate",
     "write_report",
 ]
-_HOMES = {  # The others are in run.api.
+_HOMES = {  # The others are in api.verbs.
     "Dataset": "data.public_dataset",
-    "check": "run.check",
-    "convert": "run.convert",
-    "Detections": "run.detections",
-    "Model": "run.loaded_model",
-    "load": "run.loaded_model",
-    "predict": "run.predict",
-    "export": "run.export",
-    "write_report": "run.reporting",
-    "monitor": "run.monitor",
+    "check": "api.check",
+    "convert": "api.convert",
+    "Detections": "inference.detections",
+    "Model": "api.load",
+    "load": "api.load",
+    "predict": "api.predict",
+    "export": "api.export",
+    "write_report": "api.write_report",
+    "monitor": "api.monitor",
 }
 
 
 def __getattr__(name: str) -> Any:
     # Loader workers import this package too, and must stay small.
     if name in __all__:
-        return getattr(importlib.import_module(f"steadydet.{_HOMES.get(name, 'run.api')}"), name)
+        return getattr(importlib.import_module(f"steadydet.{_HOMES.get(name, 'api.verbs')}"), name)
     raise AttributeError(f"module 'steadydet' has no attribute {name!r}")
 
 

@@ -9,8 +9,8 @@ import tiny
 from PIL import Image
 
 import steadydet
+from steadydet.api import demo
 from steadydet.cli.main import run
-from steadydet.run import demo
 
 
 @pytest.fixture

@@ -19,13 +19,13 @@ from steadydet.config.load import load_config
 from steadydet.core.classes import Category
 from steadydet.core.coco_classes import COCO_CLASSES
 from steadydet.models.build import build
-from steadydet.models.detr_start import with_stated_labels
-from steadydet.models.rtdetr_files import upstream_spec
-from steadydet.models.weight_files import read_weights
+from steadydet.models.detr.start import with_stated_labels
+from steadydet.models.weights.files import read_weights
+from steadydet.models.weights.rtdetr_files import upstream_spec
 from steadydet.report.events import Events
-from steadydet.run.assignment import read_assignment
-from steadydet.run.ranks import Ranks
-from steadydet.run.startup import find_weights
+from steadydet.runtime.ranks import Ranks
+from steadydet.training.assignment import read_assignment
+from steadydet.training.startup import find_weights
 
 SHAPE = {"encoder_channels": 16, "channels": 32, "expansion": 0.5, "queries": 20}
 SHAPE |= {"encoder_heads": 8, "decoder_heads": 8}

@@ -11,7 +11,7 @@ from steadydet import InputError
 from steadydet.config import paths
 from steadydet.config.load import flatten
 from steadydet.config.schema import ScheduleConfig
-from steadydet.run.schedule import rate_factor
+from steadydet.training.schedule import rate_factor
 
 STATUSES = {"kept", "translated", "substituted", "not-needed", "unsupported"}
 

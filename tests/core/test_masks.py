@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from coco_files import bitmap_of, encode, runs_of
 
-from steadydet.core.masks import Polygons, Rle, checked_areas, rectangle
+from steadydet.core.geometry.masks import Polygons, Rle, checked_areas, rectangle
 from steadydet.data.columns import pack_mask, unpack_mask
 
 
@@ -103,7 +103,7 @@ def test_a_sliver_of_a_large_polygon_is_filled():
 
 @pytest.mark.parametrize("seed", range(30))
 def test_many_masks_at_once_agree_with_one_at_a_time(seed, monkeypatch):
-    monkeypatch.setattr("steadydet.core.masks._BYTES_AT_ONCE", (50, 1 << 16)[seed % 2])
+    monkeypatch.setattr("steadydet.core.geometry.masks._BYTES_AT_ONCE", (50, 1 << 16)[seed % 2])
     rng, (height, width) = np.random.default_rng(seed), (5000, 4000)
     masks, areas = [], []
     for _ in range(rng.integers(1, 12)):

@@ -4,7 +4,7 @@ import torch
 from coco_files import bitmap_of, encode
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
-from steadydet.core.paste import paste
+from steadydet.core.geometry.paste import paste
 
 HEIGHT, WIDTH = 61, 83
 

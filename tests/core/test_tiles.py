@@ -5,8 +5,8 @@ import pytest
 from PIL import Image, ImageDraw
 from pycocotools import mask as mask_api
 
-from steadydet.core.paste import SoftDetections
-from steadydet.core.tiles import OVERLAP, Mosaic
+from steadydet.core.geometry.paste import SoftDetections
+from steadydet.core.geometry.tiles import OVERLAP, Mosaic
 
 GRID = 28
 

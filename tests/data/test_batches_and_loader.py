@@ -9,16 +9,16 @@ import pytest
 from coco_files import annotation, coco, encode, image, picture, split, write
 from PIL import Image
 
-from steadydet.core.instances import Objects
-from steadydet.core.resize import Resize
-from steadydet.data import loader as loader_module
+from steadydet.core.geometry.instances import Objects
+from steadydet.core.geometry.resize import Resize
 from steadydet.data import worker as worker_module
-from steadydet.data.augment import Augmentation
-from steadydet.data.batches import TrainingBatches
-from steadydet.data.loader import Loader
-from steadydet.data.sample import MASK_GRID, load_sample, warp_objects
+from steadydet.data.loading import loader as loader_module
+from steadydet.data.loading.augment import Augmentation
+from steadydet.data.loading.batches import TrainingBatches
+from steadydet.data.loading.loader import Loader
+from steadydet.data.loading.sample import MASK_GRID, load_sample, warp_objects
+from steadydet.data.pixels.warp import Warp
 from steadydet.data.shapes import write_shapes
-from steadydet.data.warp import Warp
 
 WILD = Augmentation(flip=0.5, vertical_flip=0.5, scale=(0.6, 2.0), crop=0.6)
 WILDER = replace(WILD, rotate90=0.5, cut=0.5, cut_area=(0.5, 1))
@@ -237,10 +237,10 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, sys.argv[2])
-from steadydet.core.resize import Resize
-from steadydet.data.batches import plain_job
+from steadydet.core.geometry.resize import Resize
+from steadydet.data.loading.batches import plain_job
 from steadydet.data.dataset import DataOptions, open_split
-from steadydet.data.loader import Loader
+from steadydet.data.loading.loader import Loader
 
 print("started")
 data = open_split(Path(sys.argv[1]), DataOptions(), print)

@@ -4,12 +4,12 @@ from coco_files import annotation, coco, image, picture, split, write
 from PIL import ExifTags, Image, ImageOps
 
 from steadydet import InputError
-from steadydet.core.resize import Resize
-from steadydet.data.batches import plain_job
-from steadydet.data.colour import Colour
-from steadydet.data.images import UnreadableImageError, decode
-from steadydet.data.sample import load_sample
-from steadydet.data.warp import Warp
+from steadydet.core.geometry.resize import Resize
+from steadydet.data.loading.batches import plain_job
+from steadydet.data.loading.sample import load_sample
+from steadydet.data.pixels.colour import Colour
+from steadydet.data.pixels.decode import UnreadableImageError, decode
+from steadydet.data.pixels.warp import Warp
 
 
 def one_image(path, size, **fields):

@@ -5,7 +5,7 @@ from coco_files import coco, image, picture, split, write
 
 from steadydet import InputError
 from steadydet.data.dataset import DataOptions, open_for_training
-from steadydet.formats.layout import Layout
+from steadydet.formats.discovery.layout import Layout
 
 
 @pytest.fixture

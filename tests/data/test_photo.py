@@ -3,9 +3,9 @@ import pytest
 from PIL import Image, ImageOps
 
 from steadydet import InputError
-from steadydet.data import photo
-from steadydet.data.image_inputs import Inputs
-from steadydet.data.photo import Photo
+from steadydet.data.pixels import photo
+from steadydet.data.pixels.image_inputs import Inputs
+from steadydet.data.pixels.photo import Photo
 
 
 def noise(seed=0, size=(90, 60)):

@@ -14,12 +14,12 @@ from PIL import Image, JpegImagePlugin
 from tf_records import encoded, features, write_label_map, write_records
 
 from steadydet import InputError
-from steadydet.core.resize import Resize
-from steadydet.data import mask_pool, png_strips, record_files, record_masks, record_scan
-from steadydet.data.batches import plain_job
-from steadydet.data.images import decode
-from steadydet.data.loader import Loader
-from steadydet.data.warp import Warp
+from steadydet.core.geometry.resize import Resize
+from steadydet.data.indexing import mask_pool, png_strips, record_files, record_masks, record_scan
+from steadydet.data.loading.batches import plain_job
+from steadydet.data.loading.loader import Loader
+from steadydet.data.pixels.decode import decode
+from steadydet.data.pixels.warp import Warp
 
 BITMAPS = np.random.default_rng(0).random((8, 30, 40)) < 0.5
 

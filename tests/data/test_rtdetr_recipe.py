@@ -10,11 +10,11 @@ from PIL import Image
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from steadydet.core.resize import Resize
-from steadydet.data.augment import Augmentation
-from steadydet.data.batches import TrainingBatches
-from steadydet.data.colour import Colour
-from steadydet.data.sample import load_sample
+from steadydet.core.geometry.resize import Resize
+from steadydet.data.loading.augment import Augmentation
+from steadydet.data.loading.batches import TrainingBatches
+from steadydet.data.loading.sample import load_sample
+from steadydet.data.pixels.colour import Colour
 
 RECIPE = Augmentation(flip=0.5, zoom_out=0.5, iou_crop=0.8, fill=(0, 0, 200))
 SQUARE = Resize((128, 128), "stretch", pads=False)

@@ -6,7 +6,8 @@ import pytest
 from coco_files import annotation, coco, labels, picture, split, write
 
 from steadydet import InputError
-from steadydet.data import cache, image_check
+from steadydet.data import image_check
+from steadydet.data.indexing import cache
 
 
 @pytest.fixture

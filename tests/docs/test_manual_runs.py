@@ -24,7 +24,7 @@ NOT_RUN = {
     "pip install ": "it needs the network",
     "python bootstrap.py ": "it installs an environment",
     "python benchmarks/": "it takes minutes, or a GPU",
-    "torchrun ": "it needs GPUs; tests/run/test_ranks.py runs ranks on CPUs",
+    "torchrun ": "it needs GPUs; tests/runtime/test_ranks.py runs ranks on CPUs",
     "from ...core import register": "it is a file of RT-DETR's own package",
 }
 RTDETR_CONFIG = "configs/rtdetr/rtdetr_r18vd_6x_coco.yml"

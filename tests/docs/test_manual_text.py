@@ -13,7 +13,7 @@ from steadydet.cli import rtdetr_flags, tfod_flags
 from steadydet.cli.main import app
 from steadydet.config.load import parse_assignments, validate
 from steadydet.config.schema import Config, EvalOptions
-from steadydet.core.model_names import parse_name
+from steadydet.families.names import parse_name
 
 PROGRAM = typer.main.get_command(app)
 NOT_OUR_OPTIONS = {"--a", "--flag", "--noflag"}  # They show absl's spellings.

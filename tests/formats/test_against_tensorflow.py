@@ -9,10 +9,10 @@ import pytest
 from coco_files import bitmap_of
 from conftest import SHARED_DATA
 
-from steadydet.core.instances import to_xyxy
+from steadydet.core.geometry.instances import to_xyxy
 from steadydet.data.dataset import DataOptions
-from steadydet.data.record_store import open_records
-from steadydet.formats.shards import RecordSet
+from steadydet.data.indexing.record_store import open_records
+from steadydet.formats.discovery.shards import RecordSet
 
 PYTHON = os.environ.get("STEADYDET_TEST_TENSORFLOW")
 

@@ -9,8 +9,8 @@ from coco_files import annotation, coco, detection, image, labels, write
 import steadydet
 from steadydet import InputError
 from steadydet.core.classes import Category
-from steadydet.core.instances import Detections
-from steadydet.core.masks import Rle
+from steadydet.core.geometry.instances import Detections
+from steadydet.core.geometry.masks import Rle
 from steadydet.formats.coco_results import read_results, result_lines, write_results
 
 SQUARE = [2, 3, 12, 3, 12, 23, 2, 23]

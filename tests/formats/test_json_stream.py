@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from steadydet import InputError
-from steadydet.formats import json_stream
-from steadydet.formats.json_stream import JsonStream
+from steadydet.formats.parsing import json_stream
+from steadydet.formats.parsing.json_stream import JsonStream
 
 TEXT = (
     '{"a": [1, -2.5e-3, true, null, NaN, -Infinity, 123456789012345678901234567890123456789],\r\n'

@@ -4,8 +4,8 @@ import pytest
 
 from steadydet import InputError
 from steadydet.formats.label_map import Item, parse_label_map
-from steadydet.formats.tf_classes import mapped_classes, own_classes
-from steadydet.formats.tf_detection import ClassTag
+from steadydet.formats.tensorflow.tf_classes import mapped_classes, own_classes
+from steadydet.formats.tensorflow.tf_detection import ClassTag
 
 PETS = "item { id: 1 name: '/m/1' display_name: 'cat' } item { id: 5 name: 'dog' }"
 

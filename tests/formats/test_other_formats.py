@@ -11,10 +11,10 @@ from tf_records import features, write_records
 
 import steadydet
 from steadydet import InputError
-from steadydet.core.masks import placed_bitmap
-from steadydet.data import store_builder
-from steadydet.formats import json_stream
-from steadydet.formats.layout import Layout, format_name
+from steadydet.core.geometry.masks import placed_bitmap
+from steadydet.data.indexing import store_builder
+from steadydet.formats.discovery.layout import Layout, format_name
+from steadydet.formats.parsing import json_stream
 
 CAT = ("cat", 2, 3, 10, 20)
 CORNER = np.pad(samples.CORNER, ((7, 21), (5, 32))) == 1

@@ -5,7 +5,7 @@ import pytest
 from label_files import contents, read
 from PIL import Image
 
-from steadydet.formats.layout import Layout, format_name
+from steadydet.formats.discovery.layout import Layout, format_name
 
 VOC100 = {"unnamed": (100, 273)}
 

@@ -20,8 +20,8 @@ from tf_records import (
 )
 
 from steadydet import InputError
-from steadydet.formats.layout import Layout
-from steadydet.formats.tfrecord import framed, is_compressed
+from steadydet.formats.discovery.layout import Layout
+from steadydet.formats.tensorflow.tfrecord import framed, is_compressed
 
 BOX = (0.25, 0.5, 0.75, 1.0)
 BITMAP = np.random.default_rng(0).random((30, 40)) < 0.5

@@ -9,7 +9,7 @@ from tf_records import encoded
 
 from steadydet import InputError
 from steadydet.data.dataset import DataOptions, open_for_training
-from steadydet.formats.layout import Layout
+from steadydet.formats.discovery.layout import Layout
 
 CAT, DOG = ("cat", 2, 3, 10, 20), ("dog", 2, 3, 10, 20)
 NAMES = "names: [cat, dog]\n"

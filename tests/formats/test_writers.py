@@ -15,9 +15,9 @@ from coco_files import annotation, bitmap_of, coco, encode, image, picture, writ
 from pycocotools.coco import COCO
 
 import steadydet
-from steadydet.core.masks import Polygons, Rle
+from steadydet.core.geometry.masks import Polygons, Rle
 from steadydet.data.dataset import DataOptions, open_split
-from steadydet.formats.layout import Layout
+from steadydet.formats.discovery.layout import Layout
 from steadydet.formats.writers.file_names import FileNames
 from steadydet.formats.writers.outlines import one_ring
 

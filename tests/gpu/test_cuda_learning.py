@@ -10,7 +10,7 @@ from operations import in_a_steady_step
 
 import steadydet
 from steadydet.core.sizes import MIB
-from steadydet.models.rcnn import Rcnn
+from steadydet.models.rcnn.network import Rcnn
 
 pytest_plugins = ["cards"]
 pytestmark = pytest.mark.usefixtures("is_simulated")  # It skips before any other fixture works.
@@ -93,7 +93,7 @@ def test_a_step_waits_for_the_device_twice_at_most(card, family, shapes, tmp_pat
 
 @every_family
 def test_graphs_learn_what_eager_steps_do(card, family, precision, shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr("steadydet.run.graph_trial._MOST_TIME", float("inf"))
+    monkeypatch.setattr("steadydet.training.graph_trial._MOST_TIME", float("inf"))
     options = tiny.options(shapes, None, family, device="cuda", precision=precision, **STEADY)
     for name in ("eager", "graphs"):
         steadydet.train(**options | {"out": tmp_path / name, "cuda_graphs": name == "graphs"})

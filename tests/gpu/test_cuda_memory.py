@@ -10,7 +10,7 @@ import torch
 
 import steadydet
 from steadydet.core.sizes import MIB
-from steadydet.run import training
+from steadydet.training import loop as training
 
 pytest_plugins = ["cards"]
 pytestmark = pytest.mark.usefixtures("is_simulated")  # It skips before any other fixture works.

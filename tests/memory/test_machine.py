@@ -14,9 +14,9 @@ from steadydet.memory.machine import Limit, cgroup_limits
 from steadydet.memory.torch_build import TorchBuild, mismatch
 from steadydet.memory.usage import held_bytes
 from steadydet.report.events import Events
-from steadydet.run import devices, doctor
-from steadydet.run.assignment import read_assignment
-from steadydet.run.ranks import Ranks
+from steadydet.runtime import devices, doctor
+from steadydet.runtime.ranks import Ranks
+from steadydet.training.assignment import read_assignment
 
 CUDA_13 = TorchBuild(
     "2.14.1+cu130", "13.0", ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]

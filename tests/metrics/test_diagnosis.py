@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scoring_cases import pycocotools_run, random_case, without
 
-from steadydet.core.instances import Detections, Objects
+from steadydet.core.geometry.instances import Detections, Objects
 from steadydet.metrics import mistakes
 from steadydet.metrics.diagnosis import Diagnosis, Example
 from steadydet.metrics.scorer import truth_of

@@ -7,11 +7,11 @@ from scoring_cases import NAMES, close, naive_voc, pycocotools_scores, random_ca
 
 import steadydet
 from steadydet import InputError
+from steadydet.api.score import score_file
 from steadydet.config.schema import ScoreOptions
 from steadydet.data.dataset import DataOptions
-from steadydet.formats import json_stream
+from steadydet.formats.parsing import json_stream
 from steadydet.metrics import overlap
-from steadydet.run.score import score_file
 
 
 def score(tmp_path, truth, found, **options):

@@ -18,18 +18,18 @@ from torchvision.ops import (
     sigmoid_focal_loss,
 )
 
-from steadydet.core.masks import Polygons
-from steadydet.core.paste import paste
+from steadydet.core.geometry.masks import Polygons
+from steadydet.core.geometry.paste import paste
 from steadydet.models import boxes, matching, scratch, suppression
 from steadydet.models.anchors import GridAnchors, anchor_generator
 from steadydet.models.batch import Images
 from steadydet.models.build import build, spec_of
-from steadydet.models.focal import focal_loss
-from steadydet.models.proposals import propose
-from steadydet.models.roi_align import Pyramid
-from steadydet.models.roi_targets import mask_targets
-from steadydet.models.rpn import AnchorScores
-from steadydet.models.weight_files import read_weights
+from steadydet.models.one_stage.focal import focal_loss
+from steadydet.models.rcnn.proposals import propose
+from steadydet.models.rcnn.roi_align import Pyramid
+from steadydet.models.rcnn.roi_targets import mask_targets
+from steadydet.models.rcnn.rpn import AnchorScores
+from steadydet.models.weights.files import read_weights
 
 HEIGHT, WIDTH = 150, 200
 

@@ -10,10 +10,10 @@ from torchvision.ops import box_convert
 import steadydet
 from steadydet import InputError
 from steadydet.core.classes import Category
-from steadydet.models import denoising
 from steadydet.models.build import build, spec_of
-from steadydet.models.weight_files import read_weights, write_weights
-from steadydet.run.startup import find_weights
+from steadydet.models.detr import denoising
+from steadydet.models.weights.files import read_weights, write_weights
+from steadydet.training.startup import find_weights
 
 NAMES = ["rtdetr-test_resnet", "rtdetrv2-test_resnet", "detr-test_resnet"]
 every_name = pytest.mark.parametrize("name", NAMES)

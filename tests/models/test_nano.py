@@ -6,10 +6,10 @@ import torch
 
 import steadydet
 from steadydet import InputError
-from steadydet.core.model_names import parse_name
+from steadydet.families.names import parse_name
 from steadydet.models.build import build, spec_of, training_spec
 from steadydet.models.spec import ModelSpec
-from steadydet.run.startup import find_weights
+from steadydet.training.startup import find_weights
 
 
 def group_widths(model):

@@ -13,7 +13,7 @@ from steadydet.core.classes import Category
 from steadydet.models import scratch
 from steadydet.models.batch import Images
 from steadydet.models.build import build, freeze, spec_of
-from steadydet.models.weight_files import read_weights, write_weights
+from steadydet.models.weights.files import read_weights, write_weights
 
 
 def full_tail_ssdlite(**options):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from steadydet.models.sampling import random_keys, sample
+from steadydet.models.rcnn.sampling import random_keys, sample
 
 SEEDS = {
     "small": torch.arange(4000),

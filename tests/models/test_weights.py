@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from steadydet import InputError
 from steadydet.core.classes import Category
-from steadydet.core.model_names import parse_name
-from steadydet.models.tensor_file import write_tensors
-from steadydet.models.weight_files import coco_file, imagenet_file, read_weights, write_weights
+from steadydet.families.names import parse_name
+from steadydet.models.weights.files import coco_file, imagenet_file, read_weights, write_weights
+from steadydet.models.weights.tensor_file import write_tensors
 
 
 @pytest.fixture

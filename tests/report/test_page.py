@@ -9,7 +9,7 @@ from logs import Log, diagnose
 
 import steadydet
 from steadydet.cli.main import run
-from steadydet.run.folder import RunFolder
+from steadydet.run_folder.folder import RunFolder
 
 NAMES = ["<script>alert(1)</script>", "=1+1", "[bold]", "$x^$", "{{ 7*7 }}", '"><img src=x>', "猫"]
 

@@ -4,8 +4,8 @@ import sys
 import numpy as np
 from PIL import Image
 
-from steadydet.core.instances import Detections
-from steadydet.core.masks import Polygons
+from steadydet.core.geometry.instances import Detections
+from steadydet.core.geometry.masks import Polygons
 from steadydet.core.sizes import GIB
 from steadydet.report import pictures, text
 from steadydet.report.events import Events

@@ -16,19 +16,19 @@ from safetensors.torch import load_file
 from tf_records import example, features, field, record
 
 import steadydet
+from steadydet.api.convert import _filling
 from steadydet.core import files
 from steadydet.core.problems import Problems
-from steadydet.data.cache import cached_store
 from steadydet.data.columns import ColumnWriter, read_column
-from steadydet.data.record_files import plain_files
-from steadydet.data.store_builder import StoreBuilder
-from steadydet.formats.coco import read_coco
+from steadydet.data.indexing.cache import cached_store
+from steadydet.data.indexing.record_files import plain_files
+from steadydet.data.indexing.store_builder import StoreBuilder
+from steadydet.formats.readers.coco import read_coco
 from steadydet.formats.remote import Url
-from steadydet.formats.tfrecord import read_frames
-from steadydet.models.tensor_file import write_tensors
-from steadydet.run import checkpoints
-from steadydet.run.convert import _filling
-from steadydet.run.folder import RunFolder
+from steadydet.formats.tensorflow.tfrecord import read_frames
+from steadydet.models.weights.tensor_file import write_tensors
+from steadydet.run_folder.folder import RunFolder
+from steadydet.training import checkpoints
 
 LAST_BYTES = [bytes([value]) for value in range(256)]
 blocks_open_files = windows.only("does an open file block a rename")

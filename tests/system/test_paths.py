@@ -18,13 +18,13 @@ import steadydet
 from steadydet.cli import tfod_flags
 from steadydet.config.paths import PathFinder
 from steadydet.core import windows_paths
-from steadydet.data import cache
 from steadydet.data.dataset import DataOptions, open_labels, run_sources
 from steadydet.data.image_check import CASE_TWINS
-from steadydet.formats.layout import Layout
+from steadydet.data.indexing import cache
+from steadydet.formats.discovery.layout import Layout
 from steadydet.report.prediction_files import PredictionFiles
 from steadydet.report.trackers import _for_mlflow
-from steadydet.run import folder
+from steadydet.run_folder import folder
 
 DEEP = Path("a" * 100, "b" * 100, "c" * 60)
 

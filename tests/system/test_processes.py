@@ -72,7 +72,7 @@ def test_a_stop_saves_and_exits_and_a_second_run_is_refused(stop, shapes, tmp_pa
 def test_slow_work_after_a_console_event_is_finished(stop):
     script = """if True:
         import time
-        from steadydet.run.stop import StopRequest
+        from steadydet.runtime.stop import StopRequest
         with StopRequest() as stop:
             print(flush=True)
             while not stop.interruption():

@@ -11,7 +11,7 @@ from typer.core import TyperCommand, TyperGroup
 
 import steadydet
 from steadydet.report.terminal import write
-from steadydet.run.ranks import Ranks
+from steadydet.runtime.ranks import Ranks
 
 
 def _show_help(context: Any, _option: Any, wanted: bool) -> None:

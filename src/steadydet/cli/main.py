@@ -25,8 +25,8 @@ from steadydet.cli.app import app
 from steadydet.core.errors import DoesNotFitError, SteadydetError
 from steadydet.report.terminal import Terminal, write
 from steadydet.report.text import printable
-from steadydet.run.ranks import Ranks
-from steadydet.run.stop import Interrupted
+from steadydet.runtime.ranks import Ranks
+from steadydet.runtime.stop import Interrupted
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -2,7 +2,7 @@
 
 from steadydet.config.schema import Config, DetrConfig, EvalOptions, RcnnConfig
 from steadydet.core.errors import InputError
-from steadydet.core.model_names import ModelName
+from steadydet.families.names import ModelName
 
 _ALL = {"channels", "score_threshold", "nms_iou", "class_weight", "box_weight", "candidates"}
 _ALL |= {"norm_eps", "freeze_stem"}

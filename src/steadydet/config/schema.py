@@ -49,7 +49,7 @@ from steadydet.config.value_types import (
     Width,
     ZoomRange,
 )
-from steadydet.core.resize import Mode
+from steadydet.core.geometry.resize import Mode
 
 CONFIG_VERSION = 1
 NAMED_WEIGHTS = ("coco", "imagenet", "none")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from steadydet.core.instances import Flags, Floats, Ints
+from steadydet.core.geometry.instances import Flags, Floats, Ints
 
 MIN_VISIBLE_SHARE = 0.2  # Less of an object than this is neither a target nor background.
 SHARES_AS_PIXELS = "boxes that look normalised (0 to 1) in a format of pixels are taken as pixels"

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from steadydet.core.masks import Mask, Polygons, Rle
+from steadydet.core.geometry.masks import Mask, Polygons, Rle
 
 _BUFFER_ITEMS = 1 << 16
 _RLE_HEAD = struct.Struct("<cII")

@@ -12,22 +12,22 @@ import numpy as np
 
 from steadydet.core.classes import match_classes
 from steadydet.core.errors import InputError, brief, plural
-from steadydet.core.instances import Ints
+from steadydet.core.geometry.instances import Ints
 from steadydet.core.problems import Problems, Say
 from steadydet.data.box_check import SHARES_AS_PIXELS
-from steadydet.data.cache import cache_folder, open_store
-from steadydet.data.embedded import ImageFile
 from steadydet.data.image_check import MISSING, UNREADABLE, check_images, file_keys
+from steadydet.data.indexing.cache import cache_folder, open_store
+from steadydet.data.indexing.record_images import RecordImages
+from steadydet.data.indexing.sheet_store import open_sheets
 from steadydet.data.locate import ImageLocator, Remap, find_images, parse_remap, remapped
 from steadydet.data.options import DataOptions as DataOptions
-from steadydet.data.record_images import RecordImages
-from steadydet.data.sheet_store import open_sheets
+from steadydet.data.pixels.embedded import ImageFile
 from steadydet.data.store import Store
-from steadydet.formats.layout import Data, Layout, format_name
-from steadydet.formats.shards import RecordSet, Source, is_record_file, listing
+from steadydet.formats.discovery.layout import Data, Layout, format_name
+from steadydet.formats.discovery.shards import RecordSet, Source, is_record_file, listing
+from steadydet.formats.readers.voc import annotations_of
+from steadydet.formats.readers.yolo import PIXELS_AS_SHARES
 from steadydet.formats.sources import LabelSet
-from steadydet.formats.voc import annotations_of
-from steadydet.formats.yolo import PIXELS_AS_SHARES
 
 Digests = Mapping[str, str | None]  # A stored run's, of its "data" and its "val".
 _NAMES_TRIED = 64
@@ -251,7 +251,9 @@ def _open(source: Source, options: DataOptions, say: Say) -> tuple[Store, Record
         cache = cache_folder(options.cache_dir)
         store = open_store(source, cache, say, crowds_are_objects=options.crowds_are_objects)
     else:
-        from steadydet.data.record_store import open_records  # COCO runs need not load protobuf.
+        from steadydet.data.indexing.record_store import (
+            open_records,  # COCO runs need not load protobuf.
+        )
 
         files = RecordSet(str(source), (source,)) if isinstance(source, Path) else source
         records = open_records(files, options, say)

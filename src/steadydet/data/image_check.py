@@ -13,13 +13,13 @@ import numpy as np
 
 from steadydet.core.errors import InputError
 from steadydet.core.files import sync, write_json
-from steadydet.core.instances import Ints
+from steadydet.core.geometry.instances import Ints
 from steadydet.core.problems import Problems, Say
 from steadydet.core.windows_paths import length_advice, name_advice
 from steadydet.data.box_check import edge_problems
 from steadydet.data.columns import read_column, write_column
-from steadydet.data.images import Header, UnreadableImageError, read_header
 from steadydet.data.locate import ImageLocator
+from steadydet.data.pixels.decode import Header, UnreadableImageError, read_header
 from steadydet.data.store import Store
 from steadydet.formats.writers.file_names import last_part
 

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from steadydet.core.instances import Flags, Ints
+from steadydet.core.geometry.instances import Flags, Ints
 from steadydet.core.problems import Problems, Say
 from steadydet.core.sizes import MIB
 from steadydet.data.dataset import Split
 from steadydet.data.image_check import UNREADABLE
-from steadydet.data.image_copy import open_bytes
-from steadydet.data.images import UnreadableImageError, decode
-from steadydet.data.warp import Warp
+from steadydet.data.pixels.decode import UnreadableImageError, decode
+from steadydet.data.pixels.image_copy import open_bytes
+from steadydet.data.pixels.warp import Warp
 
 # Look-alikes are found by a tiny grey picture, and confirmed on a larger one in colour.
 _TINY_SIDE, _TINY_TOLERANCE = 8, 3

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from steadydet.core.files import rename, sync
-from steadydet.data.cache import writing_to
 from steadydet.data.columns import Blobs, BlobWriter
 from steadydet.data.dataset import Split
-from steadydet.data.embedded import EmbeddedImage, ImageFile
+from steadydet.data.indexing.cache import writing_to
+from steadydet.data.pixels.embedded import EmbeddedImage, ImageFile
 
 _TABLE_VERSION = 1
 

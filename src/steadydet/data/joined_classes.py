@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from steadydet.core.classes import Category, match_classes
-from steadydet.core.instances import Ints
+from steadydet.core.geometry.instances import Ints
 from steadydet.formats.records import id_key
 
 

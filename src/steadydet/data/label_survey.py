@@ -7,10 +7,10 @@ from itertools import accumulate
 
 import numpy as np
 
-from steadydet.core.instances import Floats, Objects, to_xyxy
-from steadydet.core.masks import Polygons, Rle
+from steadydet.core.geometry.instances import Floats, Objects, to_xyxy
+from steadydet.core.geometry.masks import Polygons, Rle
+from steadydet.core.geometry.resize import Resize
 from steadydet.core.problems import Problems, Say
-from steadydet.core.resize import Resize
 from steadydet.data.dataset import Split
 
 SIZE_BANDS = {"tiny": 8, "small": 32, "medium": 96}  # Upper ends, in pixels. The rest are large.

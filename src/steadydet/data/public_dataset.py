@@ -16,18 +16,18 @@ from pycocotools import mask as mask_api
 
 from steadydet.core.classes import Category
 from steadydet.core.errors import InputError, brief, plural
-from steadydet.core.instances import to_xyxy
-from steadydet.core.masks import Mask, Rle
+from steadydet.core.geometry.instances import to_xyxy
+from steadydet.core.geometry.masks import Mask, Rle
+from steadydet.core.geometry.resize import Resize
 from steadydet.core.problems import Say
-from steadydet.core.resize import Resize
 from steadydet.data.box_check import MIN_VISIBLE_SHARE
 from steadydet.data.dataset import DataOptions, open_labels, open_split
 from steadydet.data.image_table import Entry, ImageTable, save_table
-from steadydet.data.images import UnreadableImageError, decode
 from steadydet.data.joined_classes import join_classes
+from steadydet.data.pixels.decode import UnreadableImageError, decode
+from steadydet.data.pixels.warp import Warp
 from steadydet.data.store import Store
-from steadydet.data.warp import Warp
-from steadydet.formats.layout import Layout, Source
+from steadydet.formats.discovery.layout import Layout, Source
 from steadydet.formats.split_names import UNNAMED, split_of
 
 PathLike = str | os.PathLike[str]

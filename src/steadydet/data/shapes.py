@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from steadydet.core.files import write_json
-from steadydet.core.instances import Floats
-from steadydet.core.masks import Polygons
+from steadydet.core.geometry.instances import Floats
+from steadydet.core.geometry.masks import Polygons
 
 _CORNERS = {"disc": 32, "square": 4, "triangle": 3}
 _OVERSAMPLE = 4

@@ -8,8 +8,8 @@ import numpy as np
 
 from steadydet.core.classes import Id
 from steadydet.core.errors import InputError, brief
-from steadydet.core.instances import Floats, Ints
-from steadydet.core.masks import Mask
+from steadydet.core.geometry.instances import Floats, Ints
+from steadydet.core.geometry.masks import Mask
 from steadydet.core.problems import Problems, Say
 from steadydet.data.columns import (
     Blobs,

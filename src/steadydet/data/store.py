@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from steadydet.core.classes import Category, Id
-from steadydet.core.instances import Ints, Objects
+from steadydet.core.geometry.instances import Ints, Objects
 from steadydet.core.problems import Problems
 from steadydet.data.columns import Blobs, read_column, unpack_mask
 from steadydet.formats.records import place_of

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from steadydet.core.classes import MAX_CLASSES
 from steadydet.core.errors import InputError, brief
 from steadydet.core.text_proto import MAX_BYTES
-from steadydet.formats import yolo_config
 from steadydet.formats.label_map import Item, parse_label_map
+from steadydet.formats.parsing.text import filled_lines, head
+from steadydet.formats.readers import yolo_config
 from steadydet.formats.remote import read_head
-from steadydet.formats.text import filled_lines, head
 
 _AN_ITEM = re.compile(r"^\s*item\s*:?\s*[{<\[]", re.M | re.I)
 _CVAT_LINE = re.compile(r"([^:]*):[^:]*:[^:]*:[^:\"]*")  # name:colour:parts:actions

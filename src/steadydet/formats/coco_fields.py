@@ -10,7 +10,7 @@ import numpy as np
 
 from steadydet.core.classes import Id
 from steadydet.core.errors import brief
-from steadydet.core.masks import MAX_PIXELS, Box, Mask, Polygons, Rle, check_runs
+from steadydet.core.geometry.masks import MAX_PIXELS, Box, Mask, Polygons, Rle, check_runs
 
 MAX_COORDINATE = 1e6  # Filling a polygon takes memory in proportion to its outline.
 _Side = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]

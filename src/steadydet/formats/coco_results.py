@@ -14,10 +14,10 @@ import numpy as np
 from steadydet.core.classes import Category, Id
 from steadydet.core.errors import InputError, brief
 from steadydet.core.files import make_folder, whole_file
-from steadydet.core.instances import Detections, Floats
-from steadydet.core.masks import Mask, Rle, checked_areas
+from steadydet.core.geometry.instances import Detections, Floats
+from steadydet.core.geometry.masks import Mask, Rle, checked_areas
 from steadydet.formats import coco_fields as fields
-from steadydet.formats.json_stream import Single, open_json
+from steadydet.formats.parsing.json_stream import Single, open_json
 
 _NO_BOX = (math.nan,) * 4
 _SINGLES_AT_ONCE = 256

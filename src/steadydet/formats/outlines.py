@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from steadydet.core.errors import first_line
-from steadydet.core.masks import Polygons, Rle, union
+from steadydet.core.geometry.masks import Polygons, Rle, union
 from steadydet.formats.coco_fields import (
     BROKEN_POLYGON,
     MAX_COORDINATE,

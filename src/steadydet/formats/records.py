@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from steadydet.core.classes import Id
-from steadydet.core.masks import Box, Mask
+from steadydet.core.geometry.masks import Box, Mask
 
 NUMBER_BITS = 32
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from steadydet.core.classes import Id
-from steadydet.core.masks import Box, Mask
+from steadydet.core.geometry.masks import Box, Mask
 from steadydet.core.problems import Problems
 from steadydet.formats.pairing import IMAGE_SUFFIXES, UPLOAD_PREFIX, Finder, base_name, names_in
 from steadydet.formats.sources import LabelSet

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pycocotools import mask as mask_api
 
-from steadydet.core.instances import Floats, Ints
-from steadydet.core.masks import Rle, checked_areas
+from steadydet.core.geometry.instances import Floats, Ints
+from steadydet.core.geometry.masks import Rle, checked_areas
 from steadydet.formats.coco_fields import parse_rle
 from steadydet.metrics.overlap import Shapes
 from steadydet.metrics.tally import Found, Truth

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from steadydet.core.instances import Floats
+from steadydet.core.geometry.instances import Floats
 from steadydet.metrics.curves import UNDEFINED, average_precisions, counted_objects, unpack
 from steadydet.metrics.tally import Tally
 

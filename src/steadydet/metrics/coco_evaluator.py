@@ -12,9 +12,9 @@ import numpy as np
 
 from steadydet.core.classes import Id
 from steadydet.core.errors import InputError, brief
-from steadydet.core.instances import Objects
+from steadydet.core.geometry.instances import Objects
 from steadydet.core.problems import Problems
-from steadydet.formats.coco import read_object
+from steadydet.formats.readers.coco import read_object
 from steadydet.metrics.arrays import Fields, as_found, check_mask_sizes
 from steadydet.metrics.curves import RECALL_POINTS, coco_curves, scores_at_recall
 from steadydet.metrics.matching import AREA_RANGES, IOU_THRESHOLDS

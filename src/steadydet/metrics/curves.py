@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steadydet.core.instances import Flags, Floats, Ints
+from steadydet.core.geometry.instances import Flags, Floats, Ints
 from steadydet.metrics.matching import AREA_RANGES, IOU_THRESHOLDS
 from steadydet.metrics.tally import Ranked
 

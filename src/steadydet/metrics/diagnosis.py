@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from steadydet.core.instances import Detections, Floats, Ints
+from steadydet.core.geometry.instances import Detections, Floats, Ints
 from steadydet.metrics.curves import precision_curve
 from steadydet.metrics.mistakes import CORRECT, KINDS, Judged
 from steadydet.metrics.summary import Tallies

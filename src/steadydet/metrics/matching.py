@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from steadydet.core.instances import Flags, Floats, Ints
+from steadydet.core.geometry.instances import Flags, Floats, Ints
 from steadydet.metrics.overlap import Pairs
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)

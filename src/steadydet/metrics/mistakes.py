@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from pycocotools import mask as mask_api
 
-from steadydet.core.instances import Detections, Flags, Floats, Ints, Objects
+from steadydet.core.geometry.instances import Detections, Flags, Floats, Ints, Objects
 from steadydet.metrics.overlap import MIN_IOU
 
 KINDS = ("correct", "duplicate", "class", "location", "background")  # The first that applies.

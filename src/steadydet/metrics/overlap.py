@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from pycocotools import mask as mask_api
 
-from steadydet.core.instances import Flags, Floats, Ints
-from steadydet.core.masks import Rle
+from steadydet.core.geometry.instances import Flags, Floats, Ints
+from steadydet.core.geometry.masks import Rle
 
 Shapes = Floats | Sequence[Rle]  # xywh boxes, or masks.
 MIN_IOU = 0.5

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from steadydet.core.instances import Detections, Floats, Ints, Objects
-from steadydet.core.masks import checked_areas, rectangle
+from steadydet.core.geometry.instances import Detections, Floats, Ints, Objects
+from steadydet.core.geometry.masks import checked_areas, rectangle
 from steadydet.core.problems import Say
 from steadydet.data.store import Store
 from steadydet.metrics import summary

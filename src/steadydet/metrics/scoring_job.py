@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steadydet.core.instances import Ints
-from steadydet.core.paste import SoftDetections
+from steadydet.core.geometry.instances import Ints
+from steadydet.core.geometry.paste import SoftDetections
 from steadydet.data.store import shared_store
 from steadydet.formats.coco_results import result_lines
 from steadydet.metrics.diagnosis import Example

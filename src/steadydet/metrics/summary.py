@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from steadydet.core.instances import Floats
+from steadydet.core.geometry.instances import Floats
 from steadydet.metrics.bootstrap import intervals
 from steadydet.metrics.curves import (
     RECALL_POINTS,

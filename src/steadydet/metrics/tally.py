@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from steadydet.core.classes import MAX_CLASSES, Id, id_order
 from steadydet.core.errors import InputError
-from steadydet.core.instances import Flags, Floats, Ints
+from steadydet.core.geometry.instances import Flags, Floats, Ints
 from steadydet.metrics.matching import ALL_AREAS, match_coco, match_voc, ranges_excluding
 from steadydet.metrics.overlap import Shapes, close_pairs, take
 

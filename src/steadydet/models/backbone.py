@@ -16,7 +16,7 @@ from torchvision.ops import FeaturePyramidNetwork
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool, LastLevelP6P7
 
 from steadydet.core.errors import InputError, first_line
-from steadydet.core.model_names import ModelName, unknown_model
+from steadydet.families.names import ModelName, unknown_model
 from steadydet.models.norms import norm_layer, replace_batch_norms
 from steadydet.models.recompute import recomputed
 from steadydet.models.spec import ModelSpec

@@ -11,19 +11,19 @@ from torch import Tensor
 
 from steadydet.core.classes import Category, match_classes
 from steadydet.core.errors import InputError, brief, plural
-from steadydet.core.model_names import ModelName
 from steadydet.core.problems import Say
-from steadydet.models import detr_start
+from steadydet.families.names import ModelName
 from steadydet.models.backbone import check_backbone, timm_settings
 from steadydet.models.detector import Detector
-from steadydet.models.fcos import Fcos
+from steadydet.models.detr import start as detr_start
 from steadydet.models.norms import widen_groups
-from steadydet.models.rcnn import Rcnn
-from steadydet.models.retinanet import RetinaNet
+from steadydet.models.one_stage.fcos import Fcos
+from steadydet.models.one_stage.retinanet import RetinaNet
+from steadydet.models.one_stage.ssd import Ssd
+from steadydet.models.rcnn.network import Rcnn
 from steadydet.models.spec import ModelSpec, family_settings
-from steadydet.models.ssd import Ssd
-from steadydet.models.stock_weights import MASK_LAYERS, holds_detector, stock_spec
-from steadydet.models.weight_files import Weights
+from steadydet.models.weights.files import Weights
+from steadydet.models.weights.torchvision_files import MASK_LAYERS, holds_detector, stock_spec
 
 _FAMILIES: dict[str, Callable[[ModelSpec, Path | None], Detector]] = {
     "mask-rcnn": Rcnn,

@@ -9,8 +9,8 @@ from safetensors import SafetensorError, safe_open
 from steadydet.core.classes import Category
 from steadydet.core.errors import InputError
 from steadydet.core.files import parse_versioned_json
-from steadydet.core.model_names import ModelName, parse_name
-from steadydet.core.resize import Mode, Resize
+from steadydet.core.geometry.resize import Mode, Resize
+from steadydet.families.names import ModelName, parse_name
 
 Norm = Literal["frozen", "live", "group", "none"]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
-from steadydet.core.instances import Objects, to_xyxy
+from steadydet.core.geometry.instances import Objects, to_xyxy
 from steadydet.report.pictures import Font, caption_font, class_colour
 from steadydet.report.text import printable
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from steadydet.core.instances import Detections, to_xywh
-from steadydet.data.images import UnreadableImageError, decode
-from steadydet.data.sample import Job, Sample
+from steadydet.core.geometry.instances import Detections, to_xywh
+from steadydet.data.loading.sample import Job, Sample
+from steadydet.data.pixels.decode import UnreadableImageError, decode
+from steadydet.data.pixels.warp import Warp
 from steadydet.data.store import shared_store
-from steadydet.data.warp import Warp
 from steadydet.report.pictures import draw
 
 _SIDE, _GAP, _QUALITY = 448, 6, 80

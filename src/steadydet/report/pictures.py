@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from steadydet.core.instances import Detections, to_xyxy
+from steadydet.core.geometry.instances import Detections, to_xyxy
 from steadydet.report.text import shortened
 
 _GOLDEN_TURN = 0.618034  # Successive classes get hues far apart.

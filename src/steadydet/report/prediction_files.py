@@ -14,7 +14,7 @@ from PIL import Image
 from steadydet.core.classes import Category
 from steadydet.core.errors import InputError
 from steadydet.core.files import make_folder, remove, rename, whole_file, write_json
-from steadydet.core.instances import Detections, to_xyxy
+from steadydet.core.geometry.instances import Detections, to_xyxy
 from steadydet.core.windows_paths import length_advice, not_a_device
 from steadydet.formats.coco_results import result_lines, write_results
 from steadydet.report.text import spreadsheet_cell

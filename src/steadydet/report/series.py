@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from steadydet.core.instances import Floats
+from steadydet.core.geometry.instances import Floats
 
 _BINS, _WAITING_STEPS, _MOST_NAMES = 512, 2048, 40
 

@@ -13,7 +13,7 @@ from typing import Any
 from tensorboardX.proto import event_pb2, summary_pb2  # type: ignore[import-untyped]
 
 from steadydet.core.problems import Say
-from steadydet.formats.tfrecord import framed
+from steadydet.formats.tensorflow.tfrecord import framed
 from steadydet.report.examples import Picture
 from steadydet.report.tags import scalars
 

@@ -6,7 +6,7 @@ from typing import Any
 from steadydet.config.blocks import Block
 from steadydet.config.model_settings import heeded_settings
 from steadydet.config.paths import PathFinder
-from steadydet.core.model_names import parse_name
+from steadydet.families.names import parse_name
 
 _DECODERS = {"RTDETRTransformer": "rtdetr", "RTDETRTransformerv2": "rtdetrv2"}
 _CRITERIA = ("SetCriterion", "RTDETRCriterion", "RTDETRCriterionv2")

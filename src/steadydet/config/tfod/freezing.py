@@ -4,7 +4,7 @@ import re
 
 from steadydet.config.blocks import Block
 from steadydet.core.errors import brief
-from steadydet.core.model_names import ModelName, parse_name
+from steadydet.families.names import ModelName, parse_name
 
 _FIRST, _SECOND = "FirstStageFeatureExtractor", "SecondStageFeatureExtractor"
 _BODIES = ("InceptionV2", "InceptionV3", "InceptionResnetV2", "MobilenetV1", "MobilenetV2")

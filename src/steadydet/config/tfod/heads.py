@@ -4,8 +4,8 @@ import math
 
 from steadydet.config.blocks import Block
 from steadydet.config.translation import Status
-from steadydet.core.model_names import ModelName
 from steadydet.core.sizes import round_up
+from steadydet.families.names import ModelName
 
 _RCNN_FIELDS = (  # Theirs, ours, and their default.
     ("first_stage_nms_iou_threshold", "rpn_nms_iou", 0.7),

@@ -5,7 +5,7 @@ from steadydet.config.tfod.heads import translate_rcnn, translate_ssd
 from steadydet.config.tfod.relatives import Relative, nearest_relative
 from steadydet.config.translation import Status
 from steadydet.core.errors import brief
-from steadydet.core.model_names import ModelName, parse_name
+from steadydet.families.names import ModelName, parse_name
 
 _OTHER_TASKS = {
     "keypoints": ("keypoint_estimation_task", "keypoint_label_map_path"),

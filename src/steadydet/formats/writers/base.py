@@ -12,8 +12,8 @@ from PIL import Image
 from pycocotools import mask as mask_api
 
 from steadydet.core.classes import Category, Id
-from steadydet.core.instances import Objects, to_xyxy
-from steadydet.core.masks import Box, Rle
+from steadydet.core.geometry.instances import Objects, to_xyxy
+from steadydet.core.geometry.masks import Box, Rle
 from steadydet.core.problems import Problems
 from steadydet.formats.records import id_key
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from steadydet.core.classes import Category
-from steadydet.core.masks import Mask, Rle
+from steadydet.core.geometry.masks import Mask, Rle
 from steadydet.core.problems import Problems
 from steadydet.formats.writers.base import Labelled, Writer, new_text, save_image
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from steadydet.core.instances import Floats, Ints
-from steadydet.core.masks import Mask, Polygons, Rle
+from steadydet.core.geometry.instances import Floats, Ints
+from steadydet.core.geometry.masks import Mask, Polygons, Rle
 
 _EDGE_TOLERANCE = 1.0  # Points this far outside the image are simply moved onto its edge.
 _POINTS_COMPARED = 64

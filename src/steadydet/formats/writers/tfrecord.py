@@ -12,11 +12,11 @@ from PIL import Image
 
 from steadydet.core.classes import Category
 from steadydet.core.errors import InputError
-from steadydet.core.masks import Mask
+from steadydet.core.geometry.masks import Mask
 from steadydet.core.problems import Problems
 from steadydet.core.sizes import format_bytes
-from steadydet.formats.tf_example import BYTES, FLOATS, INTS
-from steadydet.formats.tfrecord import MAX_RECORD_BYTES, framed
+from steadydet.formats.tensorflow.tf_example import BYTES, FLOATS, INTS
+from steadydet.formats.tensorflow.tfrecord import MAX_RECORD_BYTES, framed
 from steadydet.formats.writers.base import Labelled, Writer, new_text, paint
 
 

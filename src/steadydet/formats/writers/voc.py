@@ -10,8 +10,8 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from PIL import Image
 
 from steadydet.core.classes import Category
-from steadydet.core.instances import to_xyxy
-from steadydet.core.masks import Mask
+from steadydet.core.geometry.instances import to_xyxy
+from steadydet.core.geometry.masks import Mask
 from steadydet.core.problems import Problems
 from steadydet.formats.writers.base import (
     USUAL_SPLITS,

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from steadydet.core.resize import STRIDE, Resize
+from steadydet.core.geometry.resize import STRIDE, Resize
 from steadydet.models.detector import Detector
 from steadydet.models.exporting.network import THRESHOLD, has_one_canvas, trace
 from steadydet.models.exporting.operators import OPSET

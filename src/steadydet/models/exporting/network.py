@@ -11,7 +11,7 @@ import torch
 from onnxscript import optimizer
 from torch import Tensor, nn
 
-from steadydet.core.resize import STRIDE, Resize
+from steadydet.core.geometry.resize import STRIDE, Resize
 from steadydet.models.batch import Images
 from steadydet.models.detector import Detector
 from steadydet.models.exporting.operators import OPSET, TRANSLATIONS

@@ -1,0 +1,110 @@
+"""From the arguments of the public verbs to configs, data options and budgets."""
+
+import importlib.util
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from steadydet.config.load import flatten, load_any_config, parse_assignments
+from steadydet.config.schema import Config, ReportConfig, Resources
+from steadydet.config.translation import Translation
+from steadydet.core.errors import InputError
+from steadydet.core.urls import is_url
+from steadydet.data.dataset import DataOptions
+from steadydet.data.indexing.cache import cache_folder
+from steadydet.data.indexing.record_files import local_copy
+from steadydet.formats.discovery.layout import PathLike
+from steadydet.formats.remote import Url
+from steadydet.memory.allocator import make_allocation_predictable
+from steadydet.memory.budget import Budget, ram_budget
+from steadydet.report.events import Events
+from steadydet.runtime.forecast import torch_fits
+from steadydet.runtime.ranks import Ranks
+from steadydet.training.side_sizes import TRACKER_BYTES
+
+Settings = Mapping[str, Any] | Sequence[str] | None
+
+
+def data_options(
+    images: PathLike | None,
+    remap: Sequence[str] | None,
+    cache_dir: PathLike | None,
+    labels: PathLike | None,
+    events: Events,
+) -> DataOptions:
+    return DataOptions(
+        images=optional_path(images),
+        remap=[remap] if isinstance(remap, str) else remap or (),
+        cache_dir=optional_path(cache_dir),
+        labels=None if labels is None else os.path.expanduser(labels),
+        progress=events.terminal.progress,
+    )
+
+
+def budget_of(resources: Resources, ranks: Ranks, events: Events) -> Budget:
+    """Where torch fits in it, this also readies the allocator and joins the other ranks."""
+    ram = ram_budget(resources.ram, events.say, ranks.local_size)
+    if torch_fits(ram):
+        make_allocation_predictable()
+        ranks.join()
+    return ram
+
+
+def refuse_missing_trackers(settings: ReportConfig) -> None:
+    for name in TRACKER_BYTES:
+        if getattr(settings, name) and not importlib.util.find_spec(name):
+            raise InputError(
+                f'report.{name} needs {name}. Run pip install "steadydet[{name}]", '
+                f"or --set report.{name}=false."
+            )
+
+
+def config_of(
+    file: PathLike | None, options: Mapping[str, Any], settings: Settings
+) -> tuple[Config, Translation | None]:
+    options, files = dict(options), {}
+    if is_url(file):
+        cache = cache_folder(optional_path(options.get("cache_dir")))
+        files[""] = local_copy(Url(file), cache, lambda line: None, lambda line: None)
+    elif file is not None:
+        files[""] = Path(file).expanduser()
+    for part in options.pop("config_part", None) or ():  # The old train.py's three files.
+        files[part.partition("=")[0]] = Path(part.partition("=")[2]).expanduser()
+    as_written = bool(options.pop("as_written", False))
+    updates = options.pop("update", None) or ()
+    return load_any_config(
+        files,
+        overrides(options, settings),
+        as_written=as_written,
+        updates=[updates] if isinstance(updates, str) else updates,
+        ranks=Ranks.from_environment().size,
+    )
+
+
+def runnable_config(
+    file: PathLike | None, options: Mapping[str, Any], settings: Settings, events: Events
+) -> Config:
+    config, translation = config_of(file, options, settings)
+    if translation:
+        if translation.problems:
+            raise InputError("\n".join(translation.problems))
+        heading = "Of the config, these fields are not as written (`steadydet config` lists all):"
+        events.say("\n".join([heading, *translation.summary()]))
+        for note in translation.notes:
+            events.say(note)
+    return config
+
+
+def overrides(options: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    if not isinstance(settings, Mapping):
+        settings = parse_assignments([settings] if isinstance(settings, str) else settings or ())
+    given = {key: value for key, value in flatten(options) if value is not None}
+    nested = dict(flatten(settings))
+    if twice := given.keys() & nested.keys():
+        raise InputError(f"{min(twice)} is given both as an option and with --set. Keep one.")
+    return given | nested
+
+
+def optional_path(value: PathLike | None) -> Path | None:
+    return None if value is None else Path(value).expanduser()

@@ -1,0 +1,253 @@
+"""`steadydet.convert`: write every split of a data set in another format."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from steadydet.api import arguments
+from steadydet.core.classes import Category, Id
+from steadydet.core.errors import InputError, did_you_mean, plural
+from steadydet.core.files import make_folder, rename, sync, write_fix
+from steadydet.core.geometry.instances import Ints
+from steadydet.core.problems import Problems, Say
+from steadydet.core.windows_paths import length_advice
+from steadydet.data.dataset import DataOptions, Split, open_split
+from steadydet.data.image_check import MISSING
+from steadydet.data.joined_classes import join_classes
+from steadydet.data.pixels.decode import UnreadableImageError
+from steadydet.data.pixels.image_copy import ImageCopy, plan_copy
+from steadydet.data.store import Store
+from steadydet.formats.discovery.layout import Data, Layout, PathLike
+from steadydet.formats.records import id_key
+from steadydet.formats.sources import Source
+from steadydet.formats.split_names import UNNAMED, split_of, split_words
+from steadydet.formats.writers.base import Labelled, Writer
+from steadydet.formats.writers.coco import CocoWriter
+from steadydet.formats.writers.file_names import FileNames, last_part
+from steadydet.formats.writers.tfrecord import RecordWriter
+from steadydet.formats.writers.voc import VocWriter
+from steadydet.formats.writers.yolo import YoloWriter
+from steadydet.report.events import Events
+
+_WRITERS: dict[str, type[Writer]] = {
+    "coco": CocoWriter,
+    "voc": VocWriter,
+    "yolo": YoloWriter,
+    "tfrecord": RecordWriter,
+}
+_UNFINISHED = "unfinished.partial"
+
+
+def convert(
+    data: Data,
+    out: PathLike,
+    to: str,
+    *,
+    labels: PathLike | None = None,
+    images: PathLike | None = None,
+    remap: Sequence[str] | None = None,
+    crowds_are_objects: bool = False,
+    cache_dir: PathLike | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Write `data`, with its images, into the new or empty folder `out`.
+
+    `to` is "coco", "voc", "yolo" or "tfrecord". The result's `changes` lists what did not carry
+    over as it was.
+    """
+    to, folder = str(to).lower(), Path(out).expanduser()
+    if to not in _WRITERS:
+        raise InputError(
+            f"--to {to}: no such format.{did_you_mean(to, _WRITERS)} "
+            f"Choose from {', '.join(_WRITERS)}."
+        )
+    _require_empty(folder)
+    with Events(quiet=quiet) as events:
+        options = arguments.data_options(images, remap, cache_dir, labels, events)
+        options = replace(options, crowds_are_objects=crowds_are_objects)
+        sources = _named(Layout(data).splits())
+        splits = {name: _open(source, to, options, events.say) for name, source in sources.items()}
+        classes, places = join_classes(split.store.classes for split in splits.values())
+        if not classes:
+            raise InputError(f"{data} has no classes, so it has no labels to convert.")
+        changes, counts = Problems(), {}
+        with _filling(folder) as scratch:
+            writer, names = _WRITERS[to](scratch, classes, changes), FileNames()
+            for (name, split), numbers in zip(splits.items(), places, strict=True):
+                _note_other_labels(name, split, [classes[n] for n in numbers], changes)
+                names, before = names if writer.mixes_splits else FileNames(), writer.objects
+                writer.write_split(name, _images(split, numbers, names, writer, options.progress))
+                counts[name] = {"images": len(split.store), "objects": writer.objects - before}
+            writer.finish(list(splits))
+    return {
+        "format": to,
+        "out": str(folder),
+        "images": sum(own["images"] for own in counts.values()),
+        "objects": writer.objects,
+        "masks": writer.masks,
+        "splits": counts,
+        "changes": [
+            {"kind": kind, "count": count, "places": changes.places[kind]}
+            for kind, count in changes.counts.items()
+        ],
+    }
+
+
+def _named(sources: Mapping[str, Source]) -> dict[str, Source]:
+    """Every split gets a name. A lone file's own may tell it."""
+    named: dict[str, Source] = {}
+    for name, source in sources.items():
+        if name == UNNAMED:
+            told = _told_split(Path(str(source))) if len(sources) == 1 else UNNAMED
+            name = told if told != UNNAMED else "other" if "train" in sources else "train"
+        named[name] = source
+    return named
+
+
+def _told_split(path: Path) -> str:
+    """A folder tells only by its whole name: my-test-data is no test split."""
+    if os.path.isfile(path):
+        if (told := split_of(path.name)) != UNNAMED:
+            return told
+        path = path.parent
+    told = split_of(path.name)
+    return told if path.name.lower() in split_words(told) else UNNAMED
+
+
+def _open(source: Source, to: str, options: DataOptions, say: Say) -> Split:
+    """With every image, or with none: a set that lacks a few would pass for a whole one."""
+    split = open_split(source, options, say, tolerant=True)
+    store = split.store
+    if len(split) == len(store):
+        return split
+    if options.images or split.problems.counts.get(MISSING) != len(store):
+        return open_split(source, options, lambda line: None)  # It raises, with the fix.
+    if (store.has_shares or _WRITERS[to].needs_sizes) and not store.sizes.all():
+        image = int(store.sizes[:, 0].argmin())
+        raise InputError(
+            f"{source}, {store.image_place(image)}: the image is missing and the labels do not "
+            f"give its size, which writing {to} needs. Name the image folder with --images DIR."
+        )
+    return split
+
+
+def _note_other_labels(
+    name: str, split: Split, classes: Sequence[Category], changes: Problems
+) -> None:
+    for own, joined in zip(split.store.classes, classes, strict=True):
+        if own.id != joined.id:
+            kind = "class ids that differ between splits are made alike"
+            changes.add(kind, f"{own.name} in {name}: {own.id} to {joined.id}")
+    for _ in range(sum(split.store.listed_counts.values()) - split.store.object_count):
+        changes.add("objects that cannot be read, which `check` lists, are left out", name)
+
+
+def _images(
+    split: Split, numbers: Ints, names: FileNames, writer: Writer, progress: Say
+) -> Iterator[Labelled]:
+    store = split.store
+    for image, image_id in enumerate(_image_ids(store, writer)):
+        progress(f"Writing image {image + 1:,} of {len(store):,} of {split.source}")
+        wanted = store.image_name(image) or str(store.image_id(image))
+        size, copy = store.declared_size(image) or (0, 0), None
+        if len(split):
+            size, orientation = split.size(image), int(split.frames[image, 2])
+            with _naming(split.path(image)):
+                copy = plan_copy(split.path(image), size, orientation, writer.codecs)
+        name = names.claim(
+            wanted, copy.suffix if copy else ".jpg", force_suffix=bool(copy and copy.encodes)
+        )
+        if name != wanted:
+            kind = "images are renamed, so that their names are safe, distinct and fit their kind"
+            kind = "image names lose their folders" if name == last_part(wanted) else kind
+            writer.losses.add(kind, f"{wanted} to {name}")
+        if copy is None or copy.change:
+            missing = "no images were found, so only the labels are written"
+            writer.losses.add(copy.change if copy else missing, name)
+        objects = store.objects(image, masks=True)
+        objects = replace(objects, labels=numbers[objects.labels])
+        yield Labelled(image_id, name, *size, objects, copy and partial(_write, copy))
+
+
+def _image_ids(store: Store, writer: Writer) -> Iterator[Id]:
+    keys = (id_key(store.image_id(image)) for image in range(len(store)))
+    keeps = not writer.needs_numbers or all(type(key) is int and abs(key) < 2**63 for key in keys)
+    for image in range(len(store)):
+        own = id_key(store.image_id(image))
+        if not keeps:
+            kind = "images are numbered from 1, since COCO tools need numbers as ids"
+            writer.losses.add(kind, f"{own} to {image + 1}")
+        yield own if keeps else image + 1
+
+
+def _write(copy: ImageCopy, target: IO[bytes]) -> None:
+    with _naming(copy.file):
+        copy.write(target)
+
+
+@contextmanager
+def _naming(file: object) -> Iterator[None]:
+    try:
+        yield
+    except UnreadableImageError as error:
+        raise InputError(
+            f"Cannot read the image {file}: {error}. Replace it, or remove its entry."
+        ) from None
+
+
+def _require_empty(folder: Path) -> None:
+    if not os.path.lexists(folder):
+        return
+    try:
+        names = [entry.name for entry in folder.iterdir()]
+    except OSError as error:
+        raise InputError(
+            f"{folder}: cannot write here ({error.strerror}). Name a folder."
+        ) from None
+    if _UNFINISHED in names:
+        raise InputError(
+            f"{folder} holds a conversion that is running or was stopped. "
+            "Delete that folder, or name another."
+        )
+    if names:
+        raise InputError(
+            f"{folder} already holds {plural(len(names), 'item')}, and nothing is overwritten. "
+            "Name a new or empty folder."
+        )
+
+
+@contextmanager
+def _filling(folder: Path) -> Iterator[Path]:
+    """A place inside `folder`, hidden from readers. What is in it moves up once it is complete."""
+    _require_empty(folder)
+    is_new, unfinished = not os.path.exists(folder), folder / _UNFINISHED
+    make_folder(folder, "another OUT")
+    started = False
+    try:
+        unfinished.mkdir()  # Of two conversions into one folder, only one gets past this.
+        started = True
+        (scratch := unfinished / ".hidden" / "data").mkdir(parents=True)
+        yield scratch
+        for parent, _, files in os.walk(scratch):
+            for name in (*files, "."):
+                sync(Path(parent, name))
+        for entry in sorted(scratch.iterdir(), key=Path.is_file):  # Lists of contents come last.
+            rename(entry, folder / entry.name)
+    except OSError as error:
+        fix = length_advice(error.filename) or f" {write_fix(error)}, or name another folder."
+        raise InputError(
+            f"{error.filename or folder}: {error.strerror or error}, so nothing was converted.{fix}"
+        ) from error
+    finally:
+        if started:
+            shutil.rmtree(unfinished, ignore_errors=True)
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()  # Only if it is empty.

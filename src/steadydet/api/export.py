@@ -1,0 +1,96 @@
+"""The `export` verb. torch is imported only after the options and the budget have been checked."""
+
+import os
+import re
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from steadydet.api import arguments
+from steadydet.api.arguments import Settings
+from steadydet.config.load import validate
+from steadydet.config.value_types import Share
+from steadydet.core.errors import InputError
+from steadydet.core.files import make_folder
+from steadydet.families.names import parse_name
+from steadydet.formats.discovery.layout import PathLike
+from steadydet.inference.eval_request import own_spec
+from steadydet.inference.export_budget import refuse_before_torch
+from steadydet.inference.predict_request import ModelOptions
+from steadydet.memory.allocator import make_allocation_predictable
+from steadydet.memory.budget import ram_budget
+from steadydet.models.spec import ModelSpec
+from steadydet.report.events import Events
+from steadydet.runtime.ranks import Ranks
+
+_OUR_HEADER = re.compile(rb"\x08.\x12\x09steadydet", re.DOTALL)  # The IR version, and the producer.
+
+
+class ExportOptions(ModelOptions):
+    threshold: Share | None = None
+
+    def applied(self, spec: ModelSpec) -> ModelSpec:
+        least = spec.score_threshold if self.threshold is None else self.threshold
+        return super().applied(spec).changed(score_threshold=least)
+
+
+def export(
+    model: PathLike,
+    out: PathLike,
+    *,
+    size: int | str | tuple[int, int] | None = None,
+    max_dets: int | None = None,
+    threshold: float | None = None,
+    ram: int | str | None = None,
+    vram: int | str | None = None,
+    device: str | None = None,
+    set: Settings = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Write a run folder, a checkpoint or a hub model as one ONNX file, for images of any size.
+
+    The file appears only if onnxruntime gives PyTorch's detections from it. It may replace an
+    earlier export, and nothing else.
+    """
+    Ranks.from_environment().refuse_several("export")
+    given: dict[str, Any] = {"size": size, "max_dets": max_dets, "threshold": threshold}
+    given |= {"ram": ram, "vram": vram, "device": device}
+    options, file = (
+        validate(ExportOptions, arguments.overrides(given, set)),
+        Path(out).expanduser(),
+    )
+    if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
+        raise InputError(
+            f'Exporting needs {", ".join(missing)}. To install: pip install "steadydet[onnx]"'
+        )
+    _check_target(file)
+    with Events(quiet=quiet) as events:
+        if options.device not in ("auto", "cpu") or options.vram:
+            events.say("Exporting uses no GPU. The file is the same for every device.")
+        budget = ram_budget(options.ram, events.say)
+        # Only our own checkpoints say what they are without torch; for others, assume a usual one.
+        usual = parse_name("mask-rcnn-r50")
+        spec = own_spec(os.fspath(model))
+        spec = spec or ModelSpec(name=usual.text, classes=[], size=usual.default_size)
+        refuse_before_torch(budget, options.applied(spec))
+        make_allocation_predictable()
+        from steadydet.inference.export_job import write_onnx
+
+        make_folder(file.parent, "OUT.onnx")
+        return write_onnx(os.fspath(model), file, options, budget, events.say)
+
+
+def _check_target(file: Path) -> None:
+    if os.path.isdir(file) or file.suffix.lower() != ".onnx":
+        raise InputError(f"{file}: name the file to write, ending in .onnx, like model.onnx.")
+    try:
+        with file.open("rb") as earlier:
+            start = earlier.read(16)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except OSError as error:
+        raise InputError(f"{file}: cannot use this name ({error.strerror}).") from error
+    if start and not _OUR_HEADER.match(start):
+        raise InputError(
+            f"{file} exists, and steadydet did not write it. Delete it, or choose another name."
+        )

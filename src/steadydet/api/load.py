@@ -1,0 +1,153 @@
+"""A trained model for use from Python. torch is imported only once `load` is called."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from steadydet.api.arguments import Settings
+from steadydet.core.classes import Id
+from steadydet.core.errors import DoesNotFitError, InputError
+from steadydet.data.pixels.image_inputs import Images, Input, Inputs, OneImage
+from steadydet.formats.discovery.layout import PathLike
+from steadydet.inference.detections import Detections, class_name, published
+from steadydet.inference.predict_request import PredictOptions, open_predictor, predict_options
+from steadydet.memory.budget import ram_budget
+from steadydet.report.events import Events
+from steadydet.report.prediction_files import holds_pictures
+from steadydet.runtime.stop import StopRequest
+
+if TYPE_CHECKING:
+    from steadydet.inference.predictor import Predictor
+
+
+class Model:
+    """Made by `steadydet.load`."""
+
+    def __init__(self, predictor: "Predictor", quiet: bool) -> None:
+        self._predictor, self._spec, self._quiet = predictor, predictor.spec, quiet
+
+    def __repr__(self) -> str:
+        return f"<steadydet.Model {self.name}, {len(self._spec.classes)} classes, on {self.device}>"
+
+    @property
+    def name(self) -> str:
+        return self._spec.name
+
+    @property
+    def device(self) -> str:
+        return self._predictor.options.device
+
+    @property
+    def classes(self) -> dict[Id, str]:
+        """The names by their ids in the training data."""
+        return {category.id: class_name(category) for category in self._spec.classes}
+
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        """What is done to an image. `mean` and `std` are for RGB from 0 to 1."""
+        spec = self._spec
+        return {"size": spec.size, "resize": spec.resizing.mode, "mean": spec.mean, "std": spec.std}
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        """The settings that it was trained with, as `--set` names them, if its file has them."""
+        return self._predictor.recipe
+
+    def predict(
+        self, image: OneImage, *, threshold: float | None = None, tile: int | None = None
+    ) -> Detections:
+        """The objects in one file, PIL image, or uint8 array of shape (height, width, 3) in RGB.
+
+        Raises InputError if it cannot be read, and DoesNotFitError if it is too large.
+        """
+        inputs = Inputs(image, lambda note: None, holds_pictures)
+        if inputs.total != 1:
+            raise InputError("Model.predict takes one image. For several, use Model.stream.")
+        (found,) = self._results(inputs, self._options(threshold, tile), strict=True)
+        return found
+
+    def stream(
+        self, images: Images, *, threshold: float | None = None, tile: int | None = None
+    ) -> Iterator[Detections]:
+        """One result for each image, in order. Folders, patterns and generators work too.
+
+        An image that cannot be read, or is too large, gives an empty result with `error` set.
+        A GPU works ahead in a list, a folder or a pattern. A generator is never read ahead.
+        """
+        inputs = Inputs(images, Events(quiet=self._quiet).terminal.line, holds_pictures)
+        return self._results(inputs, self._options(threshold, tile), strict=False)
+
+    def _options(self, threshold: float | None, tile: int | None) -> PredictOptions:
+        given = {"threshold": threshold, "tile": tile}
+        options = predict_options(
+            self._predictor.options.model_dump() | {k: v for k, v in given.items() if v is not None}
+        )
+        if options.threshold < self._spec.score_threshold:
+            raise InputError(
+                f"As it was loaded, this model drops scores under {self._spec.score_threshold}. "
+                f"Use steadydet.load(..., threshold={options.threshold})."
+            )
+        return options
+
+    def _results(
+        self, inputs: Inputs, options: PredictOptions, *, strict: bool
+    ) -> Iterator[Detections]:
+        ram, told_of_cap = ram_budget(options.ram, lambda repeated: None), False
+        with (
+            Events(quiet=self._quiet) as events,
+            self._predictor.working(ram, events, StopRequest()) as shift,
+            closing(shift.outcomes(inputs, options, events.terminal.progress)) as outcomes,
+        ):
+            for image, photo, found, error, capped, notes, _ in outcomes:
+                for note in notes:
+                    events.terminal.line(note)
+                if error and strict:
+                    raise _refusal(image, error)
+                if error:
+                    events.terminal.line(f"No result for {image.name}: {error}.")
+                if capped and not told_of_cap:
+                    told_of_cap = True
+                    events.terminal.line(
+                        f"{image.name} reached the limit of {self._spec.max_dets:,} detections. "
+                        "steadydet.load(..., max_dets=N) raises it."
+                    )
+                events.terminal.clear()
+                size = photo.size if photo else (0, 0)
+                yield published(
+                    image.name, size, found, self._spec.classes, str(error) if error else None
+                )
+
+
+def load(
+    model: PathLike,
+    *,
+    threshold: float | None = None,
+    tile: int | None = None,
+    size: int | str | tuple[int, int] | None = None,
+    max_dets: int | None = None,
+    ram: int | str | None = None,
+    vram: int | str | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    set: Settings = None,
+    quiet: bool = False,
+) -> Model:
+    """Load a run folder's best checkpoint, a checkpoint, a weights file or a hub model.
+
+    A local one needs neither its data nor the network. The options are those of `predict`.
+    """
+    given: dict[str, Any] = {"threshold": threshold, "tile": tile, "size": size, "ram": ram}
+    given |= {"max_dets": max_dets, "vram": vram, "device": device, "precision": precision}
+    options = predict_options(given, set)
+    with Events(quiet=quiet) as events:
+        budget = ram_budget(options.ram, events.say)
+        return Model(open_predictor(os.fspath(model), options, budget, events), quiet)
+
+
+def _refusal(image: Input, error: Exception) -> Exception:
+    if isinstance(error, DoesNotFitError):
+        return DoesNotFitError(f"{image.name} does not fit: {error}.", error.facts)
+    fix = " Give a whole JPEG, PNG, TIFF or WebP file." * isinstance(image.content, Path)
+    return InputError(f"Cannot read {image.name}: {error}.{fix}")

@@ -1,0 +1,186 @@
+"""Run any command, and follow the memory of its process tree. Imports no torch."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from steadydet.api.signal_relay import SignalRelay
+from steadydet.core.errors import InputError, brief, first_line
+from steadydet.core.files import make_folder, write_json
+from steadydet.core.problems import Say
+from steadydet.core.sizes import MIB, parse_bytes
+from steadydet.memory.gpus import GpuMeter
+from steadydet.memory.machine import Limit, tightest_limit
+from steadydet.memory.timeline import SHM, Reading, Timeline
+from steadydet.memory.tree import ProcessTree
+from steadydet.report import monitor_files, monitor_text
+from steadydet.report.terminal import Terminal
+
+_FILES = _ROWS, _PICTURE, _SUMMARY = "timeline.csv", "timeline.png", "summary.json"
+_SHORTEST_PAUSE, _USUAL_PAUSE = 0.1, 1.0
+# Reading a large process's page tables takes time. A short run needs its readings more.
+_SHARE_OF_A_CORE, _EARLY_SHARE, _EARLY_SECONDS = 0.05, 0.15, 60
+_ROWS_IN_A_DOUBLING = 700  # Of the run's length, so that the file of a month stays small.
+_REFRESH_SECONDS = 120.0
+_STANDARD_ERROR = 2
+_KILLED = 137  # By SIGKILL, as a shell says it too.
+
+
+def monitor(
+    command: Sequence[str | os.PathLike[str]],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    limit: int | str | None = None,
+    stdout_to_stderr: bool = False,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Run `command`, and say which of its processes grows, how fast, and when memory runs out.
+
+    The command keeps the terminal, and gets Ctrl-C. However it ends, the result is returned, with
+    its `exit_status`. `limit` is the RAM to forecast against, and is not enforced.
+    """
+    if isinstance(command, str | os.PathLike) or not command:
+        raise InputError(
+            "Give the command word by word: `steadydet monitor -- python train.py`, or in Python "
+            '["python", "train.py"].'
+        )
+    words, limit_bytes = [os.fspath(word) for word in command], _limit_bytes(limit)
+    if not (program := shutil.which(words[0])):
+        raise InputError(
+            f"{brief(words[0])} is not a program that can be run. Give the command word by word, "
+            "and a script after its interpreter: `steadydet monitor -- python train.py`."
+        )
+    recorder = _Recorder(_new_folder(out), words, Terminal(quiet=quiet).line)
+    with SignalRelay() as relay, contextlib.closing(GpuMeter()) as gpus:
+        try:
+            child = subprocess.Popen(
+                [program, *words[1:]] if sys.platform == "win32" else words,
+                stdout=_STANDARD_ERROR if stdout_to_stderr else None,
+                close_fds=False,  # The shell may have opened files for it.
+            )
+        except OSError as error:
+            raise InputError(
+                f"{words[0]} cannot be run ({error.strerror}). Put its interpreter before it."
+            ) from error
+        for reading in _readings(child, relay, gpus, limit_bytes):
+            recorder.add(reading)
+        return recorder.finish(child.returncode)
+
+
+def _readings(
+    child: subprocess.Popen[bytes], relay: SignalRelay, gpus: GpuMeter, limit: int | None
+) -> Iterator[Reading]:
+    tree, start, due = ProcessTree(child.pid), time.monotonic(), _SHORTEST_PAUSE
+    while child.poll() is None:
+        relay.pass_on(child)
+        if (now := time.monotonic() - start) >= due:
+            spent = time.thread_time()
+            members, held = tree.read()
+            if members and held:
+                yield Reading(now, members, held, _ram_limit(limit, held), _shm(), gpus.read())
+            pause = min(max(now / 300, _SHORTEST_PAUSE), _USUAL_PAUSE)
+            share = _EARLY_SHARE if now < _EARLY_SECONDS else _SHARE_OF_A_CORE
+            due = now + max(pause, min((time.thread_time() - spent) / share, 10))
+        time.sleep(_SHORTEST_PAUSE / 2)
+
+
+class _Recorder:
+    """The files are kept fresh, since what kills the command may kill us too."""
+
+    def __init__(self, folder: Path, command: list[str], say: Say) -> None:
+        self._folder, self._command, self._say = folder, command, say
+        self._timeline = Timeline()
+        self._unwritten: Reading | None = None
+        self._next_row, self._next_refresh = 0.0, _REFRESH_SECONDS
+        self._warned = self._failed = False
+
+    def add(self, reading: Reading) -> None:
+        self._timeline.add(reading)
+        self._unwritten = reading
+        if reading.seconds >= self._next_row:
+            self._next_row = reading.seconds * 2 ** (1 / _ROWS_IN_A_DOUBLING)
+            self._write_rows()
+        if reading.seconds >= self._next_refresh:
+            self._next_refresh = reading.seconds + _REFRESH_SECONDS
+            result = self._write_verdict({"exit_status": None, "signal": None})
+            if result["verdict"] == "growing" and not self._warned:
+                self._say(f"steadydet monitor, so far: {monitor_text.verdict(result)}")
+            self._warned = result["verdict"] == "growing"
+
+    def finish(self, status: int) -> dict[str, Any]:
+        self._write_rows()
+        if status >= 0:
+            return self._write_verdict({"exit_status": status, "signal": None})
+        name = next((own.name for own in signal.Signals if own == -status), f"signal {-status}")
+        return self._write_verdict({"exit_status": 128 - status, "signal": name})
+
+    def _write_rows(self) -> None:
+        if self._unwritten:
+            with self._writing():
+                monitor_files.append_rows(self._folder / _ROWS, self._unwritten)
+        self._unwritten = None
+
+    def _write_verdict(self, ending: dict[str, Any]) -> dict[str, Any]:
+        verdict = self._timeline.verdict(killed=ending["exit_status"] == _KILLED)
+        result = {"version": 1, "command": self._command, "out": str(self._folder)}
+        with self._writing():
+            write_json(self._folder / _SUMMARY, result | ending | verdict)
+            if verdict["memory"]:
+                growing = {own["process"] for own in verdict["growing"]}
+                monitor_files.draw(self._folder / _PICTURE, self._timeline, growing)
+        return result | ending | verdict
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Neither a full disk nor a broken matplotlib may take the monitor from its command."""
+        try:
+            yield
+        except Exception as error:
+            if not self._failed:
+                self._say(f"{self._folder}: cannot write the timeline ({first_line(error)}).")
+            self._failed = True
+
+
+def _limit_bytes(limit: int | str | None) -> int | None:
+    try:
+        size = parse_bytes(limit) if isinstance(limit, str) else limit
+    except ValueError as error:
+        raise InputError(f"--limit: {error}.") from None
+    if size is not None and size < MIB:
+        raise InputError(f"--limit {limit} is under 1 MiB. Write it with a unit, like 16G.")
+    return size
+
+
+def _new_folder(out: str | os.PathLike[str] | None) -> Path:
+    if out is None:
+        stem = time.strftime("runs/monitor-%Y%m%d-%H%M%S")
+        names = (f"{stem}-{number + 1}" if number else stem for number in itertools.count())
+        out = next(name for name in names if not os.path.exists(name))
+    folder = Path(out).expanduser()
+    if taken := [name for name in _FILES if os.path.exists(folder / name)]:
+        raise InputError(f"{folder} already holds {taken[0]}. Choose another folder with --out.")
+    make_folder(folder, "--out")
+    return folder
+
+
+def _ram_limit(given: int | None, held: int) -> Limit:
+    if given:
+        return Limit("--limit", given, given - held)
+    tightest = tightest_limit()
+    return tightest._replace(total=min(held + tightest.free, tightest.total))
+
+
+def _shm() -> Limit | None:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            usage = shutil.disk_usage(SHM)
+            return Limit(f"size of {SHM}", usage.total, usage.free) if usage.total else None
+    return None

@@ -1,0 +1,260 @@
+"""The `predict` verb: images in, a folder of results out."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from steadydet.api.arguments import Settings, optional_path
+from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError, first_line, plural
+from steadydet.core.files import write_fix
+from steadydet.data.pixels.decode import UnreadableImageError
+from steadydet.data.pixels.image_inputs import Images, Input, Inputs
+from steadydet.data.pixels.photo import Photo
+from steadydet.formats.discovery.layout import PathLike
+from steadydet.inference.detections import class_name
+from steadydet.inference.predict_request import open_predictor, predict_options
+from steadydet.memory.budget import ram_budget
+from steadydet.report.events import Events
+from steadydet.report.pictures import draw
+from steadydet.report.prediction_files import (
+    IMAGES,
+    PredictionFiles,
+    choose_folder,
+    holds_pictures,
+)
+from steadydet.report.text import duration
+from steadydet.runtime.ranks import Ranks
+from steadydet.runtime.stop import StopRequest
+
+if TYPE_CHECKING:
+    from steadydet.inference.predictor import Outcome, Predictor, Shift
+
+_PICTURE_SIDE, _TILED_PICTURE_SIDE = 2048, 4096  # At most.
+_PICTURE_BYTES_PER_PIXEL = 12  # Itself, a turned copy, and a mask's cells.
+
+
+def predict(
+    model: PathLike,
+    images: Images,
+    *,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    pictures: bool = True,
+    threshold: float | None = None,
+    tile: int | None = None,
+    size: int | str | tuple[int, int] | None = None,
+    max_dets: int | None = None,
+    ram: int | str | None = None,
+    vram: int | str | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    set: Settings = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Find objects in files, folders, patterns, arrays or PIL images, and save them in `out`.
+
+    To get the detections themselves, use `steadydet.load`. On Ctrl-C or an error, the results
+    so far are saved.
+    """
+    Ranks.from_environment().refuse_several("predict")
+    given: dict[str, Any] = {"threshold": threshold, "tile": tile, "size": size, "ram": ram}
+    given |= {"max_dets": max_dets, "vram": vram, "device": device, "precision": precision}
+    options = predict_options(given, set)
+    with Events(quiet=quiet) as events:
+        inputs = Inputs(images, events.terminal.line, holds_pictures)
+        if inputs.total == 0:
+            raise InputError("No images were given. Name an image, a folder or a pattern.")
+        choose_folder(optional_path(out), overwrite, inputs.paths)  # Before the long wait.
+        budget = ram_budget(options.ram, events.say)
+        predictor = open_predictor(os.fspath(model), options, budget, events)
+        folder = choose_folder(optional_path(out), overwrite, inputs.paths)
+        count = "" if inputs.total is None else f" on {plural(inputs.total, 'image')}"
+        events.say(f"Running {predictor.spec.name} ({predictor.path}){count}, into {folder}.")
+        files = PredictionFiles(folder, predictor.spec.classes, predictor.spec.masks)
+        job = _Job(predictor, files, events, pictures)
+        try:
+            with (
+                StopRequest() as stop,
+                predictor.working(budget, events, stop) as shift,
+                files.writing(),
+            ):
+                ending = job.run(inputs, shift)
+            ending = ending or job.shortfall(str(folder / IMAGES))
+            status = "interrupted" if isinstance(ending, KeyboardInterrupt) else "failed"
+            summary = job.summary(status if ending else "completed", str(folder))
+            files.summarise(summary)
+        except OSError as error:
+            raise _unwritable(folder, error) from error
+        job.remark()
+        if ending:
+            events.say(f"{folder} has the results of {plural(summary['images'], 'image')}.")
+            raise ending
+        return summary
+
+
+def _unwritable(folder: Path, error: OSError) -> SteadydetError:
+    return SteadydetError(
+        f"Cannot write in {folder} ({error.strerror or first_line(error)}). "
+        f"{write_fix(error)}, or choose another --out."
+    )
+
+
+class _Job:
+    def __init__(
+        self, predictor: Predictor, files: PredictionFiles, events: Events, pictures: bool
+    ) -> None:
+        self._predictor, self._files, self._terminal = predictor, files, events.terminal
+        self._options, self._pictures = predictor.options, pictures
+        self._names = list(map(class_name, predictor.spec.classes))
+        self._by_label: Counter[int] = Counter()
+        self._done = self._empty = self._capped = self._unreadable = self._too_large = 0
+        self._largest: DoesNotFitError | None = None
+        self._place = ""
+
+    def run(self, inputs: Inputs, shift: Shift) -> BaseException | None:
+        """Returns what ended it early, so that the files can be finished first."""
+        try:
+            self._predict_all(inputs, shift)
+        except (Exception, KeyboardInterrupt) as error:  # The caller's own generator's, too.
+            if self._files.is_torn:
+                raise
+            return error
+        return None
+
+    def _predict_all(self, inputs: Inputs, shift: Shift) -> None:
+        start, total = time.perf_counter(), inputs.total
+
+        def begin(image: Input) -> None:
+            done = image.number - 1
+            self._place = f"image {image.number:,}" + (f"/{total:,}" if total else "")
+            if total and done:
+                left = (time.perf_counter() - start) / done * (total - done)
+                self._terminal.progress(f"{self._place}  {duration(left)} left")
+            elif done:
+                self._terminal.progress(self._place)
+
+        painter = _Painter(shift, self._files, self._names, bool(self._options.tile))
+        outcomes = shift.outcomes(
+            inputs, self._options, self._progress, begin, painter if self._pictures else None
+        )
+        with closing(outcomes):
+            for outcome in outcomes:
+                self._record(outcome)
+
+    def shortfall(self, listing: str) -> SteadydetError | None:
+        if self._largest:
+            return DoesNotFitError(
+                f"Not enough RAM for {plural(self._too_large, 'image')}, named in {listing}. "
+                f"Of the largest, {self._largest}.",
+                self._largest.facts,
+            )
+        if not self._done:
+            return InputError("No image could be read. Give whole JPEG, PNG, TIFF or WebP files.")
+        return None
+
+    def summary(self, status: str, out: str) -> dict[str, Any]:
+        classes = self._predictor.spec.classes
+        return {
+            "status": status,
+            "out": out,
+            "model": self._predictor.spec.name,
+            "images": self._done,
+            "detections": self._by_label.total(),
+            "per_class": [
+                {"id": classes[label].id, "name": self._names[label], "detections": count}
+                for label, count in self._by_label.most_common()
+            ],
+            "images_without_detections": self._empty,
+            "unreadable_images": self._unreadable,
+            "pictures": self._pictures,
+            "threshold": self._options.threshold,
+            "tile": self._options.tile,
+            "peak_ram_bytes": self._predictor.peak_ram_bytes,
+        }
+
+    def remark(self) -> None:
+        if self._capped:
+            where = " in a tile" * bool(self._options.tile)
+            self._terminal.line(
+                f"{plural(self._capped, 'image')} reached the limit of "
+                f"{self._predictor.spec.max_dets:,} detections{where}. --max-dets raises it."
+            )
+        if self._files.renamed:
+            self._terminal.line(
+                f"Some images share a name, so the image's id was added to that of "
+                f"{plural(self._files.renamed, 'picture')}. {IMAGES} says which is which."
+            )
+
+    def _progress(self, detail: str) -> None:
+        self._terminal.progress(f"{self._place}  {detail}")
+
+    def _record(self, outcome: Outcome) -> None:
+        image, photo, found, error, capped, notes, picture = outcome
+        for note in notes:
+            self._terminal.line(note)
+        facts: dict[str, Any] = {"width": photo.size[0], "height": photo.size[1]} if photo else {}
+        if error:
+            facts["error"] = str(error)
+            self._terminal.line(f"No result for {image.name}: {error}.")
+            if isinstance(error, DoesNotFitError):
+                self._too_large += 1
+                both = (self._largest or error, error)
+                self._largest = max(both, key=lambda one: one.facts["ram_bytes"])
+            else:
+                self._unreadable += 1
+        else:
+            if picture:
+                facts["picture"] = picture
+            self._done, self._capped = self._done + 1, self._capped + capped
+            self._empty += not len(found)
+            self._by_label.update(found.labels.tolist())
+        self._files.add(image.number, image.name, found, facts)
+
+
+class _Painter:
+    """Draws and saves each image's picture."""
+
+    def __init__(self, shift: Shift, files: PredictionFiles, names: list[str], tiled: bool) -> None:
+        self._shift, self._files, self._names = shift, files, names
+        self._longest = _TILED_PICTURE_SIDE if tiled else _PICTURE_SIDE
+
+    def peak_bytes(self, photo: Photo) -> int:
+        return _picture_within(photo, self._longest).peak_bytes
+
+    def paint(self, outcome: Outcome) -> Outcome:
+        image, photo, notes, path = outcome.image, outcome.photo, list(outcome.notes), None
+        assert photo
+        for side in (self._longest, self._longest // 2, self._longest // 4):
+            zoom, (width, height), need = _picture_within(photo, side)
+            if self._shift.has_room(need):
+                break
+        try:
+            self._shift.check_room(photo, need)
+            if side < self._longest:
+                notes.append(f"To fit in RAM, {image.name} is drawn at {width:,} x {height:,}.")
+            picture = photo.decoded(zoom).view((0, 0, *photo.size), (width, height))
+            draw(picture, zoom, outcome.found, self._names)
+            path = self._files.save_picture(image.number, image.name, picture)
+        except (UnreadableImageError, DoesNotFitError) as fault:
+            notes.append(f"No picture of {image.name}: {fault}.")
+        except OSError as fault:
+            raise _unwritable(self._files.folder, fault) from fault
+        return outcome._replace(notes=tuple(notes), picture=path)
+
+
+class _Picture(NamedTuple):
+    zoom: float
+    size: tuple[int, int]
+    peak_bytes: int
+
+
+def _picture_within(photo: Photo, side: int) -> _Picture:
+    zoom = min(side / max(photo.size), 1.0)
+    width, height = (max(round(length * zoom), 1) for length in photo.size)
+    drawing = photo.held_bytes(zoom) + _PICTURE_BYTES_PER_PIXEL * width * height
+    return _Picture(zoom, (width, height), max(photo.decoding_bytes(zoom), drawing))

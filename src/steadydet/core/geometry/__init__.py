@@ -1,0 +1,1 @@
+"""Boxes, masks, image sizes and tiles."""

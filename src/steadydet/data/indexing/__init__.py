@@ -1,0 +1,1 @@
+"""Build the store from label files, once, and cache it."""

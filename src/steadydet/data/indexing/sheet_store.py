@@ -1,0 +1,124 @@
+"""Build the store of a split in a format other than COCO and TFRecord, or find it in the cache."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from steadydet.core.errors import InputError
+from steadydet.core.files import write_json
+from steadydet.core.problems import Problems, Say
+from steadydet.data.indexing.cache import cache_folder, cached_store
+from steadydet.data.indexing.record_files import local_copy
+from steadydet.data.indexing.sheet_records import SheetRecords
+from steadydet.data.indexing.store_builder import StoreBuilder
+from steadydet.data.locate import parse_remap, remapped, require_folder
+from steadydet.data.options import DataOptions
+from steadydet.data.store import Store
+from steadydet.formats.class_lists import read_class_list
+from steadydet.formats.class_table import ClassTable, tidy
+from steadydet.formats.pairing import Finder
+from steadydet.formats.remote import location
+from steadydet.formats.sheets import Declared, Reading, Sheet
+from steadydet.formats.sources import LabelSet
+from steadydet.formats.table import READERS
+
+_SHEETS_VERSION = 1  # Of how these formats are read.
+_ANNOUNCE_ABOVE_FILES = 10_000
+
+
+def open_sheets(source: LabelSet, options: DataOptions, say: Say) -> Store:
+    cache, reader = cache_folder(options.cache_dir), READERS[source.format]
+    for note in source.notes:
+        say(f"{source}: {note}.")
+    images = require_folder(options.images)
+    finder = Finder(images, partial(remapped, remap=parse_remap(options.remap)))
+    origin = location(options.labels) if options.labels else source.class_file
+    path = origin and local_copy(origin, cache, say, options.progress)
+    listed = read_class_list(path, origin) if path else None
+    by_index, closed = source.format == "yolo", bool(options.labels)
+    if by_index and not listed:
+        say(f"{source}: no file names its classes, so they go by number. --labels FILE names one.")
+    elif by_index and listed and listed.counts_from_one:
+        say(f"{source}: YOLO counts classes from 0, so class 0 is the first of {origin}.")
+    if source.class_file and not closed and not source.class_file.is_relative_to(source.root):
+        say(f"{source}: classes come from {origin}. --labels FILE names another list.")
+    closed |= by_index and bool(listed)
+    peers = () if closed else source.peers
+    elsewhere = sorted({name for peer in peers for name in _class_names(peer, cache)})
+    fingerprint, count = _fingerprint(source, finder)
+
+    def build(folder: Path) -> None:
+        if count > _ANNOUNCE_ABOVE_FILES:
+            say(f"Indexing {source} ({count:,} files). This happens once.")
+        reading = Reading(source, finder, Problems())
+        try:
+            classes = ClassTable(listed, origin, by_index=by_index, closed=closed)
+        except ValueError as error:
+            raise InputError(f"{origin}: {error}. Correct that file.") from None
+        stream = SheetRecords(reading, reader, classes, folder, options)
+        builder = StoreBuilder(folder, source, reading.problems, reader.wording)
+        records = stream.records(_sheets(reading), elsewhere)
+        builder.build(records, stream.digest, shares=reader.in_shares)
+
+    facts = (fingerprint, listed, closed, elsewhere, images, list(options.remap))
+    key = hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]
+    return cached_store(cache, f"s{_SHEETS_VERSION}-{key}", options.crowds_are_objects, build)
+
+
+def _sheets(reading: Reading) -> Iterator[Sheet | Declared]:
+    reader = READERS[reading.source.format]
+    for item in reader.items(reading):
+        yield from reader.read(item, reading)
+
+
+def _fingerprint(source: LabelSet, finder: Finder) -> tuple[str, int]:
+    """A key that changes with any file that the split is read from, and their number."""
+    reader, count = READERS[source.format], 0
+    facts = (source.format, source.root, source.subsets, source.keypoints)
+    digest = hashlib.sha256(ascii(facts).encode())
+
+    def add(path: Path | None, *, content: bool = True) -> None:
+        digest.update(os.fsencode(path or "") + b"\0")
+        with suppress(OSError, ValueError):
+            if path and content:
+                status = path.stat()
+                digest.update(
+                    b"%d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+                )
+
+    for part in source.parts:
+        add(part, content=not part.is_dir())
+    problems = Problems()
+    for item in reader.items(Reading(source, finder, problems)):
+        count += 1
+        add(item.label)
+        add(item.mask)
+        for image in item.images:
+            add(image, content=reader.in_shares)  # Only there do an image's pixels give its size.
+    digest.update(ascii(problems).encode())  # They tell of files that are in no item.
+    return digest.hexdigest(), count
+
+
+def _class_names(source: LabelSet, cache: Path) -> list[str]:
+    """Those that a split uses. If it is faulty, that is shown when it is opened itself."""
+    names: set[str] = set()
+    with suppress(InputError, OSError):
+        finder = Finder()
+        note = cache / f"classes-v{_SHEETS_VERSION}-{_fingerprint(source, finder)[0][:24]}.json"
+        with suppress(OSError, ValueError, TypeError):
+            return list(map(str, json.loads(note.read_bytes())))
+        table = ClassTable(None, source, by_index=False, closed=False)
+        with suppress(InputError, ValueError):
+            for sheet in _sheets(Reading(source, finder, Problems())):
+                for shape in sheet.shapes if isinstance(sheet, Sheet) else ():
+                    if isinstance(shape.name, str) and shape.name.strip():
+                        table.link(shape.name)
+                        names.add(tidy(shape.name))
+        write_json(note, sorted(names))
+    return sorted(names)

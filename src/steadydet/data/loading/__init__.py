@@ -1,0 +1,1 @@
+"""Plan batches, and load their samples in worker processes."""

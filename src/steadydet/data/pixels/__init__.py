@@ -1,0 +1,1 @@
+"""Decode, warp and recolour images."""

@@ -1,0 +1,140 @@
+"""Decode images no larger than they are needed, in the frame that their labels use."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from steadydet.core.errors import first_line
+from steadydet.core.geometry.masks import Box
+from steadydet.core.limits import MAX_DECODED_PIXELS
+from steadydet.data.pixels.colour import Colour
+from steadydet.data.pixels.embedded import EmbeddedImage, ImageFile
+from steadydet.data.pixels.warp import Warp
+
+_UNCHANGED = Colour()
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class UnreadableImageError(Exception):
+    """The message is the cause, without the file's name."""
+
+
+class Header(NamedTuple):
+    """The size as stored, and the EXIF orientation."""
+
+    width: int
+    height: int
+    orientation: int
+    bytes_per_pixel: int = 0  # What decoding holds however small a draft is asked for.
+
+    def upright_size(self) -> tuple[int, int]:
+        return (self.height, self.width) if self.orientation >= 5 else (self.width, self.height)
+
+
+def read_header(path: ImageFile) -> Header:
+    with open_image(path) as image:
+        # A PNG may keep EXIF after its pixels, and looking there would decode them all.
+        has_exif = image.format != "PNG" or "exif" in image.info
+        orientation = image.getexif().get(ExifTags.Base.Orientation) if has_exif else 1
+        if image.format == "TIFF":  # Pillow turns these itself.
+            orientation = 1
+        orientation = orientation if orientation in UPRIGHT else 1
+        return Header(*image.size, orientation, _full_size_cost(image))
+
+
+def _full_size_cost(image: Image.Image) -> int:
+    if image.format in ("JPEG", "MPO"):  # A progressive one keeps all its coefficients.
+        return 6 if image.info.get("progressive") else 0
+    copies = 1 + (image.mode != "RGB") + 3 * (image.format == "WEBP")
+    return 4 * copies
+
+
+def decode(
+    path: ImageFile, orientation: int, warp: Warp, colour: Colour = _UNCHANGED
+) -> Image.Image:
+    """Resample the warp's window once, as RGB. The window is in the frame of `orientation`."""
+    with open_image(path) as stored:
+        width, height = stored.size
+        scale = max(warp.scale)
+        drafted = stored.draft("RGB", (math.ceil(width * scale), math.ceil(height * scale)))
+        shrink = width / drafted[1][2] if drafted else 1.0
+        refuse_blackened(stored)
+        image = as_rgb(stored)
+        # Turning comes last: a draft ends in part of a pixel, which a turn would move to the start.
+        window = np.divide(stored_window(warp.window, orientation, width, height), shrink)
+        window = window.clip(0, image.size * 2)
+        size = warp.cut_size[::-1] if orientation >= 5 else warp.cut_size
+        if image.width * image.height < warp.width * warp.height:  # Where there are fewer pixels.
+            image, colour = colour.apply(image), _UNCHANGED
+        image = colour.apply(image.resize(size, Image.Resampling.BILINEAR, tuple(window.tolist())))
+    if orientation != 1:
+        image = image.transpose(UPRIGHT[orientation])
+    if warp.transposed:
+        image = image.transpose(Image.Transpose.TRANSPOSE)
+    if warp.flip_x:
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    if warp.flip_y:
+        image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+    return image
+
+
+def stored_window(window: Box, orientation: int, width: int, height: int) -> Box:
+    x0, y0, x1, y1 = window
+    if orientation >= 5:
+        x0, y0, x1, y1 = y0, x0, y1, x1
+    if orientation in (2, 3, 7, 8):
+        x0, x1 = width - x1, width - x0
+    if orientation in (3, 4, 6, 7):
+        y0, y1 = height - y1, height - y0
+    return x0, y0, x1, y1
+
+
+def refuse_blackened(image: Image.Image) -> None:
+    """Floats are read from 0 to 255 and wide integers to 65,535, whatever range a file uses."""
+    if image.mode in ("F", "I", "I;16"):
+        highest: Any = image.getextrema()[1]
+        dark, full = (1, 255) if image.mode == "F" else (255, 65_535)
+        if 0 < highest <= dark:
+            raise UnreadableImageError(
+                f"its values end at {highest:g} of {full:,}, so the model would see it black; "
+                "save it with 8 bits, from 0 to 255"
+            )
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit values at 255.
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@contextmanager
+def open_image(path: ImageFile) -> Iterator[Image.Image]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Of large images and odd EXIF, both of which are fine.
+            opened = path.open() if isinstance(path, EmbeddedImage) else nullcontext(path)
+            with opened as file, Image.open(file) as image:
+                yield image
+    except UnidentifiedImageError:
+        raise UnreadableImageError("it is not an image, or its start is damaged") from None
+    except Image.DecompressionBombError:
+        raise UnreadableImageError(
+            f"it has over {MAX_DECODED_PIXELS:,} pixels, the limit"
+        ) from None
+    except (MemoryError, UnreadableImageError):
+        raise
+    except Exception as error:  # Pillow's many parsers raise many kinds of error on damaged files.
+        raise UnreadableImageError(first_line(error)) from None

@@ -1,0 +1,131 @@
+"""From what a user names (files, folders, patterns, arrays, PIL images) to a stream of images."""
+
+import glob
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from steadydet.core.errors import InputError, plural
+from steadydet.core.problems import Say
+from steadydet.core.windows_paths import length_advice
+from steadydet.data.pixels.photo import Content
+
+OneImage = str | os.PathLike[str] | Image.Image | NDArray[Any]
+Images = OneImage | Iterable[OneImage]
+_ENDINGS = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
+_ENDINGS |= {".avif", ".jp2", ".mpo", ".ppm", ".pgm", ".pbm", ".pnm", ".tga"}
+_ENDINGS |= {".heic", ".heif"}  # Pillow needs a plugin for these; without it each is reported.
+
+
+class Input(NamedTuple):
+    number: int  # From 1.
+    name: str  # Its path, or else its place in the stream.
+    content: Content
+
+
+class Inputs:
+    """A list is checked at once and has a `total`; any other iterable is read as it is needed.
+
+    Searches pass over the folders for which `is_output` holds.
+    """
+
+    def __init__(self, images: Images, say: Say, is_output: Callable[[str], bool]) -> None:
+        self._say, self._is_output = say, is_output
+        is_batch = isinstance(images, np.ndarray) and images.ndim == 4
+        is_one = isinstance(images, str | bytes | os.PathLike) or hasattr(images, "shape")
+        given: Iterable[Any] = [images]
+        if isinstance(images, Iterable) and (is_batch or not is_one):
+            given = images
+        self._members: Iterable[str | Content] = self._expanded(given)
+        self.total: int | None = None
+        self.paths: list[str] = []
+        if is_batch or isinstance(given, list | tuple):
+            self._members = list(self._members)
+            self.total = len(self._members)
+            self.paths = [member for member in self._members if isinstance(member, str)]
+
+    def __iter__(self) -> Iterator[Input]:
+        for number, member in enumerate(self._members, 1):
+            if isinstance(member, str):
+                yield Input(number, member, Path(member))
+            else:
+                name = getattr(member, "filename", None) if isinstance(member, Image.Image) else ""
+                yield Input(number, os.fsdecode(name or f"image-{number}"), member)
+
+    def _expanded(self, given: Iterable[Any]) -> Iterator[str | Content]:
+        for number, member in enumerate(given, 1):
+            if isinstance(member, str | os.PathLike):
+                yield from self._files(os.path.expanduser(member))
+            else:
+                yield in_memory(member, f"Image {number:,}")
+
+    def _files(self, name: str) -> list[str]:
+        if os.path.exists(name) and not os.path.isdir(name):
+            return [name]
+        # A shell on Windows leaves patterns to us. Path.glob takes no absolute ones.
+        places = [name] if os.path.isdir(name) else glob.glob(name, recursive=True)  # noqa: PTH207
+        if not places:
+            what = "matches no file" if glob.has_magic(name) else "does not exist"
+            fix = "Name an image, a folder of images, or a pattern."
+            raise InputError(f"{name} {what}. {fix}{length_advice(name)}")
+        files: dict[str, bool] = {}
+        visited: set[str] = set()
+        for place in sorted(places):
+            if os.path.isdir(place) and (place == name or not self._is_output(place)):
+                files.update((file, _is_image(file)) for file in self._walk(place, visited))
+            elif not os.path.isdir(place) and not self._is_output(str(Path(place).parent)):
+                files[place] = _is_image(place)
+        others = Counter(
+            Path(file).suffix.lower() or "no ending" for file in files if not files[file]
+        )
+        kinds = ", ".join(kind for kind, _ in others.most_common(5))
+        if not any(files.values()):
+            only = f", only files with {kinds}" if kinds else ""
+            raise InputError(f"{name} holds no images{only}. Name JPEG, PNG, TIFF or WebP files.")
+        if others:
+            self._say(f"{name}: left out {plural(others.total(), 'other file')} ({kinds}).")
+        return [file for file, is_image in files.items() if is_image]
+
+    def _walk(self, top: str, visited: set[str]) -> Iterator[str]:
+        def refuse(error: OSError) -> None:
+            self._say(f"{error.filename}: cannot look in this folder ({error.strerror}).")
+
+        for folder, inner, names in os.walk(top, onerror=refuse, followlinks=True):
+            inner[:] = sorted(name for name in inner if not name.startswith("."))
+            if (real := os.path.realpath(folder)) in visited:
+                inner.clear()
+            elif folder != top and self._is_output(folder):
+                self._say(f"Left out {folder}, which holds pictures of earlier predictions.")
+            else:
+                shown = sorted(name for name in names if not name.startswith("."))
+                yield from (os.path.join(folder, name) for name in shown)  # noqa: PTH118
+            visited.add(real)
+
+
+def in_memory(image: object, place: str) -> Image.Image | NDArray[Any]:
+    if isinstance(image, Image.Image):
+        return image
+    if not isinstance(image, np.ndarray):
+        raise InputError(
+            f"{place} is of type {type(image).__name__}. Give a path, a PIL image, or a numpy "
+            "array of shape (height, width, 3)."
+        )
+    pixels = image[..., 0] if image.ndim == 3 and image.shape[2] == 1 else image
+    if pixels.ndim != 2 and (pixels.ndim != 3 or pixels.shape[2] not in (3, 4)):
+        raise InputError(
+            f"{place} has shape {image.shape}. Give (height, width, 3) in RGB order, or "
+            "(height, width) for grey."
+        )
+    if pixels.dtype != np.uint8 and (pixels.dtype != np.uint16 or pixels.ndim == 3):
+        raise InputError(f"{place} holds {image.dtype} values. Give uint8 ones, from 0 to 255.")
+    return pixels
+
+
+def _is_image(path: str) -> bool:
+    return Path(path).suffix.lower() in _ENDINGS

@@ -1,0 +1,158 @@
+"""An image to predict on: a file, an array or a PIL image, decoded once and cut as needed."""
+
+from __future__ import annotations
+
+import math
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image
+
+from steadydet.core.errors import first_line
+from steadydet.core.geometry.masks import MAX_PIXELS, Box
+from steadydet.data.pixels.decode import (
+    UPRIGHT,
+    Header,
+    UnreadableImageError,
+    as_rgb,
+    open_image,
+    read_header,
+    refuse_blackened,
+    stored_window,
+)
+from steadydet.data.pixels.embedded import ImageFile
+
+Content = ImageFile | Image.Image | NDArray[Any]
+_BAND_PIXELS = 1 << 21  # Converted and resampled at once.
+_BAND_BYTES = 16 * _BAND_PIXELS
+# For each pixel, beside the image. A TIFF may be one strip, or need turning.
+_SCRATCH_BYTES = {".tif": 4, ".tiff": 4, ".avif": 6, ".jp2": 16}
+
+
+class Photo(NamedTuple):
+    content: Content
+    header: Header
+
+    @classmethod
+    def of(cls, content: Content) -> Photo:
+        """Reads no pixels of a file. Raises UnreadableImageError."""
+        if isinstance(content, np.ndarray):
+            header = Header(content.shape[1], content.shape[0], 1, 4)
+        elif isinstance(content, Image.Image):
+            try:
+                content.load()  # Pillow turns a TIFF itself as it loads, and drops the tag.
+                orientation = content.getexif().get(ExifTags.Base.Orientation)
+            except (OSError, ValueError, SyntaxError, AssertionError) as error:
+                raise UnreadableImageError(first_line(error)) from None
+            header = Header(*content.size, orientation if orientation in UPRIGHT else 1)
+        else:
+            with any_size():
+                header = read_header(content)
+        if not 0 < header.width * header.height <= MAX_PIXELS:
+            raise UnreadableImageError(
+                f"it is {header.width:,} x {header.height:,} pixels, and the limits are one pixel "
+                f"and {MAX_PIXELS // 10**6:,} megapixels"
+            )
+        return cls(content, header)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.header.upright_size()
+
+    def held_bytes(self, scale: float) -> int:
+        """At most what `decoded` holds, and cutting from it."""
+        if isinstance(self.content, Image.Image):
+            return _BAND_BYTES
+        is_jpeg = self.header.bytes_per_pixel in (0, 6)
+        shrink = next((n for n in (8, 4, 2) if is_jpeg and n * scale < 0.99), 1)
+        pixels = self.header.width * self.header.height
+        return 4 * pixels // shrink**2 + min(16 * pixels, _BAND_BYTES)
+
+    def decoding_bytes(self, scale: float) -> int:
+        """The peak while decoding, which for some formats is far above `held_bytes`."""
+        extra = self.header.bytes_per_pixel
+        extra = extra if extra == 6 else max(extra - 8, 0) + 4 * (extra > 8)
+        if isinstance(self.content, Path):
+            extra = max(extra, _SCRATCH_BYTES.get(self.content.suffix.lower(), 0))
+        elif isinstance(self.content, np.ndarray):
+            extra = 0 if self.content.flags.c_contiguous else 8
+        return self.held_bytes(scale) + extra * self.header.width * self.header.height
+
+    def decoded(self, scale: float) -> Pixels:
+        """With no less detail than `scale` of its size needs. Raises UnreadableImageError."""
+        content, header = self.content, self.header
+        if isinstance(content, np.ndarray):
+            content = Image.fromarray(content)
+        if isinstance(content, Image.Image):
+            refuse_blackened(content)
+            return Pixels(content, header)
+        with any_size(), open_image(content) as image:
+            wanted = math.ceil(header.width * scale), math.ceil(header.height * scale)
+            drafted = image.draft("RGB", wanted)
+            has_more = image.format != "MPO" and getattr(image, "is_animated", False)
+            image.load()
+        refuse_blackened(image)
+        return Pixels(image, header, header.width / drafted[1][2] if drafted else 1.0, has_more)
+
+
+class Pixels(NamedTuple):
+    stored: Image.Image  # Neither turned nor converted, since each would copy it.
+    header: Header
+    shrink: float = 1.0
+    has_more_frames: bool = False
+
+    def view(self, window: Box, size: tuple[int, int]) -> Image.Image:
+        """A window of the upright image, resampled to `size`, as RGB."""
+        image, orientation = self.stored, self.header.orientation
+        stored = stored_window(window, orientation, self.header.width, self.header.height)
+        x0, y0, x1, y1 = np.divide(stored, self.shrink).clip(0, image.size * 2).tolist()
+        width, height = size[::-1] if orientation >= 5 else size
+        down = (y1 - y0) / height
+        reach = math.ceil(max(down, (x1 - x0) / width)) + 1  # Of the filter.
+        left, right = max(int(x0) - reach, 0), min(math.ceil(x1) + reach, image.width)
+        step = max(int(_BAND_PIXELS / ((right - left) * down)), 1)
+        result = Image.new("RGB", (width, height))
+        for row in range(0, height, step):
+            rows = min(step, height - row)
+            start, end = y0 + row * down, min(y0 + (row + rows) * down, y1)
+            top, bottom = max(int(start) - reach, 0), min(math.ceil(end) + reach, image.height)
+            band = as_rgb(image.crop((left, top, right, bottom)))
+            box = (x0 - left, start - top, x1 - left, end - top)
+            result.paste(band.resize((width, rows), Image.Resampling.BILINEAR, box), (0, row))
+        return result if orientation == 1 else result.transpose(UPRIGHT[orientation])
+
+
+class _PillowSettings:
+    """Pillow refuses over 179 megapixels to protect memory. Here the budget does that.
+
+    That limit and the warning filters that `open_image` changes are the whole process's. So that
+    threads can decode at once, the first to enter saves both, and the last to leave restores them.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._restore = threading.Lock(), 0, ExitStack()
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._restore.enter_context(warnings.catch_warnings())
+                self._restore.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
+                Image.MAX_IMAGE_PIXELS = None
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._restore.close()
+
+
+any_size = _PillowSettings().lifted

@@ -1,0 +1,58 @@
+"""One geometric mapping for pixels, boxes and masks: crop, resize, turn and flips composed."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from steadydet.core.geometry.instances import Floats
+from steadydet.core.geometry.masks import Box
+
+
+class Warp(NamedTuple):
+    """Stretches `window` (xyxy, in the source's pixels) over a width x height output."""
+
+    window: Box
+    width: int
+    height: int
+    flip_x: bool = False
+    flip_y: bool = False
+    transposed: bool = False  # Before the flips.
+    by_centre: bool = False  # An object stays if its centre does, however little else.
+    image: Box | None = None  # The source's own extent, where the window may reach past it.
+    fill: tuple[int, int, int] = (0, 0, 0)  # What lies beyond that.
+
+    @property
+    def cut_size(self) -> tuple[int, int]:
+        """The output's width and height along the source's axes."""
+        return (self.height, self.width) if self.transposed else (self.width, self.height)
+
+    @property
+    def scale(self) -> tuple[float, float]:
+        (x0, y0, x1, y1), (width, height) = self.window, self.cut_size
+        return width / (x1 - x0), height / (y1 - y0)
+
+    def clip(self, xyxy: Floats) -> Floats:
+        """Source boxes cut to the window, still in source pixels."""
+        for x0, y0, x1, y1 in filter(None, (self.image, self.window)):
+            xyxy = xyxy.clip((x0, y0, x0, y0), (x1, y1, x1, y1))
+        return xyxy
+
+    def inner(self) -> tuple["Warp", tuple[int, int]]:
+        """The whole output pixels that the image covers, and their corner. There may be none."""
+        start, scale = np.tile(self.window[:2], 2), np.tile(self.scale, 2)
+        edges = (self.clip(np.array([self.window]))[0] - start) * scale
+        edges = np.concatenate([np.ceil(edges[:2] - 1e-6), np.floor(edges[2:] + 1e-6)])
+        window = edges / scale + start
+        x0, y0, x1, y1 = self.boxes(window[None])[0].round().astype(int).tolist()
+        inner = self._replace(window=tuple(window.tolist()), width=x1 - x0, height=y1 - y0)
+        return inner, (x0, y0)
+
+    def boxes(self, xyxy: Floats) -> Floats:
+        moved = (xyxy - np.tile(self.window[:2], 2)) * np.tile(self.scale, 2)
+        if self.transposed:
+            moved = moved[:, [1, 0, 3, 2]]
+        if self.flip_x:
+            moved[:, [0, 2]] = self.width - moved[:, [2, 0]]
+        if self.flip_y:
+            moved[:, [1, 3]] = self.height - moved[:, [3, 1]]
+        return moved

@@ -1,0 +1,1 @@
+"""Facts about each model family. Imports no torch."""

@@ -1,0 +1,1 @@
+"""Find a data set's label files, and which split each one is."""

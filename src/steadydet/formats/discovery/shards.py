@@ -1,0 +1,102 @@
+"""Which files are TFRecords, and which of them make one set."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+
+from steadydet.core.errors import InputError
+from steadydet.core.shard_names import RECORD_NAME, SHARD, as_pattern
+from steadydet.formats.remote import Location, read_head
+from steadydet.formats.sources import RecordSet as RecordSet
+from steadydet.formats.sources import Source as Source
+from steadydet.formats.tensorflow.tfrecord import SNIFF_BYTES, starts_a_record
+
+# A search opens every other file, and a data set's folders may hold a million of these.
+_OTHER_NAME = re.compile(
+    r"\..*|.*tfevents.*|.*\.data-\d+-of-\d+"
+    r"|.*\.(jpe?g|png|bmp|gif|tiff?|webp|xml|txt|csv|json|pbtxt|config|ya?ml|md|py)",
+    re.I,
+)
+_SHOWN = 4
+
+
+def source_of(files: Sequence[Location], name: str, notes: Sequence[str] = ()) -> Source:
+    if len(files) > 1 or notes:
+        return RecordSet(name, tuple(files), tuple(notes))
+    return files[0] if isinstance(files[0], Path) else RecordSet(str(files[0]), (files[0],))
+
+
+def is_record_file(file: Location) -> bool:
+    """By content. A broken file with a record's name counts, so that reading shows the fault."""
+    head = read_head(file, SNIFF_BYTES)
+    if starts_a_record(head):
+        return True
+    is_json = head.decode(json.detect_encoding(head), "replace").lstrip().startswith(("{", "["))
+    return not is_json and bool(RECORD_NAME.fullmatch(file.name))
+
+
+def record_files(files: Iterable[Location]) -> tuple[list[Location], list[Location]]:
+    """The records among the files of a search, and the others whose names do not explain them."""
+    records: list[Location] = []
+    others: list[Location] = []
+    for file in files:
+        if _OTHER_NAME.fullmatch(file.name) or (isinstance(file, Path) and not file.is_file()):
+            continue
+        is_record = RECORD_NAME.fullmatch(file.name) or _starts_a_record(file)
+        (records if is_record else others).append(file)
+    return records, others
+
+
+def shard_sets(files: Iterable[Location]) -> dict[str, list[Location]]:
+    """Files by the pattern of their set. One that is no shard is a set of its own."""
+    sets: dict[str, list[Location]] = {}
+    for file in files:
+        name = file.name
+        if shard := SHARD.fullmatch(name):
+            name = f"{shard[1]}{'?' * len(shard[2])}-of-{shard[3]}{shard[4]}"
+        sets.setdefault(str(file.with_name(name)), []).append(file)
+    return sets
+
+
+def counted_pattern(given: Location) -> Location:
+    pattern = as_pattern(given.name)
+    return given if pattern == given.name else given.with_name(pattern)
+
+
+def missing_shards(files: Iterable[Location]) -> str | None:
+    """A phrase that names the gaps in the first set that has any."""
+    for pattern, members in shard_sets(files).items():
+        shards = [shard for file in members if (shard := SHARD.fullmatch(file.name))]
+        if not shards:
+            continue
+        start, digits, total, end = shards[0].groups()
+        present = {int(shard[2]) for shard in shards}
+        first = int(int(total) in present and 0 not in present)  # Some writers count from 1.
+        wanted = range(first, first + int(total))
+        if count := len(wanted) - sum(number in wanted for number in present):
+            gaps = islice((number for number in wanted if number not in present), _SHOWN + 1)
+            names = [f"{start}{number:0{len(digits)}}-of-{total}{end}" for number in gaps]
+            return f"{pattern} lacks {count:,} of its {len(wanted):,} shards: {listing(names)}"
+    return None
+
+
+def require_all_shards(files: Iterable[Location]) -> None:
+    if gaps := missing_shards(files):
+        raise InputError(
+            f"{gaps}. Copy them there, or name the files one by one to use only a part."
+        )
+
+
+def listing(files: Sequence[object]) -> str:
+    return ", ".join(map(str, files[:_SHOWN])) + (", ..." if len(files) > _SHOWN else "")
+
+
+def _starts_a_record(file: Location) -> bool:
+    try:
+        return starts_a_record(read_head(file, SNIFF_BYTES))
+    except InputError:  # Nothing says that this file is data.
+        return False

@@ -1,0 +1,1 @@
+"""Stream JSON, XML, CSV and plain text within size limits."""

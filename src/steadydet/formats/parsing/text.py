@@ -1,0 +1,99 @@
+"""Lines and numbers, as people and spreadsheets save them."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from steadydet.core.errors import InputError, brief
+from steadydet.core.geometry.masks import MAX_PIXELS
+from steadydet.core.limits import MAX_RECORD_CHARACTERS, too_long
+from steadydet.formats.remote import reading
+
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+LARGEST_LIKELY_SIDE = 20_000
+
+
+def head(path: Path, count: int = 4096) -> str:
+    """The start of a file, to tell its format by. Nothing if it cannot be read."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(count)
+    except OSError:
+        return ""
+    text = content.decode(json.detect_encoding(content), "ignore")
+    return text.replace("\r", "\n").lstrip("\ufeff \t\n")
+
+
+def head_lines(path: Path) -> list[str]:
+    return [line.strip() for line in head(path).splitlines() if line.strip()]
+
+
+def lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line with its number, from 1, and with its line end."""
+    with reading(path), path.open("rb") as file:
+        encoding = json.detect_encoding(file.peek(4)[:4])
+        text = io.TextIOWrapper(file, encoding, errors="replace")
+        for count, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARACTERS), ""), 1):
+            if len(line) == MAX_RECORD_CHARACTERS:
+                raise too_long(f"{path}, line {count:,}")
+            if "\ufffd" in line or "\0" in line:
+                raise not_utf8(f"{path}, line {count:,}")
+            yield count, line.lstrip("\ufeff")  # Joined files keep each one's BOM.
+
+
+def filled_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Stripped, and less the blank ones."""
+    return ((count, text) for count, line in lines(path) if (text := line.strip()))
+
+
+def not_utf8(place: object) -> InputError:
+    return InputError(f"{place}: this is not UTF-8 text. Save the file with the UTF-8 encoding.")
+
+
+def number(text: str | None, noun: str, largest: float = LARGEST_LIKELY_SIDE) -> float:
+    """NaN for no text. A decimal comma is taken, unless it could as well mark thousands."""
+    if not text or text.isspace():
+        return math.nan
+    try:
+        value = float(text.replace(",", ".").replace("_", "?"))
+    except ValueError:
+        raise ValueError(f"{noun} must be a number, not {brief(text)}") from None
+    if "," in text:
+        refuse_grouped(text, noun, largest)
+    return value
+
+
+def refuse_grouped(text: str, noun: str, largest: float) -> None:
+    if _GROUPED.fullmatch(text := text.strip()) and abs(int(re.sub("[.,]", "", text))) <= largest:
+        raise ValueError(
+            f"{noun} is {text}, which could be a decimal or have a thousands separator; "
+            "write it with no separator, or with a decimal point and another count of decimals"
+        )
+
+
+def image_size(width: float, height: float) -> tuple[int, int]:
+    """0 x 0 where the file does not say."""
+    if math.isnan(width) or math.isnan(height) or width * height == 0:
+        return 0, 0
+    if min(width, height) < 1 or width % 1 or height % 1:
+        raise ValueError(f"an image cannot be {width:g} x {height:g} pixels")
+    if width * height > MAX_PIXELS:
+        raise ValueError(
+            f"an image cannot be {width:g} x {height:g} pixels; the limit is {MAX_PIXELS:,} in all"
+        )
+    return round(width), round(height)
+
+
+@contextmanager
+def placed(path: Path, place: str) -> Iterator[None]:
+    """Gives the ValueError of one entry its file and place."""
+    try:
+        yield
+    except (ValueError, OverflowError) as error:
+        raise InputError(f"{path}, {place}: {error}. Correct or remove that entry.") from None

@@ -1,0 +1,114 @@
+"""Label Studio's own JSON, in its full and its short form. Coordinates are percentages."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+
+from steadydet.core.errors import brief
+from steadydet.formats import outlines
+from steadydet.formats.coco_fields import identifier, number, require_object
+from steadydet.formats.pairing import IMAGE_SUFFIXES, suffix_of
+from steadydet.formats.parsing.json_stream import open_json
+from steadydet.formats.parsing.text import image_size, placed
+from steadydet.formats.sheets import Item, Reader, Reading, Shape, Sheet
+
+_OWN_KEY = re.compile(r'"(original_width|was_cancelled|completed_by|annotation_id)"\s*:')
+
+
+class _Work(msgspec.Struct, gc=False):
+    result: list[dict[str, Any]] = []
+    was_cancelled: bool = False
+
+
+class _Task(msgspec.Struct, gc=False):
+    data: dict[str, Any]
+    annotations: list[_Work] = []
+
+
+def looks_like_label_studio(start: str) -> bool:
+    return start.startswith("[") and bool(_OWN_KEY.search(start))
+
+
+def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
+    path = item.label
+    assert path
+    with open_json(path) as stream:
+        for count, entry in enumerate(stream.items()):
+            place = f"task [{count}]"
+            with placed(path, place):
+                require_object(entry)
+                name, works = _task(entry)
+                own = identifier(entry, "id") if "id" in entry else None
+                size, shapes = _shapes(works[-1] if works else [])
+            if len(works) > 1:
+                reading.problems.add("tasks annotated several times take the last time", place)
+            if works:
+                # The short form repeats a task for each of its annotators.
+                key = place if own is None else f"{own} {name}"
+                yield Sheet(key, name, size, place, shapes, own)
+            else:
+                reading.problems.add("tasks that nobody annotated are left out", place)
+        stream.finish()
+
+
+def _task(entry: dict[str, Any]) -> tuple[str, list[list[dict[str, Any]]]]:
+    """The image, and each annotator's results."""
+    if "data" in entry:
+        task = msgspec.convert(entry, _Task)
+        fields, works = task.data, [w.result for w in task.annotations if not w.was_cancelled]
+    else:
+        lists = (value for value in entry.values() if isinstance(value, list))
+        drawn = [v for values in lists for v in values if isinstance(v, dict)]
+        fields, works = entry, [[{**value, "value": value} for value in drawn]]
+    texts = [value for value in fields.values() if isinstance(value, str)]
+    names = [t for t in texts if IMAGE_SUFFIXES & {suffix_of(t), suffix_of(t.partition("?")[0])}]
+    if not isinstance(name := fields.get("image", next(iter(names), None)), str):
+        raise ValueError("it names no image")
+    return unquote(name) if name.startswith("/data/upload/") else name, works
+
+
+def _shapes(results: list[dict[str, Any]]) -> tuple[tuple[int, int], list[Shape]]:
+    size = (0, 0)
+    regions: dict[str, dict[str, Any]] = {}  # A region's class may come in a result of its own.
+    for count, result in enumerate(results):
+        if result.get("original_width") is None:
+            if isinstance(value := result.get("value"), dict) and value.keys() & {"x", "points"}:
+                raise ValueError("a region has no original_width and original_height")
+            continue  # A choice for the whole image, or a relation.
+        size = image_size(number(result, "original_width"), number(result, "original_height"))
+        if not size[0]:
+            raise ValueError("a result has no original_width and original_height")
+        require_object(value := result.get("value"))
+        regions.setdefault(str(result.get("id", count)), {}).update(value or {})
+    return size, [_shape(count, value, size) for count, value in enumerate(regions.values())]
+
+
+def _shape(count: int, value: dict[str, Any], size: tuple[int, int]) -> Shape:
+    lists = [value[key] for key in value if key.endswith("labels")]
+    names = msgspec.convert(lists[0], list[str]) if lists else []
+    if len(names) > 1:
+        raise ValueError(f"a region has several classes, {brief(names)}")
+    name, (sx, sy) = names[0] if names else "", (side / 100 for side in size)
+    if "rle" in value:
+        raise ValueError("it has a brush mask, which is read only from a COCO export")
+    if "points" in value:
+        points = msgspec.convert(value["points"], list[tuple[float, float]], strict=False)
+        return outlines.polygon(count, name, [v for x, y in points for v in (x * sx, y * sy)])
+    x, y = number(value, "x") * sx, number(value, "y") * sy
+    degrees = number(value, "rotation") if value.get("rotation") else 0
+    if "radiusX" in value:
+        radii = number(value, "radiusX") * sx, number(value, "radiusY") * sy
+        return outlines.ellipse(count, name, x, y, *radii, math.radians(degrees))
+    if "height" not in value:
+        return outlines.no_object(count)
+    box = outlines.box(count, name, x, y, number(value, "width") * sx, number(value, "height") * sy)
+    return outlines.turned_box(box, degrees, about_centre=False)
+
+
+READER = Reader(_read, "{image} region {number}")

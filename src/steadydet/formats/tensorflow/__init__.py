@@ -1,0 +1,1 @@
+"""Read TFRecords without TensorFlow."""

@@ -1,0 +1,1 @@
+"""Run a trained model: evaluation, prediction and export."""

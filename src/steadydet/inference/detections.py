@@ -1,0 +1,90 @@
+"""What a model found in one image, as users get it. Imports no torch."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steadydet.core.classes import Category, Id
+from steadydet.core.errors import InputError
+from steadydet.core.geometry import instances
+from steadydet.core.geometry.instances import Floats, Ints, to_xyxy
+from steadydet.core.geometry.masks import Rle
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """One row for each object, best first, in the pixels of the image as a viewer shows it."""
+
+    image: str  # Its path, or "image-N" for the Nth of a stream.
+    size: tuple[int, int]  # Width and height.
+    xyxy: Floats
+    scores: Floats
+    class_ids: list[Id]  # As in the training data.
+    class_names: list[str]
+    labels: Ints = field(repr=False)  # Places in `Model.classes`.
+    masks: list[dict[str, Any]] | None = field(repr=False)  # COCO run lengths.
+    error: str | None = None  # In a stream, why this image has no result.
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def mask(self, row: int) -> NDArray[np.bool_]:
+        """One object's mask, as a (height, width) array."""
+        if self.masks is None:
+            raise InputError("This model finds boxes only. Masks need a mask-rcnn model.")
+        width, height = self.size
+        runs = Rle(height, width, self.masks[row]["counts"].encode()).runs()
+        return np.repeat(np.arange(len(runs)) & 1 == 1, runs).reshape(width, height).T
+
+    def to_supervision(self) -> Any:
+        """As `supervision.Detections`. Its `class_id` holds `labels` if the ids are not numbers."""
+        try:
+            supervision = importlib.import_module("supervision")
+        except ImportError:
+            raise InputError(
+                "This needs the supervision library: pip install supervision"
+            ) from None
+        masks = None
+        if self.masks:
+            if not hasattr(getattr(supervision, "CompactMask", None), "from_coco_rle"):
+                raise InputError("Masks need a newer supervision: pip install -U supervision")
+            rles = (Rle(*self.size[::-1], mask["counts"].encode()) for mask in self.masks)
+            extents = to_xyxy(np.array([rle.xywh() for rle in rles]))
+            extents[:, 2:] = np.maximum(
+                extents[:, 2:] - 1, extents[:, :2]
+            )  # It counts the ends in.
+            masks = supervision.CompactMask.from_coco_rle(self.masks, extents, self.size[::-1])
+        are_numbers = all(isinstance(key, int) for key in self.class_ids)
+        return supervision.Detections(
+            xyxy=self.xyxy.astype(np.float32),
+            mask=masks,
+            confidence=self.scores.astype(np.float32),
+            class_id=np.array(self.class_ids if are_numbers else self.labels, np.int64),
+            data={"class_name": np.array(self.class_names, str)},
+        )
+
+
+def class_name(category: Category) -> str:
+    return str(category.id) if category.name is None else category.name
+
+
+def published(
+    image: str,
+    size: tuple[int, int],
+    found: instances.Detections,
+    classes: Sequence[Category],
+    error: str | None,
+) -> Detections:
+    own, masks = [classes[label] for label in found.labels], None
+    if found.masks is not None:
+        masks = [rle.coco() | {"counts": rle.counts.decode()} for rle in found.masks]
+    ids, names = [category.id for category in own], list(map(class_name, own))
+    return Detections(
+        image, size, to_xyxy(found.xywh), found.scores, ids, names, found.labels, masks, error
+    )

@@ -1,0 +1,118 @@
+"""What `eval` is asked to score. A run folder supplies what the options leave open. No torch."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from steadydet.config.load import load_config
+from steadydet.config.schema import EvalOptions
+from steadydet.core.errors import InputError
+from steadydet.core.problems import Say
+from steadydet.data.dataset import (
+    DataOptions,
+    Split,
+    hold_out,
+    open_split,
+    run_sources,
+    scoring_source,
+)
+from steadydet.families.names import parse_name
+from steadydet.formats.discovery.layout import Layout, Source
+from steadydet.memory.budget import Budget
+from steadydet.models.spec import ModelSpec, stored_spec
+from steadydet.run_folder.folder import Record, RunFolder, local_weights
+from steadydet.runtime.forecast import measure_workload, refuse_unless_torch_fits
+
+
+@dataclass(frozen=True)
+class EvalRequest:
+    model: str
+    split: Split
+    options: EvalOptions
+
+    @property
+    def detr_settings(self) -> dict[str, Any]:
+        return self.options.detr.model_dump(exclude_none=True)
+
+
+def read_request(
+    model: str,
+    data: Layout | None,
+    where: DataOptions,
+    options: EvalOptions,
+    say: Say,
+    *,
+    watch: bool = False,
+    held_out: bool = False,
+) -> EvalRequest:
+    """With `held_out`, as when watching, a run's training file stands for what it held out."""
+    run = Path(model).expanduser()
+    record = RunFolder(run).read() if run.is_dir() else None
+    if record:
+        keys = ("crowds_are_objects", "protocol", "eval_pause")
+        inherited = {key: record.resolved.get(key) for key in keys}
+        inherited["subset"] = record.resolved.get("eval_subset") if watch else None
+        unset = {key: value for key, value in inherited.items() if getattr(options, key) is None}
+        options = options.model_copy(update=unset)
+    spec = record.model if record else None
+    masks = spec is None or spec.masks
+    where = replace(where, crowds_are_objects=bool(options.crowds_are_objects), masks=masks)
+    if data is not None:
+        source = scoring_source(data, where, record.data_digests.values() if record else ())
+    elif record:
+        source, where = _own_data(run, record, where)
+    else:
+        raise InputError(f"{model} is not a run folder, so name the images to score with --data.")
+    split = open_split(source, where, say)
+    if record and record.data_digests["data"] == split.store.digest:
+        if record.held_out and (watch or held_out or data is None):
+            split = hold_out(split, record.resolved["val_split"])[1]
+        elif data is not None:
+            say(
+                f"{run} was trained on {split.source}, so these scores flatter it. "
+                "`eval` without --data scores its validation images."
+            )
+    return EvalRequest(model, split, options)
+
+
+def refuse_tiny_budget(request: EvalRequest, ram: Budget, spec: ModelSpec | None = None) -> None:
+    # Only our own checkpoints say what they are without torch; for others, assume a large model.
+    options, spec = request.options, spec or own_spec(request.model)
+    name = spec.parsed_name if spec else parse_name("mask-rcnn-r101")
+    size = options.size or (spec.size if spec else name.default_size)
+    max_dets = options.max_dets or (spec.max_dets if spec else 100)
+    workload = measure_workload(
+        None,
+        request.split,
+        resize=name.resizing(size, spec.resize if spec else None),
+        batch=1,
+        masks=False,
+        max_dets=max_dets,
+    )
+    refuse_unless_torch_fits(ram, name, workload, copies=0)
+
+
+def own_spec(model: str) -> ModelSpec | None:
+    weights = local_weights(Path(model).expanduser())
+    return stored_spec(weights) if weights else None
+
+
+def _own_data(run: Path, record: Record, where: DataOptions) -> tuple[Source, DataOptions]:
+    if not record.data_digests["val"]:
+        raise InputError(f"{run} has no validation set. Name the images to score with --data.")
+    config = load_config(run / "config.yaml", {})
+    where = replace(
+        where,
+        images=where.images or (None if record.held_out else config.val_images) or config.images,
+        remap=[*where.remap, *config.remap],
+        cache_dir=where.cache_dir or config.cache_dir,
+        labels=where.labels or (str(config.labels) if config.labels else None),
+        val_labels=where.labels or (str(config.val_labels) if config.val_labels else None),
+    )
+    try:
+        training, validation = run_sources(config.data, config.val, where, record.data_digests)
+        if not record.held_out:
+            where = replace(where, labels=where.val_labels or where.labels)
+        return validation or training, where
+    except InputError as error:
+        raise InputError(f"{error} It is {run}'s data; --data says where that is now.") from None

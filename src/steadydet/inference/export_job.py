@@ -1,0 +1,128 @@
+"""Exporting, from the point where it needs torch: trace, write, check, and only then rename."""
+
+import gc
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from steadydet.config.schema import Resources
+from steadydet.core.errors import InputError, SteadydetError, first_line
+from steadydet.core.files import rename, sync
+from steadydet.core.problems import Say
+from steadydet.core.sizes import GIB, format_bytes
+from steadydet.inference import export_budget
+from steadydet.inference.predict_request import ModelOptions
+from steadydet.inference.stored_model import find_model
+from steadydet.memory.allocator import release_free_memory
+from steadydet.memory.budget import Budget
+from steadydet.models.build import build
+from steadydet.models.detector import Detector
+from steadydet.models.exporting import check, graph
+from steadydet.models.spec import ModelSpec
+from steadydet.runtime.forecast import PLANNED_SHARE
+from steadydet.runtime.out_of_memory import Exhausted
+from steadydet.runtime.ranks import Ranks
+from steadydet.runtime.workplace import Workplace, open_workplace
+
+_LARGEST_WEIGHTS = int(1.95 * GIB)  # A protocol buffer ends at 2 GiB.
+
+
+def write_onnx(
+    source: str, file: Path, options: ModelOptions, ram: Budget, say: Say
+) -> dict[str, Any]:
+    partial = file.with_name(f"{file.name}.{os.getpid()}.partial")
+    with open_workplace(Resources(device="cpu", precision="fp32"), ram, Ranks(), say) as place:
+        model, trials = _prepared(source, options, place, say)
+        spec = model.spec
+        try:
+            partial.touch()  # Better to learn of a read-only folder now.
+            say("Tracing the model, which takes a minute or two.")
+            traced = _explained(spec, "be traced", graph.whole_graph, model)
+            del model
+            _release()
+            partial.write_bytes(traced.SerializeToString())
+            del traced
+            _release()
+            agreements = _explained(spec, "run in onnxruntime", check.run_trials, partial, trials)
+            _refuse_disagreement(spec, agreements)
+            sync(partial)
+            replaced = file.exists()
+            rename(partial, file)
+        except OSError as error:
+            raise InputError(
+                f"{file}: cannot write it ({error.strerror}). Choose another place."
+            ) from error
+        finally:
+            if os.path.exists(partial):
+                partial.unlink()
+        facts = graph.metadata(spec)
+        return {
+            "file": str(file),
+            "bytes": file.stat().st_size,
+            "replaced": replaced,
+            "outputs": list(trials[0].expected),
+            **{key: value for key, value in facts.items() if key != "version"},
+            "check": [agreement._asdict() for agreement in agreements],
+            "peak_ram_bytes": place.watch.peak,
+        }
+
+
+def _prepared(
+    source: str, options: ModelOptions, place: Workplace, say: Say
+) -> tuple[Detector, list[check.Trial]]:
+    weights, spec = find_model(source, options, say)
+    say(f"Exporting {spec.name} ({weights.path}) at size {spec.size[0]},{spec.size[1]}.")
+    rough = export_budget.rough_needs(spec)
+    try:
+        model = place.guarded(lambda: build(spec, weights, 0, say))
+        weights.tensors.clear()
+        size = sum(tensor.nbytes for tensor in model.state_dict().values())
+        if size > _LARGEST_WEIGHTS:
+            raise InputError(
+                f"{spec.name} has {format_bytes(size)} of weights, and one ONNX file holds under "
+                "2 GiB. Train a smaller backbone."
+            )
+        _release()
+        place.watch.take_recent_peak()
+        trials = place.guarded(lambda: check.make_trials(model))
+    except Exhausted:
+        raise export_budget.refusal(place.ram, rough) from None
+    _release()
+    held = place.watch.sample()
+    parts = export_budget.needs(spec, size, place.watch.take_recent_peak() - held, held - size)
+    if sum(parts.values()) > PLANNED_SHARE * place.ram.bytes:
+        raise export_budget.refusal(place.ram, parts)
+    return model, trials
+
+
+def _explained(spec: ModelSpec, doing: str, work: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return work(*arguments)
+    except Exception as error:  # Neither library has a common base for its errors.
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise SteadydetError(
+            f"{spec.name} could not {doing} ({first_line(cause)[:300]}), so nothing was written. "
+            "docs/export.md lists the backbones that are known to work."
+        ) from error
+
+
+def _refuse_disagreement(spec: ModelSpec, agreements: list[check.Agreement]) -> None:
+    if not any(own.detections for own in agreements):
+        raise SteadydetError(
+            f"{spec.name} finds nothing at any score, so its export cannot be checked, and "
+            "nothing was written. See whether its training diverged."
+        )
+    if worst := next((own for own in agreements if not own.passes), None):
+        raise SteadydetError(
+            f"On a picture of {worst.size[0]} x {worst.size[1]}, onnxruntime gives only "
+            f"{worst.agreeing:,} of {spec.name}'s {worst.detections:,} detections as PyTorch does, "
+            "so nothing was written. docs/export.md lists the backbones that are known to work."
+        )
+
+
+def _release() -> None:
+    gc.collect()
+    release_free_memory()

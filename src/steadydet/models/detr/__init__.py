@@ -1,0 +1,1 @@
+"""DETR and RT-DETR. Needs the `detr` extra."""

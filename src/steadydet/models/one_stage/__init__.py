@@ -1,0 +1,1 @@
+"""RetinaNet, FCOS and SSD."""

@@ -1,0 +1,70 @@
+"""From the scores of a micro-batch's anchors to the boxes that the second stage looks at."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from steadydet.models import boxes
+from steadydet.models.rcnn.rpn import BOX_WEIGHTS, AnchorScores
+from steadydet.models.spec import ModelSpec
+from steadydet.models.suppression import suppress, survivors
+
+_SINGLE_MAP_CANDIDATES = 6000  # Before NMS, where one map stands for all sizes.
+
+
+class Proposals(NamedTuple):
+    """Each is [images, count, ...], best first."""
+
+    xyxy: Tensor
+    anchor_rows: Tensor
+    present: Tensor  # False for the padding, where NMS left too few.
+
+
+@torch.no_grad()
+def propose(
+    scores: AnchorScores, limits: Tensor, count: int, spec: ModelSpec, *, exact: bool
+) -> Proposals:
+    """The best `count` boxes of each image, after NMS within each level.
+
+    `limits` is `Images.limits`, and `exact` is explained in `suppression.survivors`.
+    """
+    level_rows, first_row = [], 0
+    candidates = max(count, _SINGLE_MAP_CANDIDATES * spec.parsed_name.single_map)
+    for logits in scores.logits.split(scores.level_sizes, dim=1):
+        level_rows.append(boxes.best(logits, candidates)[1] + first_row)
+        first_row = first_row + logits.shape[1]
+    rows = torch.cat(level_rows, dim=1)
+    xyxy = boxes.decode(boxes.take_rows(scores.deltas, rows), scores.anchors[rows], BOX_WEIGHTS)
+    xyxy, chances = boxes.clip(xyxy, limits[:, None]), scores.logits.gather(1, rows).sigmoid()
+    usable = boxes.has_size(xyxy, 1e-3) & (chances >= 0)  # A NaN fails both tests.
+    if xyxy.is_cpu:  # It compares only the pairs that matter, which is far less work.
+        chances = _suppressed_by_image(xyxy, chances, usable, level_rows, spec.rpn_nms_iou, count)
+    else:
+        lengths = [level.shape[1] for level in level_rows]
+        lists = _by_level(xyxy, lengths), _by_level(usable, lengths)
+        kept = survivors(*lists, spec.rpn_nms_iou, exact=exact)
+        kept = torch.cat([kept[:, level, :length] for level, length in enumerate(lengths)], dim=1)
+        chances = torch.where(kept, chances, -1)
+    chances, places = boxes.best(chances, count)
+    return Proposals(boxes.take_rows(xyxy, places), rows.gather(1, places), chances >= 0)
+
+
+def _by_level(column: Tensor, lengths: list[int]) -> Tensor:
+    """From [images, all candidates, ...] to [images, levels, candidates, ...], padded."""
+    levels = column.transpose(0, 1).split(lengths)
+    return pad_sequence(list(levels), batch_first=True).movedim(2, 0).contiguous()
+
+
+def _suppressed_by_image(
+    xyxy: Tensor, chances: Tensor, usable: Tensor, level_rows: list[Tensor], iou: float, most: int
+) -> Tensor:
+    """`chances`, with -1 for the boxes that are not kept."""
+    levels = torch.cat([torch.full_like(rows[0], level) for level, rows in enumerate(level_rows)])
+    results = []
+    for image_xyxy, image_chances, image_usable in zip(xyxy, chances, usable, strict=True):
+        rows = image_usable.nonzero()[:, 0]
+        rows = rows[suppress(image_xyxy[rows], image_chances[rows], levels[rows], iou, most)]
+        results.append(torch.full_like(image_chances, -1).scatter(0, rows, image_chances[rows]))
+    return torch.stack(results)

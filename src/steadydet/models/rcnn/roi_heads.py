@@ -1,0 +1,177 @@
+"""The second stage: classify and refine each region, and draw its mask inside its box."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torchvision.models.detection.faster_rcnn import (
+    FastRCNNConvFCHead,
+    FastRCNNPredictor,
+    TwoMLPHead,
+)
+from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
+
+from steadydet.core.sizes import round_up
+from steadydet.models import boxes, matching
+from steadydet.models.detector import Prediction
+from steadydet.models.found import Found
+from steadydet.models.norms import norm_layer
+from steadydet.models.rcnn.proposals import Proposals
+from steadydet.models.rcnn.roi_align import Pyramid
+from steadydet.models.rcnn.roi_targets import MASK_MULTIPLE, MaskGoals, Regions, pad_boxes
+from steadydet.models.recompute import recomputed
+from steadydet.models.spec import ModelSpec
+
+_WEIGHTS = (10.0, 5.0)
+# Region counts are shapes too, and each new shape is remembered by allocators and kernel caches.
+_BOX_MULTIPLE, _DEEP_BOX_MULTIPLE = 64, 8
+
+
+class RegionHeads(nn.Module):
+    """torchvision never uses the background's box and mask rows. With `spec.shared_rows` they are
+    added to every class's, so that a rare class learns boxes and masks from the common ones.
+    """
+
+    def __init__(self, spec: ModelSpec, width: int, stage: nn.Module | None) -> None:
+        """`width` is that of the maps. A backbone's last `stage` takes the box head's place."""
+        super().__init__()
+        self.spec, self.frugal = spec, False
+        slots, features = len(spec.classes) + 1, spec.box_features  # Slot 0 is the background.
+        norm, self._box_multiple = norm_layer(spec.head_norm, spec.norm_eps), _BOX_MULTIPLE
+        if stage:
+            convolutions = [layer for layer in stage.modules() if isinstance(layer, nn.Conv2d)]
+            features = convolutions[-1].out_channels
+            self.box_head = nn.Sequential(stage, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+            self._box_multiple = _DEEP_BOX_MULTIPLE
+        elif spec.parsed_name.v2:
+            shape = (width, spec.box_pool, spec.box_pool)
+            self.box_head = FastRCNNConvFCHead(shape, [width] * 4, [features], norm)
+        else:
+            self.box_head = TwoMLPHead(width * spec.box_pool**2, features)
+        self.box_predictor = FastRCNNPredictor(features, slots)
+        _start_small(self.box_predictor.cls_score, 0.01)
+        _start_small(self.box_predictor.bbox_pred, 0.001)
+        if spec.masks:
+            hidden = spec.mask_channels or spec.channels
+            self.mask_head = MaskRCNNHeads(width, [hidden] * spec.mask_convs, 1, norm)
+            self.mask_predictor = MaskRCNNPredictor(hidden, hidden, slots)
+            _start_small(self.mask_predictor.mask_fcn_logits, 0.001)
+
+    def box_losses(self, pyramid: Pyramid, regions: Regions) -> dict[str, Tensor]:
+        xyxy, objects, slots = (
+            column.flatten(0, 1) for column in (regions.xyxy, regions.objects, regions.slots)
+        )
+        images = torch.arange(len(xyxy), device=xyxy.device) // self.spec.rois
+        logits, deltas = self._classify(pyramid, xyxy, images)
+        counted = regions.matches != matching.IGNORED
+        weights = (counted / counted.sum(dim=1, keepdim=True).clamp(min=1)).flatten()
+        own_deltas = deltas.gather(1, slots[:, None, None].expand(-1, 1, 4))[:, 0]
+        location = functional.smooth_l1_loss(
+            own_deltas, boxes.encode(objects, xyxy, _WEIGHTS), beta=1 / 9, reduction="none"
+        )
+        return {
+            "class": (functional.cross_entropy(logits, slots, reduction="none") * weights).sum(),
+            "box": (location.sum(dim=1) * (slots > 0) * weights).sum(),
+        }
+
+    def mask_loss(self, pyramid: Pyramid, examples: MaskGoals) -> Tensor:
+        xyxy, images, slots, goals, weights = examples
+        logits = self._draw(pyramid, xyxy, images, slots)
+        errors = functional.binary_cross_entropy_with_logits(logits, goals, reduction="none")
+        errors = errors.mean(dim=(1, 2))
+        if self.spec.dice_weight:  # Without it, a thin object's mask stays empty for a long time.
+            chances = logits.sigmoid()
+            shared, both = (chances * goals).sum(dim=(1, 2)), (chances + goals).sum(dim=(1, 2))
+            errors = errors + self.spec.dice_weight * (1 - (2 * shared + 1) / (both + 1))
+        return (errors * weights).sum()
+
+    def detect(
+        self,
+        pyramid: Pyramid,
+        proposals: Proposals,
+        limits: Tensor,
+        max_dets: int,
+        worst_case: bool,
+    ) -> list[Prediction]:
+        images, places = proposals.present.nonzero().unbind(dim=1)
+        regions = proposals.xyxy[images, places]
+        logits, deltas = self._classify(pyramid, regions, images)
+        chances = logits.softmax(dim=1)[:, 1:]
+        likely = chances > self.spec.score_threshold
+        if worst_case:
+            likely |= chances == chances.amax(dim=1, keepdim=True)
+        rows, labels = likely.nonzero().unbind(dim=1)
+        xyxy, images = boxes.decode(deltas[rows, labels + 1], regions[rows], _WEIGHTS), images[rows]
+        found = Found(images, boxes.clip(xyxy, limits[images]), labels, chances[rows, labels])
+        found = found.where(boxes.has_size(found.xyxy, 1e-2))
+        found, masks = found.suppressed(pyramid.images, self.spec.nms_iou, max_dets), None
+        if self.spec.masks:
+            masks = self._draw(pyramid, found.xyxy, found.images, found.labels + 1).sigmoid()
+        return found.predictions(pyramid.images, masks)
+
+    def _classify(self, pyramid: Pyramid, xyxy: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
+        def describe(xyxy: Tensor, images: Tensor) -> Tensor:
+            return self.box_head(pyramid.pool(xyxy, images, self.spec.box_pool))
+
+        features = self._in_pieces(describe, self._box_multiple, pyramid.images, xyxy, images)
+        # Half precision would round scores into ties, and move large boxes by whole pixels.
+        with torch.autocast(xyxy.device.type, enabled=False):
+            logits, deltas = self.box_predictor(features.float())
+        deltas = deltas.unflatten(1, (-1, 4))
+        return logits, deltas + deltas[:, :1] if self.spec.shared_rows else deltas
+
+    def _draw(self, pyramid: Pyramid, xyxy: Tensor, images: Tensor, slots: Tensor) -> Tensor:
+        """Mask logits for each region's own class only."""
+        last, size = self.mask_predictor.mask_fcn_logits, self.spec.mask_size
+        half = (size + 1) // 2
+
+        def draw(xyxy: Tensor, images: Tensor, slots: Tensor) -> Tensor:
+            features = self.mask_head(pyramid.pool(xyxy, images, half))
+            features = self.mask_predictor.conv5_mask(features).relu_()
+            pixels = features.permute(0, 2, 3, 1).flatten(1, 2)
+            # Unlike indexing, index_select adds its gradients in a fixed order on a CPU.
+            weight, bias = last.weight.index_select(0, slots), last.bias.index_select(0, slots)
+            if self.spec.shared_rows:
+                weight, bias = weight + last.weight[0], bias + last.bias[0]
+            # With one column, this product's backward pass is an outer product, which torch 2.14
+            # gives to Triton on a GPU. That needs a C compiler, so a column of zeros is added.
+            logits = torch.bmm(pixels, functional.pad(weight[..., 0], (0, 1)))[..., 0]
+            logits = logits.float() + bias[:, None]
+            logits = logits.view(-1, 1, 2 * half, 2 * half)
+            if size % 2:
+                logits = functional.interpolate(logits, size, mode="bilinear")
+            return logits[:, 0]
+
+        return self._in_pieces(draw, MASK_MULTIPLE, pyramid.images, xyxy, images, slots)
+
+    def _in_pieces(
+        self,
+        head: Callable[..., Tensor],
+        multiple: int,
+        image_count: int,
+        xyxy: Tensor,
+        *columns: Tensor,
+    ) -> Tensor:
+        """Run a head over regions, padded to a multiple, and in pieces where that saves memory."""
+        count = xyxy.shape[0]
+        if torch.compiler.is_exporting():  # One spare region, as runtimes stumble over none.
+            filled = [functional.pad(column, (0, 1)) for column in columns]
+            return head(pad_boxes(xyxy, count + 1), *filled)[:count]
+        padded = piece = round_up(max(count, 1), multiple)
+        if self.frugal:
+            piece = 2 * multiple
+        elif xyxy.is_cpu:  # Pieces that fit in the cache are faster.
+            piece = 4 * multiple
+        elif not torch.is_grad_enabled():  # Evaluation must need less memory than a step.
+            piece = 4 * multiple * image_count
+        filled = [functional.pad(column, (0, padded - count)) for column in columns]
+        pieces = zip(*(t.split(piece) for t in (pad_boxes(xyxy, padded), *filled)), strict=True)
+        return torch.cat([recomputed(head, *inputs, when=self.frugal) for inputs in pieces])[:count]
+
+
+def _start_small(layer: nn.Linear | nn.Conv2d, deviation: float) -> None:
+    """New last layers start near zero, so their first gradients do not wreck what is pretrained."""
+    nn.init.normal_(layer.weight, std=deviation)
+    assert layer.bias is not None
+    nn.init.zeros_(layer.bias)

@@ -1,0 +1,147 @@
+"""Find, download and read weight files. Nothing here unpickles code."""
+
+import hashlib
+import pickle
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from torchvision.models import get_model_weights
+
+from steadydet.core.errors import InputError, first_line
+from steadydet.core.problems import Say
+from steadydet.families.names import COCO_MODELS, HUB_MODELS, ModelName
+from steadydet.models.backbone import timm_settings
+from steadydet.models.spec import SPEC_KEY, ModelSpec, stored_spec
+from steadydet.models.weights import rtdetr_files
+from steadydet.models.weights.hub import DownloadError, download_failed, hub_file
+from steadydet.models.weights.tensor_file import write_tensors
+from steadydet.models.weights.transformers_config import (
+    RESNETS,
+    preprocessing_caveat,
+    transformers_spec,
+)
+
+_WRAPPER_KEYS = ("ema", "module", "model", "state_dict", "model_state_dict")
+
+
+class Weights(NamedTuple):
+    path: Path
+    tensors: dict[str, Tensor]  # Mapped from the file wherever its format allows.
+    spec: ModelSpec | None  # Neither a backbone nor torchvision's detectors have one.
+    guessed_classes: bool = False  # RT-DETR's files do not name theirs.
+    caveat: str | None = None  # For whoever uses them.
+
+
+def imagenet_file(name: ModelName, say: Say) -> Path:
+    if name.is_rtdetr and name.backbone in RESNETS:
+        deep = timm_settings(name._replace(backbone=f"{name.backbone}d")).hf_hub_id
+        try:
+            return hub_file(deep, say)
+        except DownloadError:
+            say(f"{deep}, RT-DETR's ResNet-D, cannot be downloaded, so the plain ResNet stands in.")
+    if repository := timm_settings(name).hf_hub_id:
+        return hub_file(repository, say, " Or train from scratch, with --weights none.")
+    raise InputError(
+        f"timm has no pretrained weights for {name.backbone}. "
+        "Pass --weights FILE, or --weights none to train from scratch."
+    )
+
+
+def coco_file(name: ModelName, say: Say) -> Path:
+    if not (source := name.coco_source):
+        raise InputError(
+            f"There are no published COCO weights for {name.text}. "
+            f"Use --weights imagenet, or one of: {', '.join(COCO_MODELS | HUB_MODELS)}."
+        )
+    other_way = " Or start from --weights imagenet."
+    if name.is_detr:
+        return hub_file(source, say, other_way)
+    address = get_model_weights(source).COCO_V1.url
+    file = address.rpartition("/")[2]
+    return _download(address, file, Path(file).stem.rpartition("-")[2], say, other_way)
+
+
+def web_file(address: str, say: Say) -> Path:
+    """Many projects' files are called best.pth, so the whole address names the copy."""
+    return _download(address, f"{hashlib.sha256(address.encode()).hexdigest()[:24]}.pth", None, say)
+
+
+def read_weights(path: Path) -> Weights:
+    try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"
+        return _described(path, _read_safetensors(path) if is_safetensors else _read_torch(path))
+    except OSError as error:
+        cause = error.strerror or first_line(error)
+    except pickle.UnpicklingError:
+        cause = "it holds more than tensors, and code in a weights file is never run"
+    except (SafetensorError, RuntimeError, EOFError, ValueError, KeyError, IndexError) as error:
+        cause = first_line(error)
+    raise InputError(
+        f"{path}: cannot read these weights ({cause}). "
+        "Give a whole .safetensors file, or one made by torch.save(model.state_dict())."
+    )
+
+
+def write_weights(
+    path: Path, tensors: dict[str, Tensor], spec: ModelSpec, notes: Mapping[str, str] | None = None
+) -> str:
+    """Returns the file's SHA-256. `notes` join its metadata."""
+    return write_tensors(path, tensors, {SPEC_KEY: spec.model_dump_json(), **(notes or {})})
+
+
+def _described(path: Path, tensors: dict[str, Tensor]) -> Weights:
+    if spec := stored_spec(path):
+        return Weights(path, tensors, spec)
+    if rtdetr_files.is_upstream(tensors):
+        try:
+            spec = rtdetr_files.upstream_spec(tensors)
+        except (ValueError, KeyError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise InputError(
+                f"{path} holds an RT-DETR that cannot be built here: {cause}."
+            ) from None
+        return Weights(path, rtdetr_files.from_upstream(tensors), spec, guessed_classes=True)
+    if not any(key.startswith("model.decoder.layers.") for key in tensors):
+        return Weights(path, tensors, None)
+    if not (spec := transformers_spec(path.parent)):
+        raise InputError(
+            f"{path} has no config.json of a DETR, RT-DETR or RT-DETRv2 beside it. Name the "
+            "folder that transformers' save_pretrained wrote."
+        )
+    caveat = preprocessing_caveat(path.parent, spec)
+    return Weights(path, rtdetr_files.from_transformers(tensors), spec, caveat=caveat)
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    with safe_open(path, "pt") as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def _read_torch(path: Path) -> dict[str, Tensor]:
+    stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    for key in _WRAPPER_KEYS:
+        if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
+            stored = stored[key]
+    if not isinstance(stored, Mapping) or not all(map(torch.is_tensor, stored.values())):
+        raise ValueError("it is not a state dict")
+    return {str(name).removeprefix("module."): value for name, value in stored.items()}
+
+
+def _download(
+    address: str, file: str, digest_start: str | None, say: Say, other_way: str = ""
+) -> Path:
+    path = Path(torch.hub.get_dir()) / "checkpoints" / file
+    if not path.exists():
+        say(f"Downloading {address}.")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            torch.hub.download_url_to_file(address, str(path), digest_start, progress=False)
+        except Exception as error:  # Sockets, HTTP, the disk and the hash all fail differently.
+            raise download_failed(address, error, other_way) from error
+    return path

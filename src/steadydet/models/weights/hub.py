@@ -1,0 +1,62 @@
+"""Files from the Hugging Face hub. Imports no torch."""
+
+import logging
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import huggingface_hub
+
+from steadydet.core.errors import InputError, first_line
+from steadydet.core.problems import Say
+from steadydet.models.spec import WEIGHTS_FILE
+from steadydet.models.weights.transformers_config import CONFIG_FILE, PREPROCESSOR_FILE
+
+_HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*")
+_FILE_ENDINGS = (".pth", ".pt", ".bin", ".ckpt", ".safetensors")
+
+
+class DownloadError(InputError):
+    pass
+
+
+def is_hub_name(source: str) -> bool:
+    looks_local = source.endswith(_FILE_ENDINGS) or Path(source.partition("/")[0]).exists()
+    return bool(_HUB_NAME.fullmatch(source)) and not looks_local
+
+
+def hub_file(repository: str, say: Say, other_way: str = "") -> Path:
+    """Its weights. A model of transformers gets its two config files beside them."""
+    weights = _fetched(repository, WEIGHTS_FILE, say, other_way)
+    with weights.open("rb") as file:
+        is_transformers = b'"model.decoder.layers.' in file.read(1 << 18)
+    if is_transformers:
+        _fetched(repository, CONFIG_FILE, lambda line: None, other_way)
+        with suppress(DownloadError):  # Many repositories have none, and mean the usual one.
+            _fetched(repository, PREPROCESSOR_FILE, lambda line: None, other_way)
+    return weights
+
+
+def download_failed(address: str, error: Exception, other_way: str) -> DownloadError:
+    cause = first_line(error).partition(". ")[0][:120]
+    return DownloadError(
+        f"Could not download {address} ({cause}). Fetch it on a machine that can, and pass the "
+        f"file with --weights FILE (to `eval`, as its MODEL).{other_way}"
+    )
+
+
+def _fetched(repository: str, file: str, say: Say, other_way: str) -> Path:
+    cached = huggingface_hub.try_to_load_from_cache(repository, file)
+    if isinstance(cached, str):
+        return Path(cached)
+    say(f"Downloading {repository}.")
+    logger = logging.getLogger("huggingface_hub")
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # Its retries would bury our one clear message.
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, file))
+    except Exception as error:  # The hub's errors share no base class across its versions.
+        address = f"https://huggingface.co/{repository}/resolve/main/{file}"
+        raise download_failed(address, error, other_way) from error
+    finally:
+        logger.setLevel(level)

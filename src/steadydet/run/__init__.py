@@ -1,1 +1,0 @@
-"""The verbs: plain loops over the lower layers."""

@@ -1,0 +1,1 @@
+"""Devices, ranks, and holding the memory budget while a model runs."""

@@ -1,0 +1,216 @@
+"""What a run will hold and where, and what to say when that is too much. Imports no torch."""
+
+import sys
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from steadydet.core.errors import DoesNotFitError
+from steadydet.core.geometry.resize import Resize
+from steadydet.core.sizes import MIB, format_bytes, round_up
+from steadydet.data.dataset import Split
+from steadydet.data.loading.augment import Augmentation
+from steadydet.data.loading.sample import bytes_per_object
+from steadydet.families.estimate import estimate
+from steadydet.families.names import ModelName
+from steadydet.memory.budget import Budget
+from steadydet.memory.usage import held_bytes
+from steadydet.models.spec import ModelSpec
+from steadydet.report.text import holders
+from steadydet.runtime.pace import Pace
+
+PLANNED_SHARE = 0.92  # A long run's highest step lies a little above any probe.
+_IMPORTS = {"torch": 300 * MIB, "torchvision": 140 * MIB}  # The second brings timm too.
+_DETR_IMPORTS = {"transformers": 110 * MIB}  # With scipy.
+_WORKER_BYTES = 40 * MIB
+_METRIC_BYTES_PER_DETECTION = 64  # For boxes and masks, with room to sort one class.
+_BYTES_PER_DETECTION = 56  # A box, a label and a score, as fetched and as kept.
+_BATCHES_IN_REACH = 4
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The worst that the data can ask for, from the stored sizes alone."""
+
+    canvas: tuple[int, int]
+    objects: int
+    sample_bytes: int
+    decode_bytes: int
+    batch: int
+    metric_bytes: int
+    scored_canvas: tuple[int, int] = (0, 0)
+    smaller_canvases: tuple[tuple[int, int], ...] = ()  # Those of the other batch scales.
+    sends_ahead: bool = False  # See `Feed.send_ahead`.
+    detections_bytes: int = 0  # Of one image, until it is scored.
+
+    @property
+    def pixels(self) -> int:
+        return self.canvas[0] * self.canvas[1]
+
+    def loader_bytes(self, pace: Pace) -> int:
+        held = max(self.batch, pace.eval_batch)
+        if self.sends_ahead:  # The samples, and a pinned buffer that torch may round up twofold.
+            held += 3 * pace.micro_batch
+        # Batched results wait twice: for those of earlier images, and then for a worker.
+        results = 2 * evaluation_reach(pace) * self.detections_bytes
+        if not pace.workers:
+            return self.decode_bytes + held * self.sample_bytes + results
+        workers = pace.workers * (_WORKER_BYTES + self.decode_bytes + self.sample_bytes)
+        # The training queue stays full while the evaluation's fills.
+        return workers + 2 * pace.prefetch + (held + 1) * self.sample_bytes + results
+
+
+def evaluation_reach(pace: Pace) -> int:
+    """Among how many neighbours an evaluation batch is gathered; 0 if there are no batches."""
+    return _BATCHES_IN_REACH * pace.eval_batch if pace.eval_batch > 1 else 0
+
+
+def detections_bytes(spec: ModelSpec) -> int:
+    """At most what the model returns for one image."""
+    return spec.max_dets * (_BYTES_PER_DETECTION + 4 * spec.masks * spec.mask_size**2)
+
+
+def measure_workload(
+    training: Split | None,
+    scored: Split | None,
+    *,
+    resize: Resize,
+    batch: int,
+    masks: bool,
+    max_dets: int,
+    augmentation: Augmentation | None = None,
+    ranks: int = 1,
+) -> Workload:
+    canvases, pixels, decode_bytes = [], 0, 0
+    for split, is_trained_on in ((training, True), (scored, False)):
+        if split is None:
+            continue
+        settings = augmentation if augmentation and is_trained_on else Augmentation()
+        largest = resize.scaled(max(settings.batch_scales, default=1))
+        own = max(largest, resize) if settings.batch_scales_stop_epoch is not None else largest
+        frames = np.unique(split.frames[split.images], axis=0)
+        sides, area = frames[:, :2], frames[:, 0] * frames[:, 1]
+        fitted = np.array([own.fitted(*size) for size in sides.tolist()])
+        drafted = (
+            area * np.minimum((2 * settings.largest_zoom * fitted / sides).max(axis=1), 1) ** 2
+        )
+        decode_bytes = max(decode_bytes, int((area * frames[:, 3] + 8 * drafted).max()))
+        pixels = max(pixels, int(fitted.prod(axis=1).max()))
+        if settings.rotate90 and resize.mode == "fit":
+            fitted = np.vstack([fitted, fitted[:, ::-1]])
+        # Any two images can meet in a batch; alone, an image has its own shape.
+        mixes = is_trained_on and batch > 1
+        widest = fitted.max(axis=0) if mixes else fitted[fitted.prod(axis=1).argmax()]
+        canvases.append(own.canvas([(int(widest[0]), int(widest[1]))]))
+    objects = int(training.object_counts().max()) if training else 0
+    scales = augmentation.batch_scales if augmentation else ()
+    scaled = {own.canvas([own.fitted(1, 1)]) for own in map(resize.scaled, scales)}
+    return Workload(
+        smaller_canvases=tuple(sorted(scaled - {canvases[0]})),
+        canvas=canvases[0],
+        scored_canvas=canvases[-1],
+        objects=objects,
+        sample_bytes=3 * pixels + objects * bytes_per_object(masks),
+        decode_bytes=decode_bytes + 8 * pixels,
+        batch=-(-batch // ranks),
+        metric_bytes=len(scored) * max_dets * _METRIC_BYTES_PER_DETECTION if scored else 0,
+    )
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """The parts add up to the peak, so "evaluation" is only what it needs beyond a step."""
+
+    pace: Pace
+    workload: Workload
+    ram_parts: dict[str, int]
+    vram_parts: dict[str, int] = field(default_factory=dict)
+    step_seconds: float = 0.0
+    image_seconds: float = 0.0  # To evaluate one.
+
+    @property
+    def ram_bytes(self) -> int:
+        return sum(self.ram_parts.values())
+
+    def ram_at(self, pace: Pace) -> int:
+        """Roughly, for a pace that was not probed."""
+        activations = self.ram_parts.get("activations", 0)
+        fixed = self.ram_bytes - activations - self.ram_parts["loader"]
+        share = pace.micro_batch / self.pace.micro_batch
+        share *= 0.5 if pace.frugal and not self.pace.frugal else 1
+        return fixed + int(activations * share) + self.workload.loader_bytes(pace)
+
+
+def rough_parts(name: ModelName, workload: Workload, copies: int) -> dict[str, int]:
+    """`copies` of the weights are held beside them: gradients, optimizer state, EMA."""
+    model = estimate(name, workload.pixels)
+    return {
+        "weights": model.weights,
+        "optimizer": copies * model.weights,
+        "activations": model.activations,
+    }
+
+
+def runtime_bytes(model: ModelName | None = None) -> int:
+    """What this process holds, or will once it has imported its libraries."""
+    imports = _IMPORTS | (_DETR_IMPORTS if model and model.is_detr else {})
+    return held_bytes() + sum(size for name, size in imports.items() if name not in sys.modules)
+
+
+def torch_fits(ram: Budget) -> bool:
+    """Importing it can itself pass the budget."""
+    return runtime_bytes() <= PLANNED_SHARE * ram.bytes
+
+
+def refuse_unless_torch_fits(ram: Budget, name: ModelName, workload: Workload, copies: int) -> None:
+    runtime = runtime_bytes(name)
+    if runtime > PLANNED_SHARE * ram.bytes:
+        parts = {"runtime": runtime} | rough_parts(name, workload, copies)
+        raise too_little_ram(ram, parts | {"loader": workload.loader_bytes(Pace(1, 0, 0))}, None)
+
+
+def limit_and_fix(ram: Budget) -> tuple[str, str]:
+    """What to call the budget, and the words that lead up to a larger --ram."""
+    if ram.origin == "--ram":
+        return f"--ram {format_bytes(ram.total)}", "Use"
+    limit = f"the budget of {format_bytes(ram.total)}, which the {ram.origin} sets"
+    return limit, "Close other programs or raise that limit, to make room for"
+
+
+def too_little_ram(
+    ram: Budget, parts: dict[str, int], size: tuple[int, int] | None
+) -> DoesNotFitError:
+    limit, fix = limit_and_fix(ram)
+    subject = "this does" if ram.ranks == 1 else f"the {ram.ranks} ranks on this machine do"
+    cause = f"RAM: {subject} not fit in {limit}"
+    return _does_not_fit("ram", cause, ram.total, ram.for_machine(parts), fix, size)
+
+
+def too_little_vram(
+    budget: int, parts: dict[str, int], size: tuple[int, int] | None, others: str
+) -> DoesNotFitError:
+    cause = f"GPU memory: this does not fit in the budget of {format_bytes(budget)}"
+    return _does_not_fit("vram", cause, budget, parts, f"{others} Make room for".lstrip(), size)
+
+
+def sufficient_budget(need: int, failed: int) -> int:
+    """A round budget that holds `need` with its headroom, and is more than one that failed."""
+    return round_up(int(1.05 * max(need / PLANNED_SHARE, failed)), 50 * MIB)
+
+
+def _does_not_fit(
+    option: str,
+    cause: str,
+    budget: int,
+    parts: dict[str, int],
+    fix: str,
+    size: tuple[int, int] | None,
+) -> DoesNotFitError:
+    need = sum(parts.values())
+    enough = sufficient_budget(need, budget)
+    smaller = f", or --size {size[0]},{size[1]}" if size else ""
+    return DoesNotFitError(
+        f"Not enough {cause}, even one image at a time. It needs about {format_bytes(need)}: "
+        f"{holders(parts)}. {fix} --{option} {enough // MIB}M{smaller}.",
+        {f"{option}_bytes": need, f"suggested_{option}_bytes": enough},
+    )

@@ -1,0 +1,60 @@
+"""Stop CPU work just before it would pass a limit, since Linux answers an overrun with SIGKILL."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from steadydet.memory.watch import MemoryWatch
+from steadydet.runtime.out_of_memory import RAM, Exhausted
+
+_SMALL_BYTES = 1 << 17
+_LARGEST_GROWTH = 64  # From an operation's input to all that it allocates.
+
+
+class RamGuard(TorchDispatchMode):
+    """Checks before each tensor operation. That is slow, so only probes and building use it."""
+
+    def __init__(self, watch: MemoryWatch, limit: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._watch, self._limit = watch, limit
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not operation.is_view and self._would_pass_limit(operation, args, kwargs):
+            raise Exhausted(RAM)
+        return operation(*args, **kwargs)
+
+    def _would_pass_limit(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        largest = max((t.nbytes for t in _tensors(args) if t.is_cpu), default=0)
+        makes_new = kwargs.get("device") == torch.device("cpu")  # Its size is only a number.
+        if largest < _SMALL_BYTES and not makes_new:
+            return False
+        room = self._limit - self._watch.sample()
+        if _LARGEST_GROWTH * largest < room and not makes_new:
+            return False
+        # Kernels often hold a reordered copy of their input and of their output.
+        return largest + 2 * _output_bytes(operation, args, kwargs, largest) > room
+
+
+def _output_bytes(operation: Any, args: Any, kwargs: dict[str, Any], fallback: int) -> int:
+    """Found by running the operation on tensors that have shapes and no data."""
+    if operation._schema.is_mutable:
+        return 0
+    shapes = tree_map_only(torch.Tensor, lambda t: torch.empty_like(t, device="meta"), args)
+    options = {
+        key: value for key, value in kwargs.items() if key not in ("generator", "pin_memory")
+    }
+    if "device" in options:
+        options["device"] = torch.device("meta")
+    try:
+        return sum(tensor.nbytes for tensor in _tensors(operation(*shapes, **options)))
+    except Exception:  # Its shape depends on the data, or it has no such kernel.
+        return fallback
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]

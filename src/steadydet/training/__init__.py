@@ -1,0 +1,1 @@
+"""Prepare a run, loop over its steps, and save it."""

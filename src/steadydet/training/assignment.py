@@ -1,0 +1,333 @@
+"""From a Config to what a run is asked to do: data opened, defaults chosen, resuming checked.
+
+Imports no torch, so a mistake is reported at once and a tiny budget is never passed.
+"""
+
+import math
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from steadydet.config.load import flatten, validate
+from steadydet.config.model_settings import refuse_foreign_settings
+from steadydet.config.rtdetr.classes import report_class_count
+from steadydet.config.schema import NAMED_WEIGHTS, Config, ReportConfig, Resources, ScheduleConfig
+from steadydet.core.errors import InputError, plural
+from steadydet.core.geometry.resize import Resize
+from steadydet.core.problems import Say
+from steadydet.data.dataset import DataOptions, Split, open_for_training
+from steadydet.data.loading.augment import Augmentation
+from steadydet.data.loading.batches import TrainingBatches
+from steadydet.families.names import ModelName, parse_name
+from steadydet.memory.gpus import find_gpus
+from steadydet.models.weights.hub import DownloadError, hub_file, is_hub_name
+from steadydet.models.weights.rtdetr_files import stored_name
+from steadydet.models.weights.transformers_config import described_spec
+from steadydet.report.events import Events
+from steadydet.run_folder.folder import Record, RunFolder, differences, local_weights
+from steadydet.runtime.forecast import Workload, measure_workload
+from steadydet.runtime.ranks import Ranks
+
+# Where things are, and how fast and how long the run goes. The data is compared by content.
+_MAY_CHANGE = {
+    *Resources.model_fields.keys() - {"precision"},
+    *("micro_batch", "cuda_graphs", "steps", "epochs", "checkpoint.minutes", "checkpoint.keep"),
+    *("checkpoint.steps", "schedule.total_steps", "labels", "val_labels"),
+    *("data", "val", "images", "val_images", "remap", "cache_dir", "out"),
+    *(f"report.{name}" for name in ReportConfig.model_fields),
+}
+_SHORTEST_EVAL_INTERVAL = 10
+_SGD_RATES = {"mask-rcnn": 0.02, "faster-rcnn": 0.02, "retinanet": 0.01, "fcos": 0.01}
+_SGD_RATES |= {"ssdlite": 0.0125, "ssd": 0.001}  # torchvision's recipes, at a batch of 16.
+
+_NANO_RATE = 3e-3  # From scratch.
+_DETR_RATES = {"detector": 5e-5, "backbone": 3e-4, "nothing": 3e-4}
+
+
+@dataclass(frozen=True)
+class Assignment:
+    config: Config
+    requested: dict[str, Any]
+    training: Split
+    validation: Split | None
+    saved: Record | None  # Set when there is a checkpoint to resume from.
+    ranks: Ranks
+
+    @property
+    def name(self) -> ModelName:
+        assert self.config.model
+        return parse_name(self.config.model)
+
+    @property
+    def resizing(self) -> Resize:
+        assert self.config.size
+        return self.name.resizing(self.config.size, self.config.resize)
+
+    @property
+    def model_settings(self) -> dict[str, Any]:
+        return getattr(self.config, self.name.section).model_dump(exclude_none=True)
+
+    @property
+    def schedule(self) -> ScheduleConfig:
+        """Counted in steps."""
+        own = self.config.schedule
+        unit = self.steps_per_epoch if own.in_epochs else 1
+        return own.model_copy(
+            update={
+                "boundaries": tuple(unit * boundary for boundary in own.boundaries),
+                "total_steps": own.total_steps and unit * own.total_steps,
+                "decay_steps": unit * own.decay_steps,
+            }
+        )
+
+    @property
+    def augmentation(self) -> Augmentation:
+        return Augmentation(**self.config.augment.model_dump())
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.training) / self.config.batch)
+
+    @property
+    def steps(self) -> int:
+        epoch = self.steps_per_epoch
+        if self.config.steps or self.config.epochs:
+            return self.config.steps or (self.config.epochs or 0) * epoch
+        return max(12 * epoch, min(30 * epoch, 2000), 200)
+
+    @property
+    def weight_copies(self) -> int:
+        optimizer = self.config.optimizer
+        return 1 + (1 if optimizer.name == "sgd" else 2) + bool(optimizer.ema_decay)
+
+    def eval_interval(self, step_seconds: float, eval_seconds: float) -> int:
+        """In steps: the user's, or the shortest that keeps evaluation within its share."""
+        every, share = self.config.eval_every, self.config.eval_share
+        if every:
+            return self.steps_per_epoch if every == "epoch" else every
+        if (pause := self.config.eval_pause) is not None:
+            return max(math.ceil(pause / max(step_seconds, 1e-6)), 1)
+        affordable = eval_seconds * (1 - share) / share / max(step_seconds, 1e-6)
+        return max(math.ceil(affordable), _SHORTEST_EVAL_INTERVAL)
+
+    def data_digests(self) -> dict[str, str | None]:
+        validation = self.validation.store.digest if self.validation else None
+        return {"data": self.training.store.digest, "val": validation}
+
+    def batches(self) -> TrainingBatches:
+        return TrainingBatches(
+            self.training,
+            batch=self.config.batch,
+            resize=self.resizing,
+            augmentation=self.augmentation,
+            seed=self.config.seed,
+            masks=self.name.masks,
+        )
+
+    def workload(self) -> Workload:
+        return measure_workload(
+            self.training,
+            self.validation,
+            resize=self.resizing,
+            batch=self.config.batch,
+            masks=self.name.masks,
+            max_dets=self.config.max_dets,
+            augmentation=self.augmentation,
+            ranks=self.ranks.size,
+        )
+
+
+def run_folder(config: Config) -> RunFolder:
+    """By default the same command names the same folder, so that it resumes."""
+    data = Path(config.data[0] if isinstance(config.data, tuple) else config.data).resolve()
+    label = data.name if data.is_dir() else f"{data.parent.name}-{data.stem}"
+    name = re.sub(r"[^\w.-]+", "-", "-".join(filter(None, (label, config.model))))
+    return RunFolder(config.out or Path("runs") / name)
+
+
+def fixed_settings(config: Config) -> dict[str, Any]:
+    settings = flatten(config.model_dump(mode="json"))
+    return {key: value for key, value in settings if key not in _MAY_CHANGE}
+
+
+def read_assignment(
+    config: Config, record: Record | None, ranks: Ranks, events: Events
+) -> Assignment:
+    say, name = events.say, parse_name(config.model) if config.model else None
+    if name:
+        refuse_foreign_settings(config, name)  # Before the data, which can take long to index.
+        name.resizing(config.size or name.default_size, config.resize)
+    saved = record if record and record.kept else None
+    options = DataOptions(
+        images=config.images,
+        val_images=config.val_images,
+        remap=config.remap,
+        cache_dir=config.cache_dir,
+        crowds_are_objects=config.crowds_are_objects,
+        labels=str(config.labels) if config.labels else None,
+        val_labels=str(config.val_labels) if config.val_labels else None,
+        masks=name is None or name.masks,
+        progress=events.terminal.progress,
+    )
+    training, validation = open_for_training(
+        config.data,
+        config.val,
+        config.val_split,
+        options,
+        say,
+        saved.data_digests if saved else None,
+    )
+    say(f"Training on {training.describe()}.")
+    if validation:
+        say(f"Validating on {validation.describe()}.")
+    asked = config = _with_absolute_weights(config, saved)
+    requested = fixed_settings(config)
+    if saved:
+        config = validate(Config, dict(flatten(config.model_dump())) | saved.resolved)
+    else:
+        config = _with_model_defaults(config, training, say)
+    assignment = Assignment(config, requested, training, validation, saved, ranks)
+    if saved:
+        _refuse_changes(assignment, saved, run_folder(asked))
+    if config.patience and not validation:
+        say("With no validation set, --patience acts only on the scores of `eval --watch`.")
+    if config.batch < ranks.size:
+        say(f"A batch of {config.batch} leaves some of the {ranks.size} ranks idle. Raise --batch.")
+    _check_labels(training, assignment.name, say)
+    report_class_count(config.detr, training.store.classes, training.source, say)
+    if (config.schedule.warmup_steps or 0) >= assignment.steps > 1:
+        say(
+            f"The warm-up ({config.schedule.warmup_steps:,} steps) outlasts the run "
+            f"({assignment.steps:,}), so the full rate is never reached. "
+            "--set schedule.warmup_steps=N shortens it."
+        )
+    return assignment
+
+
+def refuse_unlike_ranks(assignment: Assignment) -> None:
+    """Each machine has its own command line, and its own copy of the data."""
+    ours = assignment.requested | assignment.data_digests() | {"length": assignment.steps}
+    del ours["weights"]  # Only the leader reads them.
+    first, *others = assignment.ranks.gather(ours)
+    for rank, theirs in enumerate(others, 1):
+        if keys := [key for key in first if theirs.get(key) != first[key]]:
+            raise InputError(
+                f"Rank {rank} differs from rank 0 in: {', '.join(keys)}. Give every machine the "
+                "same command, and the same label files."
+            )
+
+
+def with_optimizer_defaults(
+    config: Config, name: ModelName, *, pretrained: str, weight_spread: float
+) -> Config:
+    """`pretrained` is "detector", "backbone" or "nothing". New layers need a higher rate.
+
+    Adam's steps do not grow with the weights, and timm's ResNets have weights ten times the usual
+    size, so a backbone's rate follows `weight_spread`, their standard deviation.
+    """
+    if config.optimizer.name in ("sgd", "rmsprop"):  # With its epsilon of 1, that is much like SGD.
+        rate = _SGD_RATES.get(name.family, 0.01) * min(config.batch, 128) / 16
+        defaults = {"lr": rate, "backbone_lr_factor": 1.0, "weight_decay": 1e-4}
+    else:
+        rate = {"detector": 1e-4, "backbone": 6e-4, "nothing": 1e-3}[pretrained]
+        if name.nano and pretrained == "nothing":
+            rate = _NANO_RATE
+        backbone_factor = round(min(max(8 * weight_spread, 0.2), 2), 1)
+        if name.is_detr:
+            rate, backbone_factor = _DETR_RATES[pretrained], round(backbone_factor / 2, 2)
+        trained_factor = 0.1 if name.is_detr and pretrained == "detector" else 1.0
+        defaults = {
+            "lr": rate * math.sqrt(min(config.batch, 16) / 4),
+            "backbone_lr_factor": backbone_factor if pretrained == "backbone" else trained_factor,
+            "weight_decay": 0.05 if config.optimizer.name == "adamw" else 0.0,
+        }
+    unset = {
+        key: value for key, value in defaults.items() if getattr(config.optimizer, key) is None
+    }
+    return config.model_copy(update={"optimizer": config.optimizer.model_copy(update=unset)})
+
+
+def _with_absolute_weights(config: Config, saved: Record | None) -> Config:
+    """So that config.yaml works from any folder. Resuming no longer needs the file itself."""
+    if config.weights is None or config.weights in NAMED_WEIGHTS:
+        return config
+    path = os.path.abspath(os.path.expanduser(config.weights))
+    is_local = os.path.exists(path) or (saved and saved.resolved["weights"] == path)
+    return config.model_copy(update={"weights": path}) if is_local else config
+
+
+def _with_model_defaults(config: Config, training: Split, say: Say) -> Config:
+    spec, held = None, None
+    if config.weights and config.weights not in NAMED_WEIGHTS:
+        start = local_weights(Path(config.weights))
+        if not start and not config.model and is_hub_name(config.weights):
+            with suppress(DownloadError):  # Reported later, with more to say.
+                start = hub_file(config.weights, say)
+        spec = described_spec(start) if start else None
+        if start and not config.model:
+            held = spec.name if spec else stored_name(start)
+    name = parse_name(config.model or held or _default_model(config, training, say))
+    chosen = {
+        "model": name.text,
+        "weights": config.weights or ("coco" if name.coco_source else "imagenet"),
+        "size": config.size or (spec.size if spec else name.default_size),
+        "resize": config.resize or (spec.resize if spec and spec.name == name.text else None),
+    }
+    refuse_foreign_settings(config, name)
+    return config.model_copy(update=chosen)
+
+
+def _default_model(config: Config, training: Split, say: Say) -> str:
+    on_gpu = False
+    if config.device != "cpu" and find_gpus():  # Only then is it worth importing torch to ask.
+        from steadydet.runtime.doctor import cuda_obstacle
+
+        on_gpu = cuda_obstacle(0) is None
+    masks = training.store.mask_count > 0
+    name = f"{'mask' if masks else 'faster'}-rcnn-{'r50' if on_gpu else 'r18'}"
+    say(
+        f"No --model was given, so it is {name}: the data has {'masks' if masks else 'no masks'}, "
+        f"and there is {'a' if on_gpu else 'no'} CUDA GPU to use."
+    )
+    return name
+
+
+def _refuse_changes(assignment: Assignment, saved: Record, folder: RunFolder) -> None:
+    changes = differences(saved, assignment.requested)
+    changes += [
+        f"  {key}: its labels are not the ones that the run began with"
+        for key, digest in assignment.data_digests().items()
+        if digest != saved.data_digests[key]
+    ]
+    if changes:
+        raise InputError(
+            f"{folder.path} holds a run with other settings:\n" + "\n".join(changes) + "\n"
+            "Only budgets, devices and length may change. Repeat the first command to resume, "
+            f"or choose another --out (--weights {folder.path} starts it from this run's model)."
+        )
+
+
+def _check_labels(training: Split, name: ModelName, say: Say) -> None:
+    store, source = training.store, training.source
+    crowd_fix = (
+        "If they are single objects, as CVAT's brush masks are, --set crowds_are_objects=true."
+    )
+    if not training.object_counts().any():
+        raise InputError(
+            f"{source}: the training images have no objects, so nothing can be learned."
+        )
+    if store.crowd_count == store.object_count:
+        raise InputError(f"{source}: every object is marked as a crowd. {crowd_fix}")
+    if store.crowd_count:
+        crowds = plural(store.crowd_count, "crowd")
+        say(f"{source}: {crowds} will count as neither object nor background. {crowd_fix}")
+    if name.masks and not store.mask_count:
+        raise InputError(
+            f"{source} has no masks, which {name.text} needs. "
+            f"Use --model {name.text.replace('mask', 'faster', 1)}."
+        )
+    if name.masks and (maskless := store.object_count - store.mask_count):
+        say(f"{source}: objects with no mask ({maskless:,}) train the boxes only.")

@@ -1,0 +1,224 @@
+"""From an assignment to a learner that is known to fit, and the plan that says how."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from steadydet.config.schema import OptimizerConfig
+from steadydet.core.errors import InputError, plural
+from steadydet.core.problems import Say
+from steadydet.core.sizes import round_up
+from steadydet.engine.learner import Learner
+from steadydet.engine.optimizers import report_idle_groups
+from steadydet.engine.planner import Planner
+from steadydet.families.names import ModelName
+from steadydet.inference.evaluation import Evaluator
+from steadydet.models.backbone import timm_settings
+from steadydet.models.build import build, freeze, is_detector, spec_of, training_spec, weight_spread
+from steadydet.models.detr.start import with_stated_labels
+from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
+from steadydet.models.weights.files import (
+    Weights,
+    coco_file,
+    imagenet_file,
+    read_weights,
+    web_file,
+)
+from steadydet.models.weights.hub import DownloadError, hub_file, is_hub_name
+from steadydet.report.events import Events
+from steadydet.run_folder.folder import RunFolder, local_weights
+from steadydet.run_folder.standings import full_metric
+from steadydet.runtime.forecast import Forecast, detections_bytes
+from steadydet.runtime.heap import with_reuse_part
+from steadydet.runtime.workplace import Workplace
+from steadydet.training.assignment import Assignment, with_optimizer_defaults
+from steadydet.training.checkpoints import restore_checkpoint
+from steadydet.training.graph_trial import with_graphs
+from steadydet.training.side_sizes import with_report_part, with_room_for_trackers
+
+
+@dataclass(frozen=True)
+class Ready:
+    assignment: Assignment  # With every default chosen.
+    learner: Learner
+    evaluator: Evaluator | None
+    forecast: Forecast
+    plan: dict[str, Any]
+
+
+def find_weights(source: str, say: Say) -> Weights:
+    """A run folder, a checkpoint, a file, a web address or a hub name."""
+    if source.startswith(("https://", "http://")):
+        return read_weights(web_file(source, say))
+    path = local_weights(Path(source).expanduser())
+    if path is None and not is_hub_name(source):
+        raise InputError(
+            f"{source} does not exist. Name a run folder, a checkpoint, a weights file, "
+            "or a hub model as owner/name."
+        )
+    try:
+        return read_weights(path or hub_file(source, say))
+    except DownloadError as error:
+        raise InputError(
+            f"{source} is not a path here, so it was taken for a hub name. {error}"
+        ) from error
+
+
+def get_ready(
+    assignment: Assignment, folder: RunFolder | None, place: Workplace, events: Events
+) -> Ready:
+    saved, ranks, say = assignment.saved, place.ranks, events.say
+    timm_settings(assignment.name)  # An unknown backbone is reported before any download.
+    # Only the leader reads weights. The others get them from it.
+    checkpoint = folder.checkpoint(saved.kept[-1]) if folder and saved and ranks.leads else None
+    start, choice = None, None
+    if checkpoint:
+        choice = spec_of(read_weights(checkpoint / WEIGHTS_FILE)), assignment.config.optimizer
+    elif ranks.leads:
+        start = _starting_weights(assignment.name, assignment.config.weights or "none", say)
+        start = start and with_stated_labels(start, assignment.model_settings, say)
+        choice = _first_choices(assignment, start, say)
+    choice = ranks.from_leader(choice)
+    assert choice
+    spec, config = choice[0], assignment.config.model_copy(update={"optimizer": choice[1]})
+    assignment, evaluator = replace(assignment, config=config), None
+    _report_crowded_images(assignment, spec, say)
+    if split := assignment.validation:
+        evaluator = Evaluator(spec, split, config.protocol, config.eval_subset, events)
+        full_metric(config.metric, evaluator.iou_types, config.protocol)
+
+    def make_learner() -> Learner:
+        model = place.device.hold(build(spec, start, config.seed, say))
+        freeze(model, config.freeze)
+        report_idle_groups(model, config.optimizer, say)
+        learner = Learner(model, config.optimizer, place.device)
+        if checkpoint:
+            restore_checkpoint(checkpoint, learner)
+        if saved:
+            learner.restore_numbers(saved.learner)
+        return learner
+
+    workload = with_room_for_trackers(assignment.workload(), config.report)
+    workload = replace(workload, detections_bytes=detections_bytes(spec))
+    planner = Planner(place, spec, workload, assignment.weight_copies)
+    learner = planner.build(make_learner)
+    start = None  # An old-style file is held in RAM, not mapped.
+    with learner.averaged() as model:
+        ranks.copy_from_leader(model.state_dict().values())
+    ranks.copy_from_leader(learner.state_tensors().values())
+    events.terminal.progress("Probing the worst case...")
+    largest = config.micro_batch or _earlier_micro_batch(assignment, place)
+    forecast = planner.for_training(learner, config, largest, evaluator is not None, say)
+    if forecast.pace.micro_batch < min(config.micro_batch or 0, forecast.workload.batch):
+        say(f"micro_batch {config.micro_batch} does not fit; using {forecast.pace.micro_batch}.")
+    if spec.has_live_norm and forecast.pace.micro_batch < config.batch:
+        say(
+            f"Batch norm is live and sees {plural(forecast.pace.micro_batch, 'image')} of the "
+            f"batch's {config.batch} at a time, so this split is inexact: another micro-batch "
+            "would learn slightly differently."
+        )
+    if config.cuda_graphs:
+        forecast = with_graphs(forecast, assignment, learner, planner, place, say)
+    forecast = with_reuse_part(with_report_part(forecast, config.report, place.ram), place.ram)
+    plan = _describe(assignment, evaluator, forecast, place)
+    return Ready(assignment, learner, evaluator, forecast, plan)
+
+
+def resources_key(assignment: Assignment, place: Workplace) -> str:
+    config = assignment.config
+    return f"{place.device.name} {config.ram} {config.vram} {config.micro_batch} {place.ranks.size}"
+
+
+def _first_choices(
+    assignment: Assignment, start: Weights | None, say: Say
+) -> tuple[ModelSpec, OptimizerConfig]:
+    config = assignment.config
+    pretrained = "nothing" if not start else "detector" if is_detector(start) else "backbone"
+    spread = weight_spread(start) if start and pretrained == "backbone" else 0.0
+    config = with_optimizer_defaults(
+        config, assignment.name, pretrained=pretrained, weight_spread=spread
+    )
+    settings = assignment.model_settings | {
+        "size": config.size,
+        "resize": config.resize,
+        "max_dets": config.max_dets,
+    }
+    spec = training_spec(assignment.name, assignment.training.store.classes, start, settings)
+    say(
+        f"Model {spec.name} for {plural(len(spec.classes), 'class')} at size "
+        f"{spec.size[0]},{spec.size[1]}, from {config.weights if start else 'random'} weights."
+    )
+    return spec, config.optimizer
+
+
+def _report_crowded_images(assignment: Assignment, spec: ModelSpec, say: Say) -> None:
+    if not spec.parsed_name.is_detr:
+        return
+    counts = assignment.training.object_counts()
+    if crowded := int((counts > spec.queries).sum()):
+        say(
+            f"Warning: {crowded:,} of the training images hold more objects (up to "
+            f"{counts.max():,}) than {spec.name} has queries ({spec.queries:,}). In each step the "
+            "others get no match, and it can never find them all. Raise them with "
+            f"--set detr.queries={round_up(int(counts.max()), 100)} (in RT-DETR's YAML, "
+            "num_queries)."
+        )
+    if spec.denoising and counts.max() > spec.most_denoised:
+        say(f"Denoising takes a random {spec.most_denoised:,} objects of an image that has more.")
+
+
+def _earlier_micro_batch(assignment: Assignment, place: Workplace) -> int | None:
+    """With the same resources a run keeps its micro-batch, and so its rounding."""
+    saved = assignment.saved
+    return (
+        saved.planned_micro_batch
+        if saved and saved.resources == resources_key(assignment, place)
+        else None
+    )
+
+
+def _starting_weights(name: ModelName, source: str, say: Say) -> Weights | None:
+    if source == "none":
+        return None
+    if source in ("coco", "imagenet"):
+        return read_weights((coco_file if source == "coco" else imagenet_file)(name, say))
+    return find_weights(source, say)
+
+
+def _describe(
+    assignment: Assignment, evaluator: Evaluator | None, forecast: Forecast, place: Workplace
+) -> dict[str, Any]:
+    config, pace = assignment.config, forecast.pace
+    steps_left = max(assignment.steps - (assignment.saved.step if assignment.saved else 0), 0)
+    training = steps_left * forecast.step_seconds
+    images = math.ceil(len(evaluator.split) / place.ranks.size) if evaluator else 0
+    evaluation, ram_parts = (
+        images * forecast.image_seconds,
+        place.ram.for_machine(forecast.ram_parts),
+    )
+    interval = assignment.eval_interval(forecast.step_seconds, evaluation)
+    return {
+        "fits": True,
+        "ram_bytes": sum(ram_parts.values()),
+        "vram_bytes": sum(forecast.vram_parts.values()),
+        "ram_budget_bytes": place.ram.total,
+        "vram_budget_bytes": place.device.vram_budget,
+        "ram_parts": ram_parts,
+        "vram_parts": forecast.vram_parts,
+        "model": config.model,
+        "device": place.device.name,
+        "ranks": place.ranks.size,
+        "precision": place.device.precision,
+        "steps": assignment.steps,
+        "batch": config.batch,
+        "micro_batch": pace.micro_batch,
+        "eval_batch": pace.eval_batch,
+        "workers": pace.workers,
+        "prefetch_bytes": pace.prefetch,
+        "activation_checkpointing": pace.frugal,
+        "cuda_graphs": bool(place.device.graphs),
+        "step_seconds": forecast.step_seconds,
+        "eval_seconds": evaluation,
+        "total_seconds": training + evaluation * -(-steps_left // interval),
+    }

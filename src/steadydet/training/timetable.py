@@ -1,0 +1,127 @@
+"""What the loop does next. Evaluation gets its share of the clock, and no more."""
+
+import time
+from enum import Enum, auto
+
+from steadydet.core.problems import Say
+from steadydet.inference.evaluation import Evaluator
+from steadydet.run_folder.folder import Record
+from steadydet.run_folder.standings import Standings
+from steadydet.training.assignment import Assignment
+
+
+class Task(Enum):
+    STEP = auto()
+    REHEARSE = auto()  # Time a few images, before the first evaluation.
+    EVALUATE = auto()
+    OFFER = auto()  # Save a checkpoint for the watcher.
+    WAIT = auto()  # For the watcher's last score.
+    FINISH = auto()
+
+
+class Timetable:
+    def __init__(
+        self,
+        assignment: Assignment,
+        record: Record,
+        standings: Standings,
+        evaluator: Evaluator | None,
+        say: Say,
+        *,
+        step_seconds: float,
+        eval_seconds: float,
+    ) -> None:
+        """The two times are the plan's, until they are measured."""
+        self._assignment, self._config, self._record = assignment, assignment.config, record
+        self._standings, self._evaluator, self._say = standings, evaluator, say
+        self._steps = assignment.steps
+        self.step_seconds = step_seconds
+        self.eval_seconds = record.eval_seconds or eval_seconds
+        self.save_seconds = 0.0
+        self._is_fixed = bool(self._config.eval_every) or self._config.eval_pause is not None
+        standings.spacing = self._patience_spacing
+        self._warned, self._paused_at = False, time.monotonic()
+
+    def next_task(self) -> Task:
+        record, standings = self._record, self._standings
+        standings.hear_watcher()
+        if record.step >= self._steps or standings.out_of_patience:
+            return self._closing_task()
+        if record.step == record.evaluated_step or record.non_finite_streak:
+            return Task.STEP
+        if standings.watched:
+            return Task.OFFER if self._offer_is_due() else Task.STEP
+        if not self._evaluator:
+            return Task.STEP
+        if self._is_fixed or record.eval_seconds or not self._evaluator.can_rehearse:
+            return Task.EVALUATE if self._evaluation_is_due() else Task.STEP
+        # The plan's figure is for the worst case, so the real one is wanted well before that.
+        return (
+            Task.REHEARSE
+            if 3 * (record.step - record.evaluated_step) >= self.interval()
+            else Task.STEP
+        )
+
+    def interval(self) -> int:
+        saved = None if self._is_fixed else self._record.eval_interval
+        return saved or self._assignment.eval_interval(self.step_seconds, self.eval_seconds)
+
+    def start_pause(self) -> None:
+        self._paused_at = time.monotonic()
+
+    def seconds_left(self) -> int:
+        left = self._steps - self._record.step
+        evaluations = 1 + (0 if self._standings.watched else left // self.interval())
+        return round(left * self.step_seconds + evaluations * self.eval_seconds)
+
+    def note_cost(self, seconds: float) -> None:
+        """Of a whole evaluation, with its checkpoint."""
+        record = self._record
+        self.eval_seconds = record.eval_seconds = seconds
+        record.eval_interval = self._assignment.eval_interval(self.step_seconds, seconds)
+        too_often = self._is_fixed and self.interval() * self.step_seconds < seconds
+        if too_often and record.step < self._steps and not self._warned:
+            self._warned = True
+            self._say(
+                "Evaluation takes over half of the clock at this fixed interval. With "
+                "--eval-share 0.1 in its place, it is held to a tenth."
+            )
+
+    def _patience_spacing(self, watchers_seconds: float) -> int:
+        """A watcher scores more often than the run would, which must not shorten its patience."""
+        cost = self.eval_seconds if self._evaluator else watchers_seconds
+        return 1 if self._is_fixed else self._assignment.eval_interval(self.step_seconds, cost)
+
+    def _closing_task(self) -> Task:
+        record, standings = self._record, self._standings
+        if record.step not in record.scored:
+            if self._evaluator:
+                return Task.EVALUATE
+            if standings.watched:
+                return Task.WAIT if record.step in record.kept else Task.OFFER
+        awaited = standings.claimed in record.kept and standings.claimed not in record.scored
+        return Task.WAIT if awaited else Task.FINISH
+
+    def _evaluation_is_due(self) -> bool:
+        record, share = self._record, self._config.eval_share
+        if self._is_fixed:
+            return self._fixed_time_has_come()
+        # Steps can speed up and evaluations slow down, so the account must also hold as a whole.
+        earned = (record.seconds["train"] + record.seconds["data_wait"]) * share / (1 - share)
+        affordable = record.seconds["eval"] + self.eval_seconds <= earned
+        return affordable and record.step - record.evaluated_step >= self.interval()
+
+    def _fixed_time_has_come(self) -> bool:
+        if self._config.eval_every:
+            return self._record.step % self.interval() == 0
+        return time.monotonic() - self._paused_at >= (self._config.eval_pause or 0)
+
+    def _offer_is_due(self) -> bool:
+        record = self._record
+        if self._is_fixed:
+            return self._fixed_time_has_come()
+        is_idle = not record.kept or record.kept[-1] in record.scored
+        since = record.step - (record.kept[-1] if record.kept else 0)
+        return is_idle and since >= self._assignment.eval_interval(
+            self.step_seconds, self.save_seconds
+        )
