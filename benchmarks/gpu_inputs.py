@@ -17,6 +17,8 @@ from gpu_cases import CASES, SIZE
 from scenario_projects import sized
 from scenarios import SCENARIOS
 
+from steadydet.core.reporter import SILENT
+
 CLASSES, MEAN_OBJECTS, PICTURES = 80, 7, sized(128, 4)  # The first two are as in COCO.
 LABELS = "_annotations.coco.json"
 SCENARIO_STEPS = sized(3, 1)  # Times as many as on a CPU.
@@ -104,14 +106,14 @@ def _require_same_model(name, start, peer_model):
     from steadydet.config.schema import Config
     from steadydet.core.classes import Category
     from steadydet.families.names import parse_name
+    from steadydet.inference.stored_model import find_weights
     from steadydet.models.build import build, training_spec
-    from steadydet.training.startup import find_weights
 
-    parsed, weights = parse_name(name), find_weights(str(start), print)
+    parsed, weights = parse_name(name), find_weights(str(start), SILENT)
     config = validate(Config, parse_assignments(["data=unused", *CASES[name].settings]))
     settings = getattr(config, parsed.section).model_dump(exclude_none=True)
     classes = [Category(number, None) for number in range(CLASSES)]
-    model = build(training_spec(parsed, classes, weights, settings), weights, 0, print)
+    model = build(training_spec(parsed, classes, weights, settings), weights, 0, SILENT)
     ours, theirs = _trained_shapes(model), _trained_shapes(peer_model)
     if differing := ours.items() ^ theirs.items():
         sys.exit(f"{name} and its peer do not train the same parameters: {sorted(differing)[:4]}")

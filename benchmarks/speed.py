@@ -109,7 +109,7 @@ def _our_sample_seconds(data, size):
     from steadydet.data.loading.batches import TrainingBatches
     from steadydet.data.loading.sample import load_sample
 
-    split, _ = open_for_training(data, None, 0, DataOptions(), str, None)
+    split, _ = open_for_training(data, None, 0, DataOptions(), None)
     settings = {"resize": Resize(size), "augmentation": Augmentation(**dict(AugmentConfig()))}
     batches = TrainingBatches(split, batch=1, seed=0, masks=True, **settings)
     count, start = max(len(split), 40), time.process_time()

@@ -11,6 +11,7 @@ import torch
 
 from steadydet.config.schema import Resources
 from steadydet.core.classes import Category
+from steadydet.core.reporter import SILENT
 from steadydet.engine.probe import _worst_sample
 from steadydet.engine.upload import upload_labelled
 from steadydet.families.names import parse_name
@@ -24,8 +25,8 @@ CANVAS, BATCH, ROUNDS = (320, 320), 2, 6
 
 
 def stepper(spec, *, precision="auto", channels_last=True, compiled=False, as_gpu=False):
-    device = open_device(Resources(precision=precision), Ranks(), print)
-    model = build(spec, None, 0, print)
+    device = open_device(Resources(precision=precision), Ranks(), SILENT)
+    model = build(spec, None, 0, SILENT)
     device._prefers_channels_last = lambda model: channels_last
     model = device.hold(model)
     if compiled:  # What follows the backbone has shapes that depend on the data.

@@ -3,9 +3,11 @@
 import json
 
 import numpy as np
+from notes import Notes
 from PIL import Image
 from pycocotools import mask as mask_api
 
+from steadydet.core.reporter import SILENT
 from steadydet.data.dataset import DataOptions, open_labels, open_split
 
 
@@ -47,15 +49,16 @@ def picture(path, size=(40, 30), colour="grey"):
     return path
 
 
-def labels(path, **options):
+def labels(path, progress=SILENT.progress, **options):
     """The store, and the lines said while opening it."""
-    said = []
-    return open_labels(path, DataOptions(**options), said.append), said
+    said = Notes()
+    said.progress = progress
+    return open_labels(path, DataOptions(**options, reporter=said)), said
 
 
 def split(path, **options):
-    said = []
-    return open_split(path, DataOptions(**options), said.append), said
+    said = Notes()
+    return open_split(path, DataOptions(**options, reporter=said)), said
 
 
 def encode(bitmap):

@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 from coco_files import picture
+from notes import Notes
 from tf_records import encoded
 
 from steadydet.data.dataset import DataOptions, open_labels, open_split
@@ -31,12 +32,12 @@ def tree(folder, files):
 
 def read(data, split=None, *, images_too=False, tolerant=False, **options):
     """The store, or with `images_too` the split; and the lines said, as one text."""
-    layout, said = Layout(data), []
+    layout, said = Layout(data), Notes()
     source = layout.splits()[split] if split else layout.training_file()
     if images_too or tolerant:
-        found = open_split(source, DataOptions(**options), said.append, tolerant=tolerant)
+        found = open_split(source, DataOptions(**options, reporter=said), tolerant=tolerant)
     else:
-        found = open_labels(source, DataOptions(**options), said.append)
+        found = open_labels(source, DataOptions(**options, reporter=said))
     return found, "\n".join(said)
 
 

@@ -111,8 +111,8 @@ class SimulatedCuda(TorchDispatchMode):
 
 
 class SimulatedDevice(CudaDevice):
-    def __init__(self, resources, ranks, say, cuda):
-        super().__init__(0, resources, ranks, say, cuda)
+    def __init__(self, resources, ranks, reporter, cuda):
+        super().__init__(0, resources, ranks, reporter, cuda)
         self.torch = torch.device("cpu")
 
     def host_buffer(self, length):

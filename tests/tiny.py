@@ -10,6 +10,7 @@ import torch
 
 from steadydet.config.load import flatten
 from steadydet.core.classes import Category
+from steadydet.core.reporter import SILENT
 from steadydet.data.loading.sample import Job, Sample, Targets
 from steadydet.data.pixels.warp import Warp
 from steadydet.engine.upload import upload_labelled
@@ -67,7 +68,7 @@ def model(family="mask-rcnn", name=None, classes=CLASSES, start=None, **settings
     chosen = FAMILIES[family]
     settings = chosen[parse_name(chosen["model"]).section] | {"size": (64, 96)} | settings
     spec = training_spec(parse_name(name or chosen["model"]), classes, start, settings)
-    return build(spec, start, 0, lambda message: None)
+    return build(spec, start, 0, SILENT)
 
 
 def random_boxes(rng, count, width=96, height=64):

@@ -7,20 +7,26 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError
+from steadydet.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from steadydet.api.check import check
+    from steadydet.api.compare import compare
     from steadydet.api.convert import convert
+    from steadydet.api.demo import demo
+    from steadydet.api.doctor import doctor
+    from steadydet.api.evaluate import evaluate
     from steadydet.api.export import export
     from steadydet.api.load import Model, load
     from steadydet.api.monitor import monitor
     from steadydet.api.predict import predict
-    from steadydet.api.verbs import compare, demo, doctor, evaluate, plan, score, train, translate
+    from steadydet.api.score import score
+    from steadydet.api.train import plan, train
+    from steadydet.api.translate import translate
     from steadydet.api.write_report import write_report
     from steadydet.data.public_dataset import Dataset
     from steadydet.inference.detections import Detections
 
-__version__ = "0.1.0"
 __all__ = [
     "Dataset",
     "Detections",
@@ -44,24 +50,19 @@ __all__ = [
     "translate",
     "write_report",
 ]
-_HOMES = {  # The others are in api.verbs.
+_MODULES = {  # Every other name is in the module of `steadydet.api` that is named after it.
     "Dataset": "data.public_dataset",
-    "check": "api.check",
-    "convert": "api.convert",
     "Detections": "inference.detections",
     "Model": "api.load",
-    "load": "api.load",
-    "predict": "api.predict",
-    "export": "api.export",
-    "write_report": "api.write_report",
-    "monitor": "api.monitor",
+    "plan": "api.train",
 }
 
 
 def __getattr__(name: str) -> Any:
     # Loader workers import this package too, and must stay small.
     if name in __all__:
-        return getattr(importlib.import_module(f"steadydet.{_HOMES.get(name, 'api.verbs')}"), name)
+        module = _MODULES.get(name, f"api.{name}")
+        return getattr(importlib.import_module(f"steadydet.{module}"), name)
     raise AttributeError(f"module 'steadydet' has no attribute {name!r}")
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from notes import Notes
 from rtdetr_projects import project, upstream_state
 from safetensors.torch import save_file
 
@@ -18,6 +19,8 @@ from steadydet.cli.rtdetr_flags import rewrite
 from steadydet.config.load import load_config
 from steadydet.core.classes import Category
 from steadydet.core.coco_classes import COCO_CLASSES
+from steadydet.core.reporter import SILENT
+from steadydet.inference.stored_model import find_weights
 from steadydet.models.build import build
 from steadydet.models.detr.start import with_stated_labels
 from steadydet.models.weights.files import read_weights
@@ -25,7 +28,6 @@ from steadydet.models.weights.rtdetr_files import upstream_spec
 from steadydet.report.events import Events
 from steadydet.runtime.ranks import Ranks
 from steadydet.training.assignment import read_assignment
-from steadydet.training.startup import find_weights
 
 SHAPE = {"encoder_channels": 16, "channels": 32, "expansion": 0.5, "queries": 20}
 SHAPE |= {"encoder_heads": 8, "decoder_heads": 8}
@@ -56,7 +58,7 @@ def command(shapes, tmp_path, monkeypatch, capsys):
 
 
 def rewritten(*arguments):
-    return rewrite(["train", "-c", "configs/mine.yml", *arguments], print)
+    return rewrite(["train", "-c", "configs/mine.yml", *arguments], SILENT)
 
 
 def test_a_pth_file_loads_whole_with_its_ema_weights(checkpoint):
@@ -68,7 +70,7 @@ def test_a_pth_file_loads_whole_with_its_ema_weights(checkpoint):
         0.5,
     )
     torch.testing.assert_close(
-        build(weights.spec, weights, 1, print).state_dict(), model.state_dict()
+        build(weights.spec, weights, 1, SILENT).state_dict(), model.state_dict()
     )
 
 
@@ -83,7 +85,7 @@ def test_the_config_says_what_a_pth_files_labels_stand_for(checkpoint):
     weights = weights._replace(spec=weights.spec.changed(classes=COCO_CLASSES))
 
     def twelfth(**settings):
-        return with_stated_labels(weights, settings, print).spec.classes[11]
+        return with_stated_labels(weights, settings, SILENT).spec.classes[11]
 
     assert twelfth(class_ids="coco", num_classes=80) == (13, None)
     assert twelfth(class_ids="raw", num_classes=80) == (11, None)
@@ -99,8 +101,8 @@ def test_weights_come_from_a_web_address_once(checkpoint, tmp_path, monkeypatch)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.handle_request, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}/a.pth"
-        assert find_weights(address, print).spec.name == "rtdetrv2-r18"
-    assert find_weights(address, print).spec.name == "rtdetrv2-r18"
+        assert find_weights(address, SILENT).spec.name == "rtdetrv2-r18"
+    assert find_weights(address, SILENT).spec.name == "rtdetrv2-r18"
 
 
 def test_tune_resume_and_test_only(command, checkpoint):
@@ -123,7 +125,7 @@ def test_tune_resume_and_test_only(command, checkpoint):
         f"--data={Path('dataset/train/_annotations.coco.json')}",
     ]
     Path("own.yaml").write_text("data: dataset\nout: output")
-    assert rewrite(["train", "own.yaml", "--test-only"], print) == ["eval", "output"]
+    assert rewrite(["train", "own.yaml", "--test-only"], SILENT) == ["eval", "output"]
     assert "--weights=output" in rewritten("-t", "output/best.pth")
 
 
@@ -182,6 +184,6 @@ def test_a_transformers_folder_says_where_its_preprocessing_is_not_followed(
     (tmp_path / "preprocessor_config.json").unlink()
     if size:
         (tmp_path / "preprocessor_config.json").write_text(json.dumps({"size": size}))
-    said = []
-    with_stated_labels(find_weights(str(tmp_path), print), {}, said.append)
+    said = Notes()
+    with_stated_labels(find_weights(str(tmp_path), SILENT), {}, said)
     assert [line in own for own in said] == [True] * bool(line)

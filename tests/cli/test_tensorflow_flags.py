@@ -2,6 +2,7 @@ import json
 
 import pytest
 import tiny
+from notes import Notes
 from pipelines import FINE_TUNES, RCNN, SSD, pipeline
 
 from steadydet import InputError
@@ -10,8 +11,8 @@ from steadydet.cli.tfod_flags import rewrite
 
 
 def rewritten(line):
-    said = []
-    return " ".join(rewrite(line.split(), said.append)), said
+    said = Notes()
+    return " ".join(rewrite(line.split(), said)), said
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import re
 
 import pytest
 import yaml
+from notes import Notes
 from rtdetr_projects import project
 
 import steadydet
@@ -190,6 +191,6 @@ def test_an_edit_that_another_key_overrules_is_reported(config, update, status, 
 
 @pytest.mark.parametrize(("ids", "lines"), [((1, 2, 3), 0), ((0, 1, 2), 1)])
 def test_a_class_count_agrees_if_cocos_table_maps_it_to_the_datas_ids(ids, lines):
-    said, classes = [], [Category(own, f"mine{own}") for own in ids]
-    report_class_count(DetrConfig(num_classes=3, class_ids="coco"), classes, "a", said.append)
+    said, classes = Notes(), [Category(own, f"mine{own}") for own in ids]
+    report_class_count(DetrConfig(num_classes=3, class_ids="coco"), classes, "a", said)
     assert len(said) == lines

@@ -1,4 +1,5 @@
 import pytest
+from notes import Notes
 
 from steadydet import InputError
 from steadydet.core.classes import Category, match_classes
@@ -51,8 +52,8 @@ def test_newer_and_damaged_files_are_refused(tmp_path, text, fix):
 
 
 def test_problems_are_counted_with_their_first_places():
-    problems, said = Problems(), []
+    problems, said = Problems(), Notes()
     for place in "abcd":
         problems.add("odd", place)
-    problems.report("file", said.append)
+    problems.report("file", said)
     assert said == ["file: odd (4: a, b, c, ...)."]

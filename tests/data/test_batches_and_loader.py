@@ -7,10 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from coco_files import annotation, coco, encode, image, picture, split, write
+from notes import Notes
 from PIL import Image
 
 from steadydet.core.geometry.instances import Objects
 from steadydet.core.geometry.resize import Resize
+from steadydet.core.reporter import SILENT
 from steadydet.data import worker as worker_module
 from steadydet.data.loading import loader as loader_module
 from steadydet.data.loading.augment import Augmentation
@@ -187,8 +189,8 @@ def assert_loaded(samples, jobs):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_loader_gives_the_same_samples_in_order(painted, workers):
-    jobs, said = list(batches(painted).jobs(0, 8)), []
-    with closing(Loader(workers, 1 << 20, said.append)) as loader:
+    jobs, said = list(batches(painted).jobs(0, 8)), Notes()
+    with closing(Loader(workers, 1 << 20, said)) as loader:
         with closing(loader.stream(jobs[::-1])) as abandoned:
             next(abandoned)
         assert_loaded(loader.stream(jobs), jobs)
@@ -206,7 +208,7 @@ def test_the_queue_obeys_its_bound(painted, monkeypatch, bound):
             return super().submit(load_sample, job)
 
     monkeypatch.setattr(loader_module, "ThreadPoolExecutor", Counting)
-    with closing(Loader(2, bound, print)) as loader:
+    with closing(Loader(2, bound, SILENT)) as loader:
         for sample in loader.stream(batches(painted).jobs(0, 12)):
             assert queued.pop(0) == sample.job
     assert all(count == 1 or nbytes <= bound for count, nbytes in peaks)
@@ -214,8 +216,8 @@ def test_the_queue_obeys_its_bound(painted, monkeypatch, bound):
 
 
 def test_killed_workers_are_replaced_and_no_image_takes_the_blame(painted):
-    jobs, said = list(batches(painted).jobs(0, 1))[:1], []
-    with closing(Loader(3, 1 << 20, said.append)) as loader:
+    jobs, said = list(batches(painted).jobs(0, 1))[:1], Notes()
+    with closing(Loader(3, 1 << 20, said)) as loader:
         loader._idle.extend(worker_module.Worker() for _ in range(3))
         for worker in loader._idle:
             worker._process.kill()
@@ -226,8 +228,8 @@ def test_killed_workers_are_replaced_and_no_image_takes_the_blame(painted):
 
 
 def test_an_image_that_kills_every_worker_is_a_fault(painted, monkeypatch):
-    monkeypatch.setattr(worker_module, "_BOOT", "raise SystemExit(9)")
-    with closing(Loader(1, 1, lambda line: None)) as loader:
+    monkeypatch.setattr(worker_module, "_ENTRY_POINT", "sys.exit")
+    with closing(Loader(1, 1, SILENT)) as loader:
         (sample,) = loader.stream([batches(painted).labelled_job(0)])
     assert sample.fault == "decoding it kills the worker"
 
@@ -243,9 +245,9 @@ from steadydet.data.dataset import DataOptions, open_split
 from steadydet.data.loading.loader import Loader
 
 print("started")
-data = open_split(Path(sys.argv[1]), DataOptions(), print)
+data = open_split(Path(sys.argv[1]), DataOptions())
 job = plain_job(data, 0, Resize((96, 160)))._replace(store=data.store.folder, masks=True)
-print([sample.pixels.shape for sample in Loader(1, 1, print).stream([job])])
+print([sample.pixels.shape for sample in Loader(1, 1, DataOptions().reporter).stream([job])])
 """
 
 

@@ -2,6 +2,7 @@ import random
 
 import pytest
 from coco_files import coco, image, picture, split, write
+from notes import Notes
 
 from steadydet import InputError
 from steadydet.data.dataset import DataOptions, open_for_training
@@ -20,8 +21,8 @@ def make(root, file, folder, prefix="", names=("1.png", "2.png")):
 
 
 def training(data, val=None, share=0.1, **options):
-    said = []
-    return *open_for_training(data, val, share, DataOptions(**options), said.append), said
+    said = Notes()
+    return *open_for_training(data, val, share, DataOptions(**options, reporter=said)), said
 
 
 @pytest.mark.parametrize(

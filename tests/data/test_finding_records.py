@@ -3,6 +3,7 @@ import uuid
 
 import pytest
 from coco_files import coco, labels, picture, split, write
+from notes import Notes
 from tf_records import example, features, record, write_label_map, write_records
 
 from steadydet import InputError
@@ -23,8 +24,10 @@ def images(data):
 
 
 def training(data, val=None, **options):
-    said = []
-    return *open_for_training(data, val, 0.1, DataOptions(**options), said.append), "\n".join(said)
+    said = Notes()
+    return *open_for_training(data, val, 0.1, DataOptions(**options, reporter=said)), "\n".join(
+        said
+    )
 
 
 def names(store):

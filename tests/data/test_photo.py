@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+from notes import Notes
 from PIL import Image, ImageOps
 
 from steadydet import InputError
+from steadydet.core.reporter import SILENT
 from steadydet.data.pixels import photo
 from steadydet.data.pixels.image_inputs import Inputs
 from steadydet.data.pixels.photo import Photo
@@ -14,7 +16,10 @@ def noise(seed=0, size=(90, 60)):
 
 
 def names(images, notes=None):
-    return [image.name for image in Inputs(images, (notes or []).append, lambda folder: False)]
+    return [
+        image.name
+        for image in Inputs(images, SILENT if notes is None else notes, lambda folder: False)
+    ]
 
 
 @pytest.mark.parametrize("ending", ["jpg", "png", "tiff", "webp"])
@@ -66,7 +71,7 @@ def test_folders_and_patterns_are_searched_in_order(tmp_path):
     for name in ("b.JPG", "a.png", "in/c.jpeg", "._a.png", ".git/d.png", "notes.txt"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()
-    expected, notes = [str(folder / name) for name in ("a.png", "b.JPG", "in/c.jpeg")], [""]
+    expected, notes = [str(folder / name) for name in ("a.png", "b.JPG", "in/c.jpeg")], Notes([""])
     assert names(folder, notes) == expected
     assert notes[1:] == [f"{folder}: left out 1 other file (.txt)."]
     assert names(tmp_path / "**") == names(tmp_path / "*") == expected

@@ -15,6 +15,7 @@ from tf_records import encoded, features, write_label_map, write_records
 
 from steadydet import InputError
 from steadydet.core.geometry.resize import Resize
+from steadydet.core.reporter import SILENT
 from steadydet.data.indexing import mask_pool, png_strips, record_files, record_masks, record_scan
 from steadydet.data.loading.batches import plain_job
 from steadydet.data.loading.loader import Loader
@@ -106,7 +107,7 @@ def test_workers_load_images_and_masks(source):
     path = pickle.loads(pickle.dumps(found.path(5)))
     assert (str(path), path.stem, path.file) == (f"{source}, record 5 (d\\5.jpg)", "5", source)
     job = plain_job(found, 5, Resize((30, 40)))._replace(store=found.store.folder, masks=True)
-    loader = Loader(1, 1 << 20, print)
+    loader = Loader(1, 1 << 20, SILENT)
     try:
         (sample,) = loader.stream([job])
     finally:

@@ -12,7 +12,9 @@ import steadydet
 from steadydet.cli import rtdetr_flags, tfod_flags
 from steadydet.cli.main import app
 from steadydet.config.load import parse_assignments, validate
-from steadydet.config.schema import Config, EvalOptions
+from steadydet.config.options import EvalOptions
+from steadydet.config.schema import Config
+from steadydet.core.reporter import SILENT
 from steadydet.families.names import parse_name
 
 PROGRAM = typer.main.get_command(app)
@@ -22,7 +24,7 @@ each_page = pytest.mark.parametrize("page", PAGES)
 
 
 def rewritten(arguments):
-    return tfod_flags.rewrite(rtdetr_flags.rewrite(arguments, print), print)
+    return tfod_flags.rewrite(rtdetr_flags.rewrite(arguments, SILENT), SILENT)
 
 
 def check_setting(assignment, schema=Config):

@@ -12,6 +12,7 @@ from simulated_streams import Graph
 
 import steadydet
 from steadydet.config.schema import Resources
+from steadydet.core.reporter import SILENT
 from steadydet.core.sizes import GIB
 from steadydet.engine import feed, step
 from steadydet.models.rcnn.network import Rcnn
@@ -103,7 +104,7 @@ def test_work_waits_for_an_upload_and_keeps_its_memory(monkeypatch):
     cuda.stream = lambda stream: nullcontext(entered.append(stream))
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, stream: recorded.append(stream))
     for _ in range(2):
-        SimulatedDevice(Resources(), Ranks(), print, cuda).send(torch.zeros(1))
+        SimulatedDevice(Resources(), Ranks(), SILENT, cuda).send(torch.zeros(1))
     working = cuda.current_stream(0)
     assert entered == [working.waited_for] * 2 != recorded == [working] * 2
 
@@ -221,7 +222,7 @@ def test_a_run_resumes_with_graphs_asked_for_on_a_cpu(shapes, tmp_path, capsys):
 )
 def test_channels_go_last_for_tensor_cores(capability, precision, norm, is_last):
     cuda = SimulatedCuda(GIB, capability=capability)
-    device = SimulatedDevice(Resources(precision=precision), Ranks(), print, cuda)
+    device = SimulatedDevice(Resources(precision=precision), Ranks(), SILENT, cuda)
     model = device.hold(tiny.model(backbone_norm=norm))
     for tensor in (next(model.parameters()), model.normalised(tiny.batch([1])[0])):
         assert tensor.is_contiguous(memory_format=torch.channels_last) == is_last

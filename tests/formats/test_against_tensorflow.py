@@ -24,7 +24,7 @@ def test_records_read_as_in_tensorflow(tmp_path):
     files = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert len(files) == len(real) + 6
     for name, expected in files.items():
-        records = open_records(RecordSet(name, (Path(name),)), DataOptions(), print)
+        records = open_records(RecordSet(name, (Path(name),)), DataOptions())
         store = records.store
         assert len(store) == len(expected)
         for image, theirs in enumerate(expected):

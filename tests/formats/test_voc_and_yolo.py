@@ -293,7 +293,7 @@ def test_yolo_shares_are_of_the_upright_image_as_it_is_now(tmp_path):
 )
 def test_training_refuses_a_set_in_the_wrong_units(tmp_path, files, message):
     with pytest.raises(InputError, match=message):
-        open_for_training(tree(tmp_path, files | {"a.jpg": None}), None, 0, DataOptions(), str)
+        open_for_training(tree(tmp_path, files | {"a.jpg": None}), None, 0, DataOptions())
 
 
 def test_a_tolerant_open_lists_every_faulty_image(tmp_path):

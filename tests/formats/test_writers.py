@@ -30,7 +30,7 @@ def read(data):
     """For each split and image stem: its size, and each object's name, box and bitmap."""
     found = {}
     for name, source in Layout(data).splits().items():
-        split = open_split(source, DataOptions(), lambda line: None)
+        split = open_split(source, DataOptions())
         store = split.store
         for row in split.images:
             objects, (width, height) = store.objects(row, masks=True), split.size(row)

@@ -4,9 +4,12 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
+from notes import Notes
 
+import steadydet
 from steadydet.config.schema import Config
 from steadydet.core.cores import usable_cores
+from steadydet.core.reporter import SILENT
 from steadydet.core.sizes import GIB, MIB
 from steadydet.memory import budget, gpus
 from steadydet.memory.gpus import Gpu
@@ -65,11 +68,11 @@ def test_the_budget_never_promises_more_than_there_is(monkeypatch):
         budget, "tightest_limit", lambda: Limit("container limit", 4 * GIB, 3 * GIB)
     )
     monkeypatch.setattr(budget, "held_bytes", lambda: GIB)
-    lines = []
-    assert budget.ram_budget(None, lines.append)[:2] == (int(3.2 * GIB), "container limit")
-    assert budget.ram_budget(2 * GIB, lines.append)[:2] == (2 * GIB, "--ram")
+    lines = Notes()
+    assert budget.ram_budget(None, lines)[:2] == (int(3.2 * GIB), "container limit")
+    assert budget.ram_budget(2 * GIB, lines)[:2] == (2 * GIB, "--ram")
     assert not lines
-    assert budget.ram_budget(9 * GIB, lines.append).bytes < 4 * GIB
+    assert budget.ram_budget(9 * GIB, lines).bytes < 4 * GIB
     assert "more than the container limit allows" in lines[0]
 
 
@@ -140,14 +143,14 @@ def old_gpu_with_a_cpu_wheel(monkeypatch):
 
 def test_doctor_and_train_give_the_same_warning(old_gpu_with_a_cpu_wheel):
     assert gpus.find_gpus()[0].driver_cuda == (12, 6)
-    found = doctor.examine()
+    found = steadydet.doctor()
     (problem,), (card,) = found["problems"], found["gpus"]
     assert (card["usable"], card["users"][0]["bytes"]) == (False, 3 * GIB)
-    lines = []
-    assert devices.open_device(devices.Resources(), Ranks(), lines.append).name == "cpu"
+    lines = Notes()
+    assert devices.open_device(devices.Resources(), Ranks(), lines).name == "cpu"
     assert lines == [f"Warning: running on the CPU. {problem}"]
     with pytest.raises(devices.InputError, match="CPU-only"):
-        devices.open_device(devices.Resources(device="cuda"), Ranks(), print)
+        devices.open_device(devices.Resources(device="cuda"), Ranks(), SILENT)
 
 
 def test_a_hidden_gpu_is_explained_and_gets_the_light_model(
@@ -155,7 +158,7 @@ def test_a_hidden_gpu_is_explained_and_gets_the_light_model(
 ):
     monkeypatch.setattr(doctor, "installed_build", lambda: CUDA_12)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert "CUDA_VISIBLE_DEVICES is ''" in doctor.examine()["problems"][0]
+    assert "CUDA_VISIBLE_DEVICES is ''" in steadydet.doctor()["problems"][0]
     assert (
         read_assignment(Config(data=shapes), None, Ranks(), Events()).config.model
         == "mask-rcnn-r18"

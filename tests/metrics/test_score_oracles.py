@@ -3,21 +3,22 @@ import json
 import numpy as np
 import pytest
 from coco_files import annotation, coco, detection, write
+from notes import Notes
 from scoring_cases import NAMES, close, naive_voc, pycocotools_scores, random_case, without
 
 import steadydet
 from steadydet import InputError
-from steadydet.api.score import score_file
-from steadydet.config.schema import ScoreOptions
+from steadydet.config.options import ScoreOptions
 from steadydet.data.dataset import DataOptions
 from steadydet.formats.parsing import json_stream
+from steadydet.inference.score_job import score_file
 from steadydet.metrics import overlap
 
 
 def score(tmp_path, truth, found, **options):
-    said = []
+    said = Notes()
     files = write(tmp_path / "a.json", truth), write(tmp_path / "d.json", found)
-    return score_file(*files, ScoreOptions(**options), DataOptions(), said.append).result(), said
+    return score_file(*files, ScoreOptions(**options), DataOptions(reporter=said)).result(), said
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -20,6 +20,7 @@ from torchvision.ops import (
 
 from steadydet.core.geometry.masks import Polygons
 from steadydet.core.geometry.paste import paste
+from steadydet.core.reporter import SILENT
 from steadydet.models import boxes, matching, scratch, suppression
 from steadydet.models.anchors import GridAnchors, anchor_generator
 from steadydet.models.batch import Images
@@ -106,7 +107,7 @@ def test_detections_equal_stock(builder, name, published, tmp_path):
     spec = spec_of(weights)
     assert spec.name == name
     assert spec.classes[0].name == ("person" if published else None)
-    ours = build(spec.changed(proposals=100), weights, 0, print)
+    ours = build(spec.changed(proposals=100), weights, 0, SILENT)
 
     pixels = picture()
     padded = torch.zeros((1, 160, 224, 3), dtype=torch.uint8)

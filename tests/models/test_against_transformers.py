@@ -10,10 +10,11 @@ from torchvision.ops import box_convert
 import steadydet
 from steadydet import InputError
 from steadydet.core.classes import Category
+from steadydet.core.reporter import SILENT
+from steadydet.inference.stored_model import find_weights
 from steadydet.models.build import build, spec_of
 from steadydet.models.detr import denoising
 from steadydet.models.weights.files import read_weights, write_weights
-from steadydet.training.startup import find_weights
 
 NAMES = ["rtdetr-test_resnet", "rtdetrv2-test_resnet", "detr-test_resnet"]
 every_name = pytest.mark.parametrize("name", NAMES)
@@ -124,11 +125,11 @@ def test_a_folder_that_transformers_saved_loads_here(name, tmp_path):
     ours, (images, _) = shaken(name), tiny.batch([0])
     in_transformers(ours, tmp_path).save_pretrained(tmp_path / "theirs")
     transformers.AutoImageProcessor.from_pretrained(tmp_path).save_pretrained(tmp_path / "theirs")
-    weights = find_weights(str(tmp_path / "theirs"), print)
+    weights = find_weights(str(tmp_path / "theirs"), SILENT)
     spec = spec_of(weights)
     assert (spec.name, spec.resizing, spec.mean) == (name, ours.spec.resizing, ours.spec.mean)
     assert [category.name for category in spec.classes] == ["disc", "square", "triangle"]
-    again = build(spec, weights, 0, print)
+    again = build(spec, weights, 0, SILENT)
     assert again.detect(images, 10)[0].xyxy.equal(ours.detect(images, 10)[0].xyxy)
 
 
@@ -152,7 +153,7 @@ def test_a_config_that_changes_the_meaning_of_the_weights_is_refused(tmp_path):
     theirs.config.activation_function = "relu"
     theirs.save_pretrained(tmp_path / "theirs")
     with pytest.raises(InputError, match=r"config.json.*activation_function is 'relu'"):
-        find_weights(str(tmp_path / "theirs"), print)
+        find_weights(str(tmp_path / "theirs"), SILENT)
 
 
 def test_denoising_is_capped_and_ordinary_queries_cannot_see_it():

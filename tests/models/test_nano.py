@@ -6,10 +6,11 @@ import torch
 
 import steadydet
 from steadydet import InputError
+from steadydet.core.reporter import SILENT
 from steadydet.families.names import parse_name
+from steadydet.inference.stored_model import find_weights
 from steadydet.models.build import build, spec_of, training_spec
 from steadydet.models.spec import ModelSpec
-from steadydet.training.startup import find_weights
 
 
 def group_widths(model):
@@ -32,8 +33,8 @@ def test_it_trains_and_its_checkpoint_scores_the_same(model, shapes, tmp_path):
     summary = steadydet.train(**options)
     again = steadydet.evaluate(tmp_path, device="cpu", precision="fp32")
     assert (summary["skipped_steps"], again["metrics"]) == (0, summary["metrics"])
-    weights = find_weights(str(tmp_path), print)
-    loaded = build(spec_of(weights), weights, 0, print)
+    weights = find_weights(str(tmp_path), SILENT)
+    loaded = build(spec_of(weights), weights, 0, SILENT)
     assert sum(own.numel() for own in loaded.parameters()) < 2.5e6
     assert min(group_widths(loaded)) == 16
 
@@ -42,8 +43,8 @@ def test_a_checkpoint_that_names_neither_setting_keeps_its_groups_and_its_loss()
     spec = training_spec(parse_name("mask-rcnn-r18"), tiny.CLASSES, None, {"size": (64, 64)})
     older = ModelSpec.model_validate(spec.model_dump(exclude={"group_width", "dice_weight"}))
     assert older.dice_weight == 0 < spec.dice_weight
-    assert group_widths(build(older, None, 0, print).roi_heads) == {8}
-    assert group_widths(build(spec, None, 0, print).roi_heads) == {16}
+    assert group_widths(build(older, None, 0, SILENT).roi_heads) == {8}
+    assert group_widths(build(spec, None, 0, SILENT).roi_heads) == {16}
 
 
 def test_dice_adds_what_a_half_sure_mask_misses():

@@ -10,6 +10,7 @@ from torchvision.models import detection, mobilenet_v3_large
 
 from steadydet import InputError
 from steadydet.core.classes import Category
+from steadydet.core.reporter import SILENT
 from steadydet.models import scratch
 from steadydet.models.batch import Images
 from steadydet.models.build import build, freeze, spec_of
@@ -74,7 +75,7 @@ def stock_and_ours(case, folder):
         state = {in_old_layout(key): value for key, value in state.items() if "tracked" not in key}
     torch.save(state, folder / "stock.pth")
     weights = read_weights(folder / "stock.pth")
-    return stock, build(spec_of(weights), weights, 0, print), pixels
+    return stock, build(spec_of(weights), weights, 0, SILENT), pixels
 
 
 def in_old_layout(key):

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from steadydet import InputError
 from steadydet.core.classes import Category
+from steadydet.core.reporter import SILENT
 from steadydet.families.names import parse_name
 from steadydet.models.weights.files import coco_file, imagenet_file, read_weights, write_weights
 from steadydet.models.weights.tensor_file import write_tensors
@@ -114,11 +115,11 @@ def test_a_failed_download_says_how_to_pass_a_file(monkeypatch, tmp_path):
     with pytest.raises(
         InputError, match=r"maskrcnn_resnet50_fpn_v2_coco.*no route.*--weights FILE"
     ):
-        coco_file(parse_name("mask-rcnn-r50-v2"), print)
+        coco_file(parse_name("mask-rcnn-r50-v2"), SILENT)
     with pytest.raises(InputError, match=r"timm/resnet18.*no route.*--weights FILE.*none"):
-        imagenet_file(parse_name("mask-rcnn-r18"), print)
+        imagenet_file(parse_name("mask-rcnn-r18"), SILENT)
     with pytest.raises(InputError, match="no published COCO weights for mask-rcnn-r18"):
-        coco_file(parse_name("mask-rcnn-r18"), print)
+        coco_file(parse_name("mask-rcnn-r18"), SILENT)
 
 
 def test_our_writer_makes_what_the_library_reads(tmp_path):

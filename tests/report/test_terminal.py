@@ -25,7 +25,7 @@ def test_the_live_line_shows_loss_speed_time_and_memory_and_yields_to_notes(monk
     monkeypatch.setenv("COLUMNS", "80")
     events = Events()
     events.emit("step", **STEP)
-    events.say("a note")
+    events.note("a note")
     line = "5/5  loss 1.250  3.5 images/s  1 h 1 min left  RAM 1.00 GiB of 2.00 GiB"
     assert screen.getvalue() == f"\r{line}\r{' ' * len(line)}\ra note\n"
 

@@ -10,6 +10,7 @@ import tiny
 
 import steadydet
 from steadydet.config.schema import Config
+from steadydet.core.reporter import SILENT
 from steadydet.report.events import Events
 from steadydet.run_folder import watch_link
 from steadydet.run_folder.folder import Record, RunFolder
@@ -167,7 +168,7 @@ def test_late_and_frequent_scores_do_not_use_up_patience(tmp_path):
 def test_a_watcher_gives_a_stopped_run_time_to_resume(trained, tmp_path):
     folder = RunFolder(shutil.copytree(trained, tmp_path / "run"))
     folder.mark("interrupted")
-    watch = Watch(folder.path, print)
+    watch = Watch(folder.path, SILENT)
     assert not watch._has_ended(folder.read())
     for status, ended in (("running", False), ("interrupted", True)):
         folder.mark(status)

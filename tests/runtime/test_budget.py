@@ -9,10 +9,12 @@ from types import SimpleNamespace
 import pytest
 import tiny
 import torch
+from notes import Notes
 from simulated_gpu import CONTEXT, SimulatedCuda, SimulatedDevice, simulated_gpu
 
 import steadydet
 from steadydet.config.schema import Resources
+from steadydet.core.reporter import SILENT
 from steadydet.core.sizes import GIB, MIB
 from steadydet.memory.budget import Budget
 from steadydet.memory.machine import Limit
@@ -108,16 +110,16 @@ def test_float16_gradients_that_overflow_are_redone_at_a_lower_scale(shapes, tmp
 )
 def test_precision_follows_the_gpu(capability, precision):
     cuda = SimulatedCuda(8 * GIB, capability=capability)
-    assert SimulatedDevice(Resources(), Ranks(), print, cuda).precision == precision
+    assert SimulatedDevice(Resources(), Ranks(), SILENT, cuda).precision == precision
 
 
 def test_the_gpu_budget_leaves_out_what_other_programs_hold():
-    lines = []
+    lines = Notes()
     for vram in (None, 8 * GIB):
         cuda = SimulatedCuda(8 * GIB, others=5 * GIB)
         assert (
             2.5 * GIB
-            < SimulatedDevice(Resources(vram=vram), Ranks(), lines.append, cuda).vram_budget
+            < SimulatedDevice(Resources(vram=vram), Ranks(), lines, cuda).vram_budget
             < 3.4 * GIB
         )
     assert len(lines) == 1
@@ -169,12 +171,16 @@ class Rig:
         )
         self.watch = watch = SimpleNamespace(take_recent_peak=lambda: self.held, peak=self.held)
         place = SimpleNamespace(
-            device=Device("cpu", "fp32"), ram=Budget(GIB, "--ram", GIB), watch=watch, ranks=Ranks()
+            device=Device("cpu", "fp32"),
+            ram=Budget(GIB, "--ram", GIB),
+            watch=watch,
+            ranks=Ranks(),
+            events=Events(),
         )
         self.planned = Pace(micro_batch=4, workers=2, prefetch=20 * MIB)
         parts = {"runtime": 400 * MIB, "activations": 200 * MIB, "loader": 100 * MIB} | more_parts
         forecast = Forecast(self.planned, Workload((64, 64), 1, MIB, MIB, 4, 0), parts)
-        self.governor = Governor(tiny.model(), place, forecast, Events())
+        self.governor = Governor(tiny.model(), place, forecast)
 
     def steps(self, count):
         for _ in range(count):

@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 
 import steadydet
 from steadydet.config.schema import Resources
+from steadydet.core.reporter import SILENT
 from steadydet.core.sizes import GIB, MIB
 from steadydet.data.shapes import write_shapes
 from steadydet.memory import budget
@@ -248,7 +249,7 @@ def test_the_evaluator_for_other_loops_joins_its_ranks(tmp_path):
 
 def test_ranks_share_what_the_launcher_leaves_and_advice_is_for_the_machine(monkeypatch):
     monkeypatch.setattr(budget, "_launcher_bytes", lambda: 124 * MIB)
-    shared = budget.ram_budget(GIB, print, 3)
+    shared = budget.ram_budget(GIB, SILENT, 3)
     assert (shared.bytes, shared.total) == (300 * MIB, GIB)
     error = too_little_ram(shared, {"runtime": 500 * MIB}, None)
     assert error.facts["ram_bytes"] == 1624 * MIB
@@ -259,11 +260,11 @@ def test_each_local_rank_takes_a_gpu_of_its_own(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(devices, "cuda_obstacle", lambda index: None)
     monkeypatch.setattr(devices, "CudaDevice", lambda index, *_: index)
-    assert devices.open_device(Resources(), Ranks(3, 4, 1, 2), print) == 1
+    assert devices.open_device(Resources(), Ranks(3, 4, 1, 2), SILENT) == 1
     with pytest.raises(steadydet.InputError, match="--nproc-per-node 2"):
-        devices.open_device(Resources(), Ranks(0, 3, 0, 3), print)
+        devices.open_device(Resources(), Ranks(0, 3, 0, 3), SILENT)
     with pytest.raises(steadydet.InputError, match="CUDA_VISIBLE_DEVICES"):
-        devices.open_device(Resources(device="cuda:1"), Ranks(0, 2, 0, 2), print)
+        devices.open_device(Resources(device="cuda:1"), Ranks(0, 2, 0, 2), SILENT)
 
 
 def test_two_ranks_with_live_batch_norm_equal_one_that_splits_the_same_way(shapes, tmp_path):

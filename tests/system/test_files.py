@@ -19,6 +19,7 @@ import steadydet
 from steadydet.api.convert import _filling
 from steadydet.core import files
 from steadydet.core.problems import Problems
+from steadydet.core.reporter import SILENT
 from steadydet.data.columns import ColumnWriter, read_column
 from steadydet.data.indexing.cache import cached_store
 from steadydet.data.indexing.record_files import plain_files
@@ -72,10 +73,10 @@ def test_text_files_keep_every_last_character(tmp_path, no_flushing):
 
 def test_checkpoints_and_their_copies_keep_every_last_byte(tmp_path, no_flushing):
     folder = RunFolder(tmp_path)
-    with folder.new_checkpoint(1) as partial:
+    with files.whole_folder(folder.checkpoint(1)) as partial:
         for value in range(256):
             write_tensors(partial / str(value), {"x": torch.tensor([10, value]).byte()}, {})
-    files.copy_folder(folder.checkpoint(1), tmp_path / "copy")
+    files._copy_folder(folder.checkpoint(1), tmp_path / "copy")
     for value in range(256):
         for place in (folder.checkpoint(1), tmp_path / "copy"):
             assert load_file(place / str(value))["x"].tolist() == [10, value]
@@ -103,7 +104,7 @@ def test_downloads_and_inflated_records_keep_every_last_byte(
     for value, framed in records_by_last_byte.items():
         bucket.pipe(address := f"memory://last-byte/{value}", framed)
         (packed := tmp_path / f"{value}.gz").write_bytes(gzip.compress(framed))
-        copies = plain_files([Url(address), packed], tmp_path, print, print)
+        copies = plain_files([Url(address), packed], tmp_path, SILENT)
         assert [copy.path.read_bytes() for copy in copies] == [framed, framed]
     bucket.rm("memory://last-byte", recursive=True)
 

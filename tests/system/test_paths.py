@@ -18,6 +18,7 @@ import steadydet
 from steadydet.cli import tfod_flags
 from steadydet.config.paths import PathFinder
 from steadydet.core import windows_paths
+from steadydet.core.reporter import SILENT
 from steadydet.data.dataset import DataOptions, open_labels, run_sources
 from steadydet.data.image_check import CASE_TWINS
 from steadydet.data.indexing import cache
@@ -67,7 +68,7 @@ def test_a_config_with_doubled_slashes_finds_the_records_beside_it(shapes, tmp_p
 
 
 def test_flags_and_image_names_take_doubled_slashes(tmp_path):
-    assert "C://ws//run" in tfod_flags.rewrite(["eval", "--checkpoint_dir=C://ws//run"], print)
+    assert "C://ws//run" in tfod_flags.rewrite(["eval", "--checkpoint_dir=C://ws//run"], SILENT)
     picture(tmp_path / "100%25.png")
     source = write(tmp_path / "a.json", coco(images=[image(name="C://ws//100%25.png")]))
     assert split(source)[0].path(0) == tmp_path / "100%25.png"
@@ -173,5 +174,5 @@ def test_a_run_that_began_in_windows_own_order_keeps_it(tmp_path):
     )
     assert today != earlier
     for source in (today, earlier):
-        digests = {"data": open_labels(source, options, print).digest, "val": None}
+        digests = {"data": open_labels(source, options).digest, "val": None}
         assert run_sources(pattern, None, options, digests)[0] == source

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import tiny
+from notes import Notes
 
 import steadydet
 from steadydet.cli.main import run
@@ -25,13 +26,13 @@ def simulate(shapes, *, forecast, step_seconds, cost, **settings):
     assignment = read_assignment(
         Config(data=shapes, steps=3000, **settings), None, Ranks(), Events()
     )
-    record, said = Record(requested={}, resolved={}, data_digests={}), []
+    record, said = Record(requested={}, resolved={}, data_digests={}), Notes()
     standings = SimpleNamespace(
         hear_watcher=lambda: None, out_of_patience=False, watched=False, claimed=None
     )
     evaluator = SimpleNamespace(can_rehearse=True)
     timetable = Timetable(
-        assignment, record, standings, evaluator, said.append, step_seconds=1, eval_seconds=forecast
+        assignment, record, standings, evaluator, said, step_seconds=1, eval_seconds=forecast
     )
     seconds, shares = record.seconds, []
     while (task := timetable.next_task()) is not Task.FINISH:

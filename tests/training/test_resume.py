@@ -3,6 +3,7 @@ import tiny
 import torch
 
 import steadydet
+from steadydet.core import files
 from steadydet.run_folder import folder
 from steadydet.training import loop as training
 
@@ -15,7 +16,8 @@ def die_at_call(patch, owner, name, number):
     real, calls = getattr(owner, name), iter(range(1, 10_000))
 
     def wrapper(*arguments):
-        if next(calls) == number:
+        is_counted = name != "rename" or arguments[0].is_dir()  # Only a checkpoint's renaming.
+        if is_counted and next(calls) == number:
             raise Killed
         return real(*arguments)
 
@@ -48,14 +50,20 @@ def test_a_run_killed_after_every_step_ends_as_an_unbroken_one(family, changes, 
 
 
 @pytest.mark.parametrize(
-    ("name", "call"), [("sync", 4), ("rename", 2), ("write_json", 3), ("write_json", 4)]
+    ("module", "name", "call"),
+    [
+        (files, "sync_tree", 2),
+        (files, "rename", 2),
+        (folder, "write_json", 3),
+        (folder, "write_json", 4),
+    ],
 )
-def test_a_kill_inside_a_save_leaves_a_run_that_resumes(name, call, shapes, tmp_path):
+def test_a_kill_inside_a_save_leaves_a_run_that_resumes(module, name, call, shapes, tmp_path):
     settings = {"steps": 3, "eval_every": 2, "checkpoint": {"minutes": 1e-9, "keep": 1}}
     unbroken = steadydet.train(**tiny.options(shapes, tmp_path / "a", **settings))
     options = tiny.options(shapes, tmp_path / "b", **settings)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        die_at_call(patch, folder, name, call)
+        die_at_call(patch, module, name, call)
         patch.setattr(folder.shutil, "rmtree", lambda *_, **__: None)  # A kill cleans nothing up.
         steadydet.train(**options)
     with (tmp_path / "b" / "events.jsonl").open("a") as log:

@@ -5,7 +5,7 @@ from label_files import tree, voc
 from tf_records import features, write_records
 
 from steadydet.config.load import load_config, save_config
-from steadydet.config.schema import EvalOptions
+from steadydet.config.options import EvalOptions
 from steadydet.data.dataset import DataOptions
 from steadydet.formats.discovery.layout import Layout, format_name
 from steadydet.inference.eval_request import read_request
@@ -58,7 +58,7 @@ def test_resuming_and_eval_read_what_the_run_began_on(tmp_path, role, began_on):
     assert format_name(Layout(folder).training_file()) == "voc"
     assert assigned(config, record).data_digests() == record.data_digests
     for data in (None, Layout(folder)):
-        split = read_request(str(run), data, DataOptions(), EvalOptions(), print).split
+        split = read_request(str(run), data, DataOptions(), EvalOptions()).split
         assert (format_name(split.source), split.store.digest) == (
             began_on,
             record.data_digests["val"],

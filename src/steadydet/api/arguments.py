@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from steadydet.config.load import flatten, load_any_config, parse_assignments
+from steadydet.config.load import load_any_config
+from steadydet.config.options import Settings, overrides
 from steadydet.config.schema import Config, ReportConfig, Resources
 from steadydet.config.translation import Translation
 from steadydet.core.errors import InputError
+from steadydet.core.reporter import SILENT
 from steadydet.core.urls import is_url
 from steadydet.data.dataset import DataOptions
 from steadydet.data.indexing.cache import cache_folder
@@ -22,8 +24,6 @@ from steadydet.report.events import Events
 from steadydet.runtime.forecast import torch_fits
 from steadydet.runtime.ranks import Ranks
 from steadydet.training.side_sizes import TRACKER_BYTES
-
-Settings = Mapping[str, Any] | Sequence[str] | None
 
 
 def data_options(
@@ -38,13 +38,13 @@ def data_options(
         remap=[remap] if isinstance(remap, str) else remap or (),
         cache_dir=optional_path(cache_dir),
         labels=None if labels is None else os.path.expanduser(labels),
-        progress=events.terminal.progress,
+        reporter=events,
     )
 
 
 def budget_of(resources: Resources, ranks: Ranks, events: Events) -> Budget:
     """Where torch fits in it, this also readies the allocator and joins the other ranks."""
-    ram = ram_budget(resources.ram, events.say, ranks.local_size)
+    ram = ram_budget(resources.ram, events, ranks.local_size)
     if torch_fits(ram):
         make_allocation_predictable()
         ranks.join()
@@ -66,7 +66,7 @@ def config_of(
     options, files = dict(options), {}
     if is_url(file):
         cache = cache_folder(optional_path(options.get("cache_dir")))
-        files[""] = local_copy(Url(file), cache, lambda line: None, lambda line: None)
+        files[""] = local_copy(Url(file), cache, SILENT)
     elif file is not None:
         files[""] = Path(file).expanduser()
     for part in options.pop("config_part", None) or ():  # The old train.py's three files.
@@ -90,20 +90,10 @@ def runnable_config(
         if translation.problems:
             raise InputError("\n".join(translation.problems))
         heading = "Of the config, these fields are not as written (`steadydet config` lists all):"
-        events.say("\n".join([heading, *translation.summary()]))
+        events.note("\n".join([heading, *translation.summary()]))
         for note in translation.notes:
-            events.say(note)
+            events.note(note)
     return config
-
-
-def overrides(options: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
-    if not isinstance(settings, Mapping):
-        settings = parse_assignments([settings] if isinstance(settings, str) else settings or ())
-    given = {key: value for key, value in flatten(options) if value is not None}
-    nested = dict(flatten(settings))
-    if twice := given.keys() & nested.keys():
-        raise InputError(f"{min(twice)} is given both as an option and with --set. Keep one.")
-    return given | nested
 
 
 def optional_path(value: PathLike | None) -> Path | None:

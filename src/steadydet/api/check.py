@@ -5,14 +5,16 @@ from __future__ import annotations
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
 from steadydet.api import arguments, check_sheet
-from steadydet.config.load import validate
+from steadydet.config.options import read_options
 from steadydet.config.schema import Section
 from steadydet.config.value_types import Size
 from steadydet.core.problems import Problems
+from steadydet.core.reporter import NotesTo
 from steadydet.data.dataset import DataOptions, Split, open_split
 from steadydet.data.image_survey import find_shared, survey_images
 from steadydet.data.label_survey import ObjectSizes, survey_labels
@@ -44,7 +46,7 @@ def check(
     Object sizes are those at which `model` would train, or else at `size`. Needs neither the
     images nor torch.
     """
-    chosen = validate(_Resolution, arguments.overrides({"model": model, "size": size}, None))
+    chosen = read_options(_Resolution, {"model": model, "size": size})
     name = parse_name(chosen.model)
     resize = name.resizing(chosen.size or name.default_size, None)
     if sheet_file := arguments.optional_path(sheet):
@@ -54,11 +56,11 @@ def check(
         sources = Layout(data).splits()
         if list(sources) == [UNNAMED]:
             sources = {"all": sources[UNNAMED]}
-        splits = {key: _open(source, options, events) for key, source in sources.items()}
+        splits = {key: _open(source, options) for key, source in sources.items()}
         found, sizes, surveys = {key: Problems() for key in splits}, ObjectSizes(), {}
         for key, split in splits.items():
-            survey_labels(split, resize, sizes, found[key], options.progress)
-            surveys[key] = survey_images(split, found[key], options.progress)
+            survey_labels(split, resize, sizes, found[key], events)
+            surveys[key] = survey_images(split, found[key], events)
         for earlier, later in combinations(splits, 2):
             find_shared(surveys[later], surveys[earlier], earlier, found[later])
         sheet_file = check_sheet.save_sheet(surveys, sheet_file, options.cache_dir)
@@ -84,19 +86,20 @@ def check(
     }
 
 
-def _open(source: Source, options: DataOptions, events: Events) -> Split:
+def _open(source: Source, options: DataOptions) -> Split:
     """Notes are said, but not the problems: the result has those."""
     lines: list[str] = []
     reported: list[str] = []
+    held_back = NotesTo(lines.append, options.reporter)
     try:
-        events.terminal.progress(f"Reading {source}")
-        split = open_split(source, options, lines.append, tolerant=True)
+        options.reporter.progress(f"Reading {source}")
+        split = open_split(source, replace(options, reporter=held_back), tolerant=True)
         for problems in (split.store.problems, split.problems):
-            problems.report(source, reported.append)
+            problems.report(source, NotesTo(reported.append))
     finally:
         for line in lines:
             if line not in reported:
-                events.say(line)
+                options.reporter.note(line)
     return split
 
 

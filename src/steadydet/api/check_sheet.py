@@ -13,7 +13,7 @@ import numpy as np
 from PIL.PngImagePlugin import PngInfo
 
 from steadydet.core.errors import InputError, plural
-from steadydet.core.files import make_folder, rename, sync
+from steadydet.core.files import make_folder, whole_path
 from steadydet.core.geometry.resize import Resize
 from steadydet.data.image_survey import Survey, shrunk
 from steadydet.data.indexing.cache import cache_folder
@@ -56,21 +56,16 @@ def save_sheet(surveys: Mapping[str, Survey], file: Path | None, cache: Path | N
         digest = hashlib.sha256(repr(stores).encode()).hexdigest()
         file = cache_folder(cache) / "sheets" / f"{digest[:12]}.png"
     make_folder(file.parent, "--sheet")
-    partial = file.with_name(f"{file.name}.{os.getpid()}.partial")
     try:
         sheet = contact_sheet(tiles, list(map(class_name, classes)))
         (notes := PngInfo()).add_text("comment", _MARK)
         codec = _CODECS[file.suffix.lower()]
-        sheet.save(partial, codec, quality=90, comment=_MARK, pnginfo=notes, compress_level=1)
-        sync(partial)
-        rename(partial, file)
+        with whole_path(file) as partial:
+            sheet.save(partial, codec, quality=90, comment=_MARK, pnginfo=notes, compress_level=1)
     except OSError as error:
         raise InputError(
             f"{file}: cannot write it ({error.strerror}). Choose another with --sheet."
         ) from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
     return file
 
 

@@ -14,9 +14,10 @@ from typing import IO, Any
 from steadydet.api import arguments
 from steadydet.core.classes import Category, Id
 from steadydet.core.errors import InputError, did_you_mean, plural
-from steadydet.core.files import make_folder, rename, sync, write_fix
+from steadydet.core.files import make_folder, rename, sync_tree, write_fix
 from steadydet.core.geometry.instances import Ints
-from steadydet.core.problems import Problems, Say
+from steadydet.core.problems import Problems
+from steadydet.core.reporter import Reporter
 from steadydet.core.windows_paths import length_advice
 from steadydet.data.dataset import DataOptions, Split, open_split
 from steadydet.data.image_check import MISSING
@@ -73,7 +74,7 @@ def convert(
         options = arguments.data_options(images, remap, cache_dir, labels, events)
         options = replace(options, crowds_are_objects=crowds_are_objects)
         sources = _named(Layout(data).splits())
-        splits = {name: _open(source, to, options, events.say) for name, source in sources.items()}
+        splits = {name: _open(source, to, options) for name, source in sources.items()}
         classes, places = join_classes(split.store.classes for split in splits.values())
         if not classes:
             raise InputError(f"{data} has no classes, so it has no labels to convert.")
@@ -83,7 +84,7 @@ def convert(
             for (name, split), numbers in zip(splits.items(), places, strict=True):
                 _note_other_labels(name, split, [classes[n] for n in numbers], changes)
                 names, before = names if writer.mixes_splits else FileNames(), writer.objects
-                writer.write_split(name, _images(split, numbers, names, writer, options.progress))
+                writer.write_split(name, _images(split, numbers, names, writer, events))
                 counts[name] = {"images": len(split.store), "objects": writer.objects - before}
             writer.finish(list(splits))
     return {
@@ -121,14 +122,14 @@ def _told_split(path: Path) -> str:
     return told if path.name.lower() in split_words(told) else UNNAMED
 
 
-def _open(source: Source, to: str, options: DataOptions, say: Say) -> Split:
+def _open(source: Source, to: str, options: DataOptions) -> Split:
     """With every image, or with none: a set that lacks a few would pass for a whole one."""
-    split = open_split(source, options, say, tolerant=True)
+    split = open_split(source, options, tolerant=True)
     store = split.store
     if len(split) == len(store):
         return split
     if options.images or split.problems.counts.get(MISSING) != len(store):
-        return open_split(source, options, lambda line: None)  # It raises, with the fix.
+        return open_split(source, options.without_notes())  # It raises, with the fix.
     if (store.has_shares or _WRITERS[to].needs_sizes) and not store.sizes.all():
         image = int(store.sizes[:, 0].argmin())
         raise InputError(
@@ -150,11 +151,11 @@ def _note_other_labels(
 
 
 def _images(
-    split: Split, numbers: Ints, names: FileNames, writer: Writer, progress: Say
+    split: Split, numbers: Ints, names: FileNames, writer: Writer, reporter: Reporter
 ) -> Iterator[Labelled]:
     store = split.store
     for image, image_id in enumerate(_image_ids(store, writer)):
-        progress(f"Writing image {image + 1:,} of {len(store):,} of {split.source}")
+        reporter.progress(f"Writing image {image + 1:,} of {len(store):,} of {split.source}")
         wanted = store.image_name(image) or str(store.image_id(image))
         size, copy = store.declared_size(image) or (0, 0), None
         if len(split):
@@ -235,9 +236,7 @@ def _filling(folder: Path) -> Iterator[Path]:
         started = True
         (scratch := unfinished / ".hidden" / "data").mkdir(parents=True)
         yield scratch
-        for parent, _, files in os.walk(scratch):
-            for name in (*files, "."):
-                sync(Path(parent, name))
+        sync_tree(scratch)
         for entry in sorted(scratch.iterdir(), key=Path.is_file):  # Lists of contents come last.
             rename(entry, folder / entry.name)
     except OSError as error:

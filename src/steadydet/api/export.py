@@ -6,32 +6,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from steadydet.api import arguments
-from steadydet.api.arguments import Settings
-from steadydet.config.load import validate
-from steadydet.config.value_types import Share
+from steadydet.config.options import ExportOptions, Settings, read_options
 from steadydet.core.errors import InputError
 from steadydet.core.files import make_folder
-from steadydet.families.names import parse_name
 from steadydet.formats.discovery.layout import PathLike
-from steadydet.inference.eval_request import own_spec
+from steadydet.inference.early_check import assumed_spec, checkpoint_spec
 from steadydet.inference.export_budget import refuse_before_torch
-from steadydet.inference.predict_request import ModelOptions
 from steadydet.memory.allocator import make_allocation_predictable
 from steadydet.memory.budget import ram_budget
-from steadydet.models.spec import ModelSpec
 from steadydet.report.events import Events
 from steadydet.runtime.ranks import Ranks
 
 _OUR_HEADER = re.compile(rb"\x08.\x12\x09steadydet", re.DOTALL)  # The IR version, and the producer.
-
-
-class ExportOptions(ModelOptions):
-    threshold: Share | None = None
-
-    def applied(self, spec: ModelSpec) -> ModelSpec:
-        least = spec.score_threshold if self.threshold is None else self.threshold
-        return super().applied(spec).changed(score_threshold=least)
 
 
 def export(
@@ -55,10 +41,7 @@ def export(
     Ranks.from_environment().refuse_several("export")
     given: dict[str, Any] = {"size": size, "max_dets": max_dets, "threshold": threshold}
     given |= {"ram": ram, "vram": vram, "device": device}
-    options, file = (
-        validate(ExportOptions, arguments.overrides(given, set)),
-        Path(out).expanduser(),
-    )
+    options, file = read_options(ExportOptions, given, set), Path(out).expanduser()
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
         raise InputError(
             f'Exporting needs {", ".join(missing)}. To install: pip install "steadydet[onnx]"'
@@ -66,18 +49,15 @@ def export(
     _check_target(file)
     with Events(quiet=quiet) as events:
         if options.device not in ("auto", "cpu") or options.vram:
-            events.say("Exporting uses no GPU. The file is the same for every device.")
-        budget = ram_budget(options.ram, events.say)
-        # Only our own checkpoints say what they are without torch; for others, assume a usual one.
-        usual = parse_name("mask-rcnn-r50")
-        spec = own_spec(os.fspath(model))
-        spec = spec or ModelSpec(name=usual.text, classes=[], size=usual.default_size)
-        refuse_before_torch(budget, options.applied(spec))
+            events.note("Exporting uses no GPU. The file is the same for every device.")
+        budget = ram_budget(options.ram, events)
+        spec = assumed_spec(checkpoint_spec(os.fspath(model)), options, "mask-rcnn-r50")
+        refuse_before_torch(budget, spec)
         make_allocation_predictable()
         from steadydet.inference.export_job import write_onnx
 
         make_folder(file.parent, "OUT.onnx")
-        return write_onnx(os.fspath(model), file, options, budget, events.say)
+        return write_onnx(os.fspath(model), file, options, budget, events)
 
 
 def _check_target(file: Path) -> None:

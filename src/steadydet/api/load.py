@@ -6,16 +6,19 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from steadydet.api.arguments import Settings
+from steadydet.config.options import PredictOptions, Settings, read_options
 from steadydet.core.classes import Id
 from steadydet.core.errors import DoesNotFitError, InputError
+from steadydet.core.reporter import SILENT
 from steadydet.data.pixels.image_inputs import Images, Input, Inputs, OneImage
 from steadydet.formats.discovery.layout import PathLike
 from steadydet.inference.detections import Detections, class_name, published
-from steadydet.inference.predict_request import PredictOptions, open_predictor, predict_options
-from steadydet.memory.budget import ram_budget
+from steadydet.inference.early_check import assumed_spec, checkpoint_spec
+from steadydet.memory.allocator import make_allocation_predictable
+from steadydet.memory.budget import Budget, ram_budget
 from steadydet.report.events import Events
 from steadydet.report.prediction_files import holds_pictures
+from steadydet.runtime.forecast import refuse_unless_torch_fits, worst_workload
 from steadydet.runtime.stop import StopRequest
 
 if TYPE_CHECKING:
@@ -62,7 +65,7 @@ class Model:
 
         Raises InputError if it cannot be read, and DoesNotFitError if it is too large.
         """
-        inputs = Inputs(image, lambda note: None, holds_pictures)
+        inputs = Inputs(image, SILENT, holds_pictures)
         if inputs.total != 1:
             raise InputError("Model.predict takes one image. For several, use Model.stream.")
         (found,) = self._results(inputs, self._options(threshold, tile), strict=True)
@@ -76,13 +79,15 @@ class Model:
         An image that cannot be read, or is too large, gives an empty result with `error` set.
         A GPU works ahead in a list, a folder or a pattern. A generator is never read ahead.
         """
-        inputs = Inputs(images, Events(quiet=self._quiet).terminal.line, holds_pictures)
+        inputs = Inputs(images, Events(quiet=self._quiet), holds_pictures)
         return self._results(inputs, self._options(threshold, tile), strict=False)
 
     def _options(self, threshold: float | None, tile: int | None) -> PredictOptions:
         given = {"threshold": threshold, "tile": tile}
-        options = predict_options(
-            self._predictor.options.model_dump() | {k: v for k, v in given.items() if v is not None}
+        options = read_options(
+            PredictOptions,
+            self._predictor.options.model_dump()
+            | {k: v for k, v in given.items() if v is not None},
         )
         if options.threshold < self._spec.score_threshold:
             raise InputError(
@@ -94,22 +99,22 @@ class Model:
     def _results(
         self, inputs: Inputs, options: PredictOptions, *, strict: bool
     ) -> Iterator[Detections]:
-        ram, told_of_cap = ram_budget(options.ram, lambda repeated: None), False
+        ram, told_of_cap = ram_budget(options.ram, SILENT), False
         with (
             Events(quiet=self._quiet) as events,
             self._predictor.working(ram, events, StopRequest()) as shift,
-            closing(shift.outcomes(inputs, options, events.terminal.progress)) as outcomes,
+            closing(shift.outcomes(inputs, options, events.progress)) as outcomes,
         ):
             for image, photo, found, error, capped, notes, _ in outcomes:
                 for note in notes:
-                    events.terminal.line(note)
+                    events.line(note)
                 if error and strict:
                     raise _refusal(image, error)
                 if error:
-                    events.terminal.line(f"No result for {image.name}: {error}.")
+                    events.line(f"No result for {image.name}: {error}.")
                 if capped and not told_of_cap:
                     told_of_cap = True
-                    events.terminal.line(
+                    events.line(
                         f"{image.name} reached the limit of {self._spec.max_dets:,} detections. "
                         "steadydet.load(..., max_dets=N) raises it."
                     )
@@ -140,9 +145,9 @@ def load(
     """
     given: dict[str, Any] = {"threshold": threshold, "tile": tile, "size": size, "ram": ram}
     given |= {"max_dets": max_dets, "vram": vram, "device": device, "precision": precision}
-    options = predict_options(given, set)
+    options = read_options(PredictOptions, given, set)
     with Events(quiet=quiet) as events:
-        budget = ram_budget(options.ram, events.say)
+        budget = ram_budget(options.ram, events)
         return Model(open_predictor(os.fspath(model), options, budget, events), quiet)
 
 
@@ -151,3 +156,12 @@ def _refusal(image: Input, error: Exception) -> Exception:
         return DoesNotFitError(f"{image.name} does not fit: {error}.", error.facts)
     fix = " Give a whole JPEG, PNG, TIFF or WebP file." * isinstance(image.content, Path)
     return InputError(f"Cannot read {image.name}: {error}.{fix}")
+
+
+def open_predictor(model: str, options: PredictOptions, ram: Budget, events: Events) -> "Predictor":
+    spec = assumed_spec(checkpoint_spec(model), options)
+    refuse_unless_torch_fits(ram, spec.parsed_name, worst_workload(spec.resizing), copies=0)
+    make_allocation_predictable()
+    from steadydet.inference.predictor import Predictor
+
+    return Predictor(model, options, ram, events)

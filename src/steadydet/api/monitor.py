@@ -15,14 +15,14 @@ from typing import Any
 from steadydet.api.signal_relay import SignalRelay
 from steadydet.core.errors import InputError, brief, first_line
 from steadydet.core.files import make_folder, write_json
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 from steadydet.core.sizes import MIB, parse_bytes
 from steadydet.memory.gpus import GpuMeter
 from steadydet.memory.machine import Limit, tightest_limit
 from steadydet.memory.timeline import SHM, Reading, Timeline
 from steadydet.memory.tree import ProcessTree
 from steadydet.report import monitor_files, monitor_text
-from steadydet.report.terminal import Terminal
+from steadydet.report.events import Events
 
 _FILES = _ROWS, _PICTURE, _SUMMARY = "timeline.csv", "timeline.png", "summary.json"
 _SHORTEST_PAUSE, _USUAL_PAUSE = 0.1, 1.0
@@ -58,7 +58,7 @@ def monitor(
             f"{brief(words[0])} is not a program that can be run. Give the command word by word, "
             "and a script after its interpreter: `steadydet monitor -- python train.py`."
         )
-    recorder = _Recorder(_new_folder(out), words, Terminal(quiet=quiet).line)
+    recorder = _Recorder(_new_folder(out), words, Events(quiet=quiet))
     with SignalRelay() as relay, contextlib.closing(GpuMeter()) as gpus:
         try:
             child = subprocess.Popen(
@@ -95,8 +95,8 @@ def _readings(
 class _Recorder:
     """The files are kept fresh, since what kills the command may kill us too."""
 
-    def __init__(self, folder: Path, command: list[str], say: Say) -> None:
-        self._folder, self._command, self._say = folder, command, say
+    def __init__(self, folder: Path, command: list[str], reporter: Reporter) -> None:
+        self._folder, self._command, self._reporter = folder, command, reporter
         self._timeline = Timeline()
         self._unwritten: Reading | None = None
         self._next_row, self._next_refresh = 0.0, _REFRESH_SECONDS
@@ -112,7 +112,7 @@ class _Recorder:
             self._next_refresh = reading.seconds + _REFRESH_SECONDS
             result = self._write_verdict({"exit_status": None, "signal": None})
             if result["verdict"] == "growing" and not self._warned:
-                self._say(f"steadydet monitor, so far: {monitor_text.verdict(result)}")
+                self._reporter.line(f"steadydet monitor, so far: {monitor_text.verdict(result)}")
             self._warned = result["verdict"] == "growing"
 
     def finish(self, status: int) -> dict[str, Any]:
@@ -145,7 +145,9 @@ class _Recorder:
             yield
         except Exception as error:
             if not self._failed:
-                self._say(f"{self._folder}: cannot write the timeline ({first_line(error)}).")
+                self._reporter.line(
+                    f"{self._folder}: cannot write the timeline ({first_line(error)})."
+                )
             self._failed = True
 
 

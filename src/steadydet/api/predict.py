@@ -9,7 +9,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from steadydet.api.arguments import Settings, optional_path
+from steadydet.api.arguments import optional_path
+from steadydet.api.load import open_predictor
+from steadydet.config.options import PredictOptions, Settings, read_options
 from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError, first_line, plural
 from steadydet.core.files import write_fix
 from steadydet.data.pixels.decode import UnreadableImageError
@@ -17,16 +19,10 @@ from steadydet.data.pixels.image_inputs import Images, Input, Inputs
 from steadydet.data.pixels.photo import Photo
 from steadydet.formats.discovery.layout import PathLike
 from steadydet.inference.detections import class_name
-from steadydet.inference.predict_request import open_predictor, predict_options
 from steadydet.memory.budget import ram_budget
 from steadydet.report.events import Events
 from steadydet.report.pictures import draw
-from steadydet.report.prediction_files import (
-    IMAGES,
-    PredictionFiles,
-    choose_folder,
-    holds_pictures,
-)
+from steadydet.report.prediction_files import IMAGES, PredictionFiles, choose_folder, holds_pictures
 from steadydet.report.text import duration
 from steadydet.runtime.ranks import Ranks
 from steadydet.runtime.stop import StopRequest
@@ -64,17 +60,17 @@ def predict(
     Ranks.from_environment().refuse_several("predict")
     given: dict[str, Any] = {"threshold": threshold, "tile": tile, "size": size, "ram": ram}
     given |= {"max_dets": max_dets, "vram": vram, "device": device, "precision": precision}
-    options = predict_options(given, set)
+    options = read_options(PredictOptions, given, set)
     with Events(quiet=quiet) as events:
-        inputs = Inputs(images, events.terminal.line, holds_pictures)
+        inputs = Inputs(images, events, holds_pictures)
         if inputs.total == 0:
             raise InputError("No images were given. Name an image, a folder or a pattern.")
         choose_folder(optional_path(out), overwrite, inputs.paths)  # Before the long wait.
-        budget = ram_budget(options.ram, events.say)
+        budget = ram_budget(options.ram, events)
         predictor = open_predictor(os.fspath(model), options, budget, events)
         folder = choose_folder(optional_path(out), overwrite, inputs.paths)
         count = "" if inputs.total is None else f" on {plural(inputs.total, 'image')}"
-        events.say(f"Running {predictor.spec.name} ({predictor.path}){count}, into {folder}.")
+        events.note(f"Running {predictor.spec.name} ({predictor.path}){count}, into {folder}.")
         files = PredictionFiles(folder, predictor.spec.classes, predictor.spec.masks)
         job = _Job(predictor, files, events, pictures)
         try:
@@ -92,7 +88,7 @@ def predict(
             raise _unwritable(folder, error) from error
         job.remark()
         if ending:
-            events.say(f"{folder} has the results of {plural(summary['images'], 'image')}.")
+            events.note(f"{folder} has the results of {plural(summary['images'], 'image')}.")
             raise ending
         return summary
 
@@ -108,7 +104,7 @@ class _Job:
     def __init__(
         self, predictor: Predictor, files: PredictionFiles, events: Events, pictures: bool
     ) -> None:
-        self._predictor, self._files, self._terminal = predictor, files, events.terminal
+        self._predictor, self._files, self._events = predictor, files, events
         self._options, self._pictures = predictor.options, pictures
         self._names = list(map(class_name, predictor.spec.classes))
         self._by_label: Counter[int] = Counter()
@@ -134,9 +130,9 @@ class _Job:
             self._place = f"image {image.number:,}" + (f"/{total:,}" if total else "")
             if total and done:
                 left = (time.perf_counter() - start) / done * (total - done)
-                self._terminal.progress(f"{self._place}  {duration(left)} left")
+                self._events.progress(f"{self._place}  {duration(left)} left")
             elif done:
-                self._terminal.progress(self._place)
+                self._events.progress(self._place)
 
         painter = _Painter(shift, self._files, self._names, bool(self._options.tile))
         outcomes = shift.outcomes(
@@ -180,27 +176,27 @@ class _Job:
     def remark(self) -> None:
         if self._capped:
             where = " in a tile" * bool(self._options.tile)
-            self._terminal.line(
+            self._events.line(
                 f"{plural(self._capped, 'image')} reached the limit of "
                 f"{self._predictor.spec.max_dets:,} detections{where}. --max-dets raises it."
             )
         if self._files.renamed:
-            self._terminal.line(
+            self._events.line(
                 f"Some images share a name, so the image's id was added to that of "
                 f"{plural(self._files.renamed, 'picture')}. {IMAGES} says which is which."
             )
 
     def _progress(self, detail: str) -> None:
-        self._terminal.progress(f"{self._place}  {detail}")
+        self._events.progress(f"{self._place}  {detail}")
 
     def _record(self, outcome: Outcome) -> None:
         image, photo, found, error, capped, notes, picture = outcome
         for note in notes:
-            self._terminal.line(note)
+            self._events.line(note)
         facts: dict[str, Any] = {"width": photo.size[0], "height": photo.size[1]} if photo else {}
         if error:
             facts["error"] = str(error)
-            self._terminal.line(f"No result for {image.name}: {error}.")
+            self._events.line(f"No result for {image.name}: {error}.")
             if isinstance(error, DoesNotFitError):
                 self._too_large += 1
                 both = (self._largest or error, error)

@@ -1,131 +1,35 @@
-"""Score a results file against a data set, holding one image's detections at a time."""
+"""`steadydet.score`: score detections that are already in a file."""
 
-import tempfile
-from dataclasses import replace
+import os
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from steadydet.config.schema import ScoreOptions
-from steadydet.core.errors import InputError
-from steadydet.core.geometry.instances import Detections, Floats, Ints
-from steadydet.core.geometry.masks import Rle
-from steadydet.core.problems import Say
-from steadydet.data.dataset import DataOptions, open_labels, open_split
-from steadydet.data.indexing.cache import cache_folder
-from steadydet.data.spool import Spool, Spooled
-from steadydet.data.store import Store
-from steadydet.formats.sources import LabelSet, Source
-from steadydet.metrics.scorer import Scorer, report_cap, report_maskless
+from steadydet.api import arguments
+from steadydet.config.options import ScoreOptions, read_options
+from steadydet.formats.discovery.layout import Data, Layout, PathLike
+from steadydet.inference.score_job import score_file
+from steadydet.report.events import Events
 
 
-def score_file(
-    source: Source, detections: Path, options: ScoreOptions, where: DataOptions, say: Say
-) -> Scorer:
-    store = open_labels(source, where, say)
-    sizes = _image_sizes(store, source, where)
-    if options.protocol == "coco":
-        report_cap(store.objects_per_image(), options.max_dets, say)
-    elif "max_dets" in options.model_fields_set:
-        say("--max-dets has no effect: the VOC protocols score every detection.")
-    if store.object_count == store.crowd_count:
-        say(f"{source} has no objects to find (crowds do not count), so AP is undefined (-1).")
-    cache = cache_folder(where.cache_dir)
-    try:
-        with tempfile.TemporaryDirectory(dir=cache, ignore_cleanup_errors=True) as name:
-            spool = Spool(Path(name), detections, store, say)
-            return _score(store, sizes, source, spool, options, say)
-    except OSError as error:
-        raise InputError(
-            f"{cache}: cannot copy the detections here to sort them ({error.strerror}). "
-            "Free some space, or choose another folder with --cache-dir."
-        ) from error
-
-
-def _image_sizes(store: Store, source: Source, where: DataOptions) -> Ints:
-    """0 x 0 where unknown. Some formats leave them to the images themselves."""
-    if store.has_shares:
-        image = int(store.sizes[:, 0].argmin())
-        raise InputError(
-            f"{source}, {store.image_place(image)}: its boxes are shares of an image's size, and "
-            f"{store.image_path(image)} is missing or corrupt, so they cannot be scored in pixels. "
-            "Restore the images, or name their folder with --images DIR."
-        )
-    if isinstance(source, LabelSet) and store.mask_count and not store.sizes.all():
-        frames = open_split(source, where, lambda line: None, tolerant=True).frames
-        return np.where(store.sizes, store.sizes, frames[:, :2])
-    return store.sizes
-
-
-def _score(
-    store: Store, sizes: Ints, source: Source, spool: Spool, options: ScoreOptions, say: Say
-) -> Scorer:
-    iou_types = _iou_types(store, source, spool, options.iou_type, say)
-    if "segm" in iou_types:
-        report_maskless(store, source, say)
-    scorer = Scorer(store, iou_types, options.max_dets, options.protocol)
-    for own in spool.images(masks="segm" in iou_types or spool.with_box < spool.count):
-        found, size = Detections(own.xywh, own.labels, own.scores), (0, 0)
-        box_areas = _fill_boxes(own) if "bbox" in iou_types else None
-        if "segm" in iou_types:
-            size, masks = _masks_at_image_size(store, sizes, source, own, spool.path)
-            found = replace(found, masks=masks)
-        mask_areas = None if np.isnan(own.mask_areas).any() else own.mask_areas
-        scorer.update(own.image, size, found, box_areas, mask_areas)
-    return scorer
-
-
-def _fill_boxes(own: Spooled) -> Floats:
-    """Their areas. As in pycocotools, a detection with no box takes its mask's box and size."""
-    areas = own.xywh[:, 2] * own.xywh[:, 3]
-    for row in np.flatnonzero(np.isnan(own.xywh[:, 0])).tolist():
-        mask = own.masks[row]
-        assert mask is not None
-        own.xywh[row], areas[row] = mask.xywh(), mask.area()
-    return areas
-
-
-def _iou_types(
-    store: Store, source: Source, spool: Spool, asked: str | None, say: Say
-) -> list[str]:
-    obstacle = None
-    if not store.mask_count:
-        obstacle = f"{source} has no masks"
-    elif spool.with_mask < spool.count:
-        obstacle = f"{spool.count - spool.with_mask:,} detections in {spool.path} have no mask"
-    if asked == "segm" and obstacle:
-        raise InputError(f"Masks cannot be scored: {obstacle}. Use --iou-type bbox.")
-    if asked:
-        return [asked]
-    if obstacle:
-        if spool.with_mask:
-            say(f"Only boxes are scored: {obstacle}.")
-        return ["bbox"]
-    return ["bbox", "segm"] if spool.with_box or not spool.count else ["segm"]
-
-
-def _masks_at_image_size(
-    store: Store, sizes: Ints, source: Source, own: Spooled, path: Path
-) -> tuple[tuple[int, int], list[Rle]]:
-    image, masks = own.image, own.masks
-    width, height = sizes[image].tolist()
-    drawn = ((mask.width, mask.height) for mask in masks if isinstance(mask, Rle))
-    size = (width, height) if width else next(drawn, None)
-    if size is None:
-        if masks:
-            raise InputError(
-                f"{source}, {store.image_place(image)} has no width and height, which scoring "
-                "polygons needs. Add them."
-            )
-        size = (1, 1)  # With no detections, only the number of objects counts.
-    width, height = size
-    fitted = []
-    for position, mask in zip(own.positions, masks, strict=True):
-        assert mask is not None
-        fitted.append(rle := mask.to_rle(height, width))
-        if (rle.width, rle.height) != size:
-            raise InputError(
-                f"{path}, detection [{position}]: the mask is {rle.width} x {rle.height} pixels, "
-                f"but its image is {width} x {height}. Encode masks at the image's original size."
-            )
-    return size, fitted
+def score(
+    data: Data,
+    detections: PathLike,
+    *,
+    labels: PathLike | None = None,
+    iou_type: str | None = None,
+    max_dets: int | None = None,
+    protocol: str | None = None,
+    interval: bool = False,
+    cache_dir: PathLike | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Score a COCO results file. Needs neither the images nor torch."""
+    given = {"iou_type": iou_type, "max_dets": max_dets, "protocol": protocol}
+    options = read_options(ScoreOptions, given)
+    with Events(quiet=quiet) as events:
+        source = Layout(data).scoring_file()
+        where = arguments.data_options(None, None, cache_dir, labels, events)
+        if isinstance(data, str | os.PathLike) and os.path.isdir(data):
+            events.note(f"Scoring against {source}.")
+        scorer = score_file(source, Path(detections).expanduser(), options, where)
+        return scorer.result(interval=interval)

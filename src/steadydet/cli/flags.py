@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Container, Sequence
 
+from steadydet.config.options import EvalOptions
 from steadydet.core.errors import InputError
 
 VERBS = ("train", "plan", "eval", "config")  # Those that take other programs' flags.
@@ -51,7 +52,6 @@ def value_of(arguments: Sequence[str], option: str) -> str | None:
 
 def for_eval(arguments: Sequence[str], scored: str) -> list[str]:
     """`train`'s options as `eval`'s. Those that are left out are already in the run folder."""
-    from steadydet.config.schema import EvalOptions
 
     taken, rest = take(arguments, _ONLY_FOR_TRAINING, ["--as-written"])
     renamed = {scored: "--data", "--eval-subset": "--subset"}

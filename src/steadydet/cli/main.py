@@ -23,7 +23,8 @@ from steadydet.cli import (  # noqa: F401 (importing a module adds its commands)
 )
 from steadydet.cli.app import app
 from steadydet.core.errors import DoesNotFitError, SteadydetError
-from steadydet.report.terminal import Terminal, write
+from steadydet.report.events import Events
+from steadydet.report.terminal import write
 from steadydet.report.text import printable
 from steadydet.runtime.ranks import Ranks
 from steadydet.runtime.stop import Interrupted
@@ -36,8 +37,8 @@ def run(arguments: Sequence[str]) -> int:
     try:
         leads = Ranks.from_environment().leads
         as_json &= leads  # Other ranks leave standard output to the first.
-        say = Terminal(quiet=not leads).line
-        arguments = tfod_flags.rewrite(rtdetr_flags.rewrite(arguments, say), say)
+        reporter = Events(quiet=not leads)
+        arguments = tfod_flags.rewrite(rtdetr_flags.rewrite(arguments, reporter), reporter)
         with command.make_context("steadydet", arguments) as context:
             command.invoke(context)
     except typer.Exit as stop:

@@ -10,7 +10,7 @@ from typing import Any
 import steadydet
 from steadydet.cli.flags import VERBS, for_eval, take, value_of, values_of
 from steadydet.core.errors import InputError
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 
 _SHORT = {"-c": "--config", "-r": "--resume", "-t": "--tuning", "-u": "--update"}
 _RENAMED = {"--config": "{}", "--tuning": "--weights={}", "--output-dir": "--out={}"}
@@ -24,34 +24,36 @@ _NO_EFFECT = {
 _SWITCHES = ("--amp", "--use-amp", "--test-only")
 
 
-def rewrite(arguments: Sequence[str], say: Say) -> list[str]:
+def rewrite(arguments: Sequence[str], reporter: Reporter) -> list[str]:
     if not arguments or arguments[0] not in VERBS:
         return list(arguments)
     (flags, updates, rest), verb = _split(arguments[1:]), arguments[0]
     for name, reason in _NO_EFFECT.items():
         if name in flags and reason:
-            say(f"{name} has no effect: {reason}.")
+            reporter.note(f"{name} has no effect: {reason}.")
     if flags.keys() & {"--amp", "--use-amp"}:
-        say("Mixed precision needs no flag: it is on wherever the hardware gains by it.")
+        reporter.note("Mixed precision needs no flag: it is on wherever the hardware gains by it.")
     if "--resume" in flags and "--tuning" in flags:
         raise InputError("-r and -t both name weights to start from. Keep one.")
     if (verb == "eval" and (flags or updates)) or (verb == "train" and "--test-only" in flags):
-        return ["eval", *_evaluating(flags, updates, rest, say, from_train=verb == "train")]
+        return ["eval", *_evaluating(flags, updates, rest, reporter, from_train=verb == "train")]
     named = flags.get("--resume") or flags.get("--tuning")
     if named and value_of(rest, "--weights") and not _our_run(flags.get("--resume", "")):
         raise InputError(f"{named} and --weights both name weights to start from. Keep one.")
     if "--tuning" in flags:
-        flags["--tuning"] = _run_or_file(flags["--tuning"], say)
+        flags["--tuning"] = _run_or_file(flags["--tuning"], reporter)
     ours = [form.format(flags[name]) for name, form in _RENAMED.items() if name in flags]
     if start := flags.get("--resume"):
         if run := _our_run(start):
-            say(f"-r is not needed: the same command resumes {run}.")
+            reporter.note(f"-r is not needed: the same command resumes {run}.")
             first = steadydet.translate(Path(run, "config.yaml"))["config"]["weights"]
             if not value_of(rest, "--weights"):
                 ours.append(f"--weights={first}")  # As -t gave them.
             ours += [] if "--output-dir" in flags or value_of(rest, "--out") else [f"--out={run}"]
         else:
-            say(f"-r takes the weights of {start}. The optimizer and the epochs start anew.")
+            reporter.note(
+                f"-r takes the weights of {start}. The optimizer and the epochs start anew."
+            )
             ours.append(f"--weights={start}")
     return [verb, *ours, *(f"--update={update}" for update in updates), *rest]
 
@@ -66,7 +68,12 @@ def _split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str], list[st
 
 
 def _evaluating(
-    flags: dict[str, str], updates: list[str], rest: list[str], say: Say, *, from_train: bool
+    flags: dict[str, str],
+    updates: list[str],
+    rest: list[str],
+    reporter: Reporter,
+    *,
+    from_train: bool,
 ) -> list[str]:
     config, model = flags.get("--config"), flags.get("--resume") or flags.get("--tuning")
     holds_out = bool(value_of(rest, "--val-split"))
@@ -89,7 +96,7 @@ def _evaluating(
         model = settings["weights"]
     if not model:
         raise InputError("There is nothing to score. Name a checkpoint or a run folder with -r.")
-    model, ours = _run_or_file(model, say), []
+    model, ours = _run_or_file(model, reporter), []
     if config and not _our_run(model):  # A run knows its own model.
         if found["problems"]:
             raise InputError("\n".join(found["problems"]))
@@ -102,7 +109,7 @@ def _evaluating(
                 "its own validation images."
             )
         for note in found["notes"]:
-            say(note)
+            reporter.note(note)
         files = {"--data": "val", "--images": "val_images", "--labels": "val_labels"}
         ours += _unless_given({option: settings[key] for option, key in files.items()}, rest)
     return [model, *ours, *rest]
@@ -123,9 +130,9 @@ def _unless_given(options: dict[str, Any], rest: list[str]) -> list[str]:
     return [f"{name}={own}" for name, own in options.items() if own and not value_of(rest, name)]
 
 
-def _run_or_file(path: str, say: Say) -> str:
+def _run_or_file(path: str, reporter: Reporter) -> str:
     if (run := _our_run(path) or path) != path:
-        say(f"{path} stands for the best checkpoint of {run}.")
+        reporter.note(f"{path} stands for the best checkpoint of {run}.")
     return run
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import steadydet
 from steadydet.cli.flags import VERBS, for_eval, take, value_of, values_of
 from steadydet.core.errors import InputError
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 from steadydet.core.urls import is_url
 
 _PARTS = {
@@ -56,13 +56,13 @@ _VALUED = {
 _TRUTH = dict.fromkeys(("true", "t", "1"), "true") | dict.fromkeys(("false", "f", "0"), "false")
 
 
-def rewrite(arguments: Sequence[str], say: Say) -> list[str]:
+def rewrite(arguments: Sequence[str], reporter: Reporter) -> list[str]:
     if not arguments or arguments[0] not in VERBS:
         return list(arguments)
     (flags, rest), verb = _split(arguments[1:]), arguments[0]
     for name, (reason, harmless) in _NO_EFFECT.items():
         if flags.pop(name, harmless) != harmless:
-            say(f"--{name} has no effect: {reason}.")
+            reporter.note(f"--{name} has no effect: {reason}.")
     if flags.pop("use_tpu", "false") == "true":
         raise InputError(
             "--use_tpu: there is no TPU support. Leave it out, to use a GPU or the CPU."
@@ -73,11 +73,11 @@ def rewrite(arguments: Sequence[str], say: Say) -> list[str]:
         rest.append("--set=report.tensorboard=false")
     flags = {name: value for name, value in flags.items() if value not in ("", "false")}
     if verb == "eval" or (verb == "train" and "checkpoint_dir" in flags):
-        verb, ours = "eval", _evaluating(flags, rest, say, from_train=verb == "train")
+        verb, ours = "eval", _evaluating(flags, rest, reporter, from_train=verb == "train")
     else:
         ours = [*_training(flags), *rest]
     for name in flags:
-        say(f"--{name} has no effect on `{verb}`.")
+        reporter.note(f"--{name} has no effect on `{verb}`.")
     return [verb, *ours]
 
 
@@ -113,7 +113,9 @@ def _training(flags: dict[str, str]) -> list[str]:
     return ours + _subset("--eval-subset", flags, "sample_1_of_n_eval_examples", 1)
 
 
-def _evaluating(flags: dict[str, str], rest: list[str], say: Say, *, from_train: bool) -> list[str]:
+def _evaluating(
+    flags: dict[str, str], rest: list[str], reporter: Reporter, *, from_train: bool
+) -> list[str]:
     on_training = flags.pop("eval_training_data", "") + flags.pop("eval_on_train_data", "")
     config, names_data = flags.pop("pipeline_config_path", None), False
     if from_train:  # The same line as for training, with one more flag.
@@ -134,17 +136,19 @@ def _evaluating(flags: dict[str, str], rest: list[str], say: Say, *, from_train:
     else:
         ours += _subset("--subset", flags, "sample_1_of_n_eval_examples", 1)
     if config and not (has_data or names_data):  # Else the run knows its validation set.
-        ours += _data_of(config, rest, "data" if on_training else "val", say)
+        ours += _data_of(config, rest, "data" if on_training else "val", reporter)
     return ours + rest
 
 
-def _data_of(config: str, rest: list[str], split: str, say: Say) -> list[str]:
+def _data_of(config: str, rest: list[str], split: str, reporter: Reporter) -> list[str]:
     translated = steadydet.translate(config, remap=values_of(rest, "--remap"))
     settings: dict[str, Any] = translated["config"]
     if translated["problems"] or not settings[split]:
         if split == "data":
             raise InputError("\n".join(translated["problems"]))
-        say(f"Not all of {config}'s files were found, so the run's own validation set is scored.")
+        reporter.note(
+            f"Not all of {config}'s files were found, so the run's own validation set is scored."
+        )
         return []
     labels = (settings["val_labels"] if split == "val" else None) or settings["labels"]
     paths = settings[split] if isinstance(settings[split], list) else [settings[split]]

@@ -1,7 +1,6 @@
 """Which settings each model family heeds. One that it would ignore is refused."""
 
-from steadydet.config.schema import Config, DetrConfig, EvalOptions, RcnnConfig
-from steadydet.core.errors import InputError
+from steadydet.config.schema import DetrConfig, RcnnConfig
 from steadydet.families.names import ModelName
 
 _ALL = {"channels", "score_threshold", "nms_iou", "class_weight", "box_weight", "candidates"}
@@ -31,19 +30,3 @@ _FAMILIES = _ONE_STAGE | {
 def heeded_settings(name: ModelName) -> set[str]:
     keys = set(RcnnConfig.model_fields) if name.is_rcnn else _FAMILIES.get(name.family, _SSD)
     return {f"{name.section}.{key}" for key in keys}
-
-
-def refuse_foreign_settings(config: Config | EvalOptions, name: ModelName) -> None:
-    heeded = heeded_settings(name)
-    for section in sorted({"rcnn", "one_stage", "detr"} & type(config).model_fields.keys()):
-        for key in getattr(config, section).model_dump(exclude_none=True):
-            if f"{section}.{key}" not in heeded:
-                twin = f"{name.section}.{key}"
-                fix = (
-                    f"Set {twin} instead."
-                    if twin in heeded and isinstance(config, Config)
-                    else "Remove it."
-                )
-                raise InputError(f"{name.text} has no setting {section}.{key}. {fix}")
-    if not name.pads and config.resize == "fit":
-        raise InputError(f"{name.text} needs images of one shape. Use resize=stretch.")

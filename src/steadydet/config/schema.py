@@ -40,10 +40,8 @@ from steadydet.config.value_types import (
     Share,
     ShareRange,
     Shares,
-    Side,
     Size,
     Stoppables,
-    TestedMetric,
     Text,
     Texts,
     Width,
@@ -311,30 +309,3 @@ class Config(Resources):
         if self.steps and self.epochs:
             raise ValueError("give --steps or --epochs, not both")
         return self
-
-
-class EvalOptions(Resources):
-    max_dets: MaxDets | None = None
-    size: Size | None = None
-    resize: Mode | None = None
-    detr: DetrConfig = DetrConfig()  # For what a .pth file does not say.
-    tile: Side | None = None
-    subset: Amount | None = None
-    interval: bool = False
-    eval_pause: NonNegativeFloat | None = None  # For --watch. These three are the run's by default.
-    protocol: Protocol | None = None
-    crowds_are_objects: bool | None = None
-
-
-class CompareOptions(Resources):
-    max_dets: MaxDets | None = None
-    iou_type: Literal["bbox", "segm"] | None = None
-    protocol: Protocol | None = None
-    metric: TestedMetric | None = None
-    crowds_are_objects: bool | None = None
-
-
-class ScoreOptions(Section):
-    iou_type: Literal["bbox", "segm"] | None = None
-    max_dets: MaxDets = 100
-    protocol: Protocol = "coco"

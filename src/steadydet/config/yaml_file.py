@@ -1,6 +1,5 @@
 """Read a small YAML file, with errors that give the place and the fix."""
 
-import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +9,7 @@ import yaml
 
 from steadydet.core.errors import InputError, first_line
 from steadydet.core.sizes import MIB
+from steadydet.core.text import decoded
 from steadydet.core.yaml_limits import TOO_DEEP, within_limits
 
 Parsed = TypeVar("Parsed")
@@ -27,7 +27,7 @@ def parse_yaml(file: Path, parse: Callable[[str], Parsed]) -> Parsed:
                 f"{file} is not a config file (YAML, at most 1 MiB). A data set goes after --data."
             )
         stored = file.read_bytes()
-        return parse_yaml_text(stored.decode(json.detect_encoding(stored)), file, parse)
+        return parse_yaml_text(decoded(stored), file, parse)
     except OSError as error:
         raise InputError(f"{file}: cannot read it ({error.strerror}). Check the path.") from error
     except UnicodeError as error:

@@ -50,6 +50,12 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def sync_tree(folder: Path) -> None:
+    for parent, _, names in os.walk(folder):
+        for name in (*names, "."):
+            sync(Path(parent, name))
+
+
 def rename(source: Path, target: Path) -> None:
     """Windows renames no folder that has an open file. Such a one is copied, and left behind."""
     is_folder = source.is_dir()
@@ -59,7 +65,7 @@ def rename(source: Path, target: Path) -> None:
     except FileInUseError:
         if not is_folder:
             raise
-        copy_folder(source, target)
+        _copy_folder(source, target)
     sync(target.parent)
 
 
@@ -67,7 +73,7 @@ def remove(path: Path) -> None:
     _patiently(path, lambda: path.unlink(missing_ok=True))
 
 
-def copy_folder(source: Path, target: Path) -> None:
+def _copy_folder(source: Path, target: Path) -> None:
     """All of it or nothing. Each copy is synced before another program can open it."""
 
     def copy_file(original: str, copy: str) -> None:
@@ -89,17 +95,49 @@ def write_fix(error: BaseException) -> str:
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[TextIO]:
-    """A text file that takes the place of `path` only once it is complete."""
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+def whole_path(path: Path, partial_name: str = "", *, durable: bool = True) -> Iterator[Path]:
+    """Yields a temporary path to write, which replaces `path` if the block succeeds.
+
+    A sole writer may give a fixed `partial_name`, so that it overwrites what a kill left behind.
+    A file that is not `durable` skips the sync, which can wait long behind other writes.
+    """
+    partial = path.with_name(partial_name or f"{path.name}.{os.getpid()}.partial")
     try:
-        with partial.open("w", encoding="utf-8", newline="\n") as file:
-            yield file
-        sync(partial)
-        rename(partial, path)
+        yield partial
+        if durable:
+            sync(partial)
+            rename(partial, path)
+        else:
+            partial.replace(path)
     finally:
-        with suppress(PermissionError):  # Or this would hide the error that names the held file.
+        with suppress(OSError):  # A failure to tidy up must not hide the first error.
             partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty folder to fill, which replaces `path`. The caller must be the only writer."""
+    partial = path.with_suffix(".partial")
+    for leftover in (partial, path):
+        shutil.rmtree(leftover, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True, exist_ok=True)
+        yield partial
+        try:
+            sync_tree(partial)
+        except FileInUseError:  # A virus scanner may let us read a file but not write it.
+            _copy_folder(partial, path)
+        else:
+            rename(partial, path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[TextIO]:
+    """Like `whole_path`, but yields an open text file."""
+    with whole_path(path) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
+        yield file
 
 
 def write_json(path: Path, value: object) -> None:

@@ -1,10 +1,11 @@
 """Faults that do not stop a run: counted by kind, with the first places where each occurs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
-Say = Callable[[str], None]  # Where a lower layer sends a line for the user.
+from steadydet.core.reporter import Reporter
+
 _PLACES_KEPT = 100
 _PLACES_SHOWN = 3
 
@@ -23,7 +24,9 @@ class Problems:
         kept = self.places.setdefault(kind, [])
         kept.extend(islice(places, _PLACES_KEPT - len(kept)))
 
-    def report(self, origin: object, say: Say) -> None:
+    def report(self, origin: object, reporter: Reporter) -> None:
         for kind, count in self.counts.items():
             shown = ", ".join(self.places[kind][:_PLACES_SHOWN])
-            say(f"{origin}: {kind} ({count:,}: {shown}{', ...' * (count > _PLACES_SHOWN)}).")
+            reporter.note(
+                f"{origin}: {kind} ({count:,}: {shown}{', ...' * (count > _PLACES_SHOWN)})."
+            )

@@ -1,4 +1,4 @@
-"""How helper processes are started: loader workers, trackers, and the drawing of the report."""
+"""Start helper processes: loader workers, trackers, and the drawing of the report."""
 
 import os
 import subprocess
@@ -6,17 +6,30 @@ import sys
 from typing import Any
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+# A notebook's matplotlib backend would stop the drawing where that backend is not installed.
+_ENVIRONMENT = _ONE_THREAD | {"PYTHONIOENCODING": "utf-8", "MPLBACKEND": "svg"}
 
 
-def helper_options(**environment: str) -> dict[str, Any]:
-    """Popen's options for a process that does not get the Ctrl-C that is meant for the run."""
-    options: dict[str, Any] = {
-        "env": os.environ | _ONE_THREAD | {"PYTHONIOENCODING": "utf-8"} | environment
-    }
+def start_helper(function: str, *arguments: str | bool, **options: Any) -> subprocess.Popen[bytes]:
+    """Call `function` in a new process, which does not get the Ctrl-C that is meant for the run.
+
+    `function` is a dotted name, so that its libraries stay out of this process. `options` go to
+    Popen. The helper gets this process's import path, so that both run the same code.
+    """
+    module, _, name = function.rpartition(".")
+    call = f"from {module} import {name}; {name}(*{arguments!a})"
     if sys.platform == "win32":
-        # A hidden console of its own. In the run's, a new process group would still get
-        # Ctrl-Break, and would end when the window is closed.
+        # The helper needs its own hidden console. In the run's console, even a new process group
+        # would get Ctrl-Break, and would end when the window is closed.
         options["creationflags"] = subprocess.CREATE_NO_WINDOW
     else:
         options["start_new_session"] = True
-    return options
+    command = [
+        sys.executable,
+        "-c",
+        f"import sys; sys.path[:] = sys.argv[1:]; {call}",
+        *map(str, sys.path),
+    ]
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, env=os.environ | _ENVIRONMENT, **options
+    )

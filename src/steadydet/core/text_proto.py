@@ -6,7 +6,6 @@ kept, with its line, so that each can be accounted for.
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from typing import NamedTuple
 from steadydet.core.errors import InputError, brief
 from steadydet.core.limits import MAX_DEPTH
 from steadydet.core.sizes import MIB
+from steadydet.core.text import decoded
 
 MAX_BYTES = 16 * MIB
 _TOKEN = re.compile(
@@ -57,7 +57,7 @@ def parse_text_proto(content: bytes, origin: object) -> list[Entry]:
     if len(content) > MAX_BYTES:
         raise InputError(f"{origin} is over {MAX_BYTES // MIB} MiB, the limit for such a file.")
     try:
-        text = content.decode(json.detect_encoding(content))
+        text = decoded(content)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(

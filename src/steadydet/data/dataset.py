@@ -13,7 +13,8 @@ import numpy as np
 from steadydet.core.classes import match_classes
 from steadydet.core.errors import InputError, brief, plural
 from steadydet.core.geometry.instances import Ints
-from steadydet.core.problems import Problems, Say
+from steadydet.core.problems import Problems
+from steadydet.core.reporter import Reporter
 from steadydet.data.box_check import SHARES_AS_PIXELS
 from steadydet.data.image_check import MISSING, UNREADABLE, check_images, file_keys
 from steadydet.data.indexing.cache import cache_folder, open_store
@@ -68,32 +69,32 @@ class Split:
         )
 
 
-def open_labels(source: Source, options: DataOptions, say: Say) -> Store:
-    store, records = _open(source, options, say)
+def open_labels(source: Source, options: DataOptions) -> Store:
+    store, records = _open(source, options)
     if records:
         records.refuse_corrupt()
     return store
 
 
-def open_split(source: Source, options: DataOptions, say: Say, *, tolerant: bool = False) -> Split:
+def open_split(source: Source, options: DataOptions, *, tolerant: bool = False) -> Split:
     """If `tolerant`, an image that cannot be used is a problem, and is not among `images`."""
     remap = parse_remap(options.remap)
-    store, records = _open(source, options, say)
+    store, records = _open(source, options)
     if records and not tolerant:
         records.refuse_corrupt()
     elif records and (len(absent := records.absent()) or len(records.corrupt())):
         are_elsewhere = options.images and len(absent) == len(store)
         if not are_elsewhere:
-            return _usable_records(source, records, say)
-    if records and _holds_its_images(source, records, options, say):
+            return _usable_records(source, records, options.reporter)
+    if records and _holds_its_images(source, records, options):
         return Split(source, store, records, records.frames(), np.arange(len(store)))
-    locator = _locator(source, store, options.images, remap, say)
-    frames, problems = check_images(store, source, locator, say, tolerant=tolerant)
+    locator = _locator(source, store, options.images, remap, options.reporter)
+    frames, problems = check_images(store, source, locator, options.reporter, tolerant=tolerant)
     return Split(source, store, locator, frames, np.flatnonzero(frames[:, 0]), problems)
 
 
 def _locator(
-    source: Source, store: Store, images: Path | None, remap: Remap, say: Say
+    source: Source, store: Store, images: Path | None, remap: Remap, reporter: Reporter
 ) -> ImageLocator:
     """For the images that were not paired with a label file of their own."""
     file = source.parts[0] if isinstance(source, LabelSet) else Path(str(source))
@@ -102,13 +103,13 @@ def _locator(
     file = annotations_of(file) or file
     tried = np.unique(np.linspace(0, len(unpaired) - 1, _NAMES_TRIED).astype(np.int64))
     names = [store.image_name(image) for image in unpaired[tried]]
-    locator = find_images(file, names, images, remap, say)
+    locator = find_images(file, names, images, remap, reporter)
     if remap and not any(remapped(store.image_name(image), remap) for image in unpaired):
-        say(f"{source}: --remap changes none of its paths, which look like {names[0]}.")
+        reporter.note(f"{source}: --remap changes none of its paths, which look like {names[0]}.")
     return locator
 
 
-def _usable_records(source: Source, records: RecordImages, say: Say) -> Split:
+def _usable_records(source: Source, records: RecordImages, reporter: Reporter) -> Split:
     problems, frames = Problems(), records.frames()
     for image in records.absent():
         problems.add(MISSING, str(records.image(image)))
@@ -116,7 +117,7 @@ def _usable_records(source: Source, records: RecordImages, say: Say) -> Split:
     for image in records.corrupt():
         problems.add(UNREADABLE, f"{records.image(image)}: {records.fault(image)}")
         frames[image] = 0
-    problems.report(source, say)
+    problems.report(source, reporter)
     return Split(source, records.store, records, frames, np.flatnonzero(frames[:, 0]), problems)
 
 
@@ -125,27 +126,32 @@ def open_for_training(
     val: Data | None,
     val_share: float,
     options: DataOptions,
-    say: Say,
     digests: Digests | None = None,
 ) -> tuple[Split, Split | None]:
     source, val_source = run_sources(data, val, options, digests)
-    training = open_split(source, options, say)
+    training = open_split(source, options)
     _refuse_other_units(training)
     if val_source == source and options.val_labels in (None, options.labels):
-        say(f"{source} is both the training and the validation set, so its scores will mislead.")
+        options.reporter.note(
+            f"{source} is both the training and the validation set, so its scores will mislead."
+        )
         return training, training
     if val_source:
-        validation = open_split(val_source, _for_validation(options), say)
-        _report_shared_images(training, validation, say)
-        _report_other_names(training, validation, say)
+        validation = open_split(val_source, _for_validation(options))
+        _report_shared_images(training, validation, options.reporter)
+        _report_other_names(training, validation, options.reporter)
         return training, validation
     if options.val_labels not in (None, options.labels):
-        say(f"No validation set is named, so its label map, {options.val_labels}, has no effect.")
+        options.reporter.note(
+            f"No validation set is named, so its label map, {options.val_labels}, has no effect."
+        )
     if val_share == 0:
-        say("No validation set and --val-split is 0, so this run is not evaluated.")
+        options.reporter.note(
+            "No validation set and --val-split is 0, so this run is not evaluated."
+        )
         return training, None
     training, validation = hold_out(training, val_share)
-    say(
+    options.reporter.note(
         f"No validation set: {len(validation):,} of {len(training.store):,} images are held out, "
         "chosen by file name, so the split is the same on every run. --val DATA names your own."
     )
@@ -180,7 +186,7 @@ def _as_begun(
     earlier = (layout.yielded_records(), layout.in_system_order()) if any(known) else ()
     for reading in filter(None, earlier):
         with suppress(InputError):  # Then it is not what the run read.
-            if open_labels(choose(reading), options, lambda line: None).digest in known:
+            if open_labels(choose(reading), options.without_notes()).digest in known:
                 return reading
     return layout
 
@@ -211,10 +217,10 @@ def _refuse_other_units(split: Split) -> None:
             )
 
 
-def _report_shared_images(training: Split, validation: Split, say: Say) -> None:
+def _report_shared_images(training: Split, validation: Split, reporter: Reporter) -> None:
     ours, theirs = _file_keys(validation), _file_keys(training)
     if len(shared := validation.images[np.isin(ours, theirs)]):
-        say(
+        reporter.note(
             f"{validation.source}: {len(shared):,} of its {len(validation):,} images are read from "
             f"training's own files, such as {validation.path(shared[0])}, so its scores will "
             "mislead. If they only share names, give each split a folder named after it."
@@ -227,48 +233,52 @@ def _file_keys(split: Split) -> Ints:
     return file_keys(split.store, split.locator, split.images)
 
 
-def _report_other_names(training: Split, validation: Split, say: Say) -> None:
+def _report_other_names(training: Split, validation: Split, reporter: Reporter) -> None:
     """These formats name their classes in another file, and each split may have found its own."""
     store = validation.store
     matches = match_classes(store.classes, training.store.classes)
     used = zip(store.classes, store.class_counts, matches, strict=True)
     strangers = [repr(category.name) for category, count, match in used if count and match < 0]
     if strangers and format_name(validation.source) in ("tfrecord", "yolo"):
-        say(
+        reporter.note(
             f"{validation.source} has class names that {training.source} lacks "
             f"({listing(strangers)}). If they are the same classes, give both one label map "
             "with --labels."
         )
 
 
-def _open(source: Source, options: DataOptions, say: Say) -> tuple[Store, RecordImages | None]:
+def _open(source: Source, options: DataOptions) -> tuple[Store, RecordImages | None]:
     records = None
     if isinstance(source, LabelSet):
-        store = open_sheets(source, options, say)
+        store = open_sheets(source, options)
     elif isinstance(source, Path) and not is_record_file(source):
         if options.labels:
-            say(f"{source} names its own classes, so the label map {options.labels} has no effect.")
+            options.reporter.note(
+                f"{source} names its own classes, so the label map {options.labels} has no effect."
+            )
         cache = cache_folder(options.cache_dir)
-        store = open_store(source, cache, say, crowds_are_objects=options.crowds_are_objects)
+        store = open_store(
+            source, cache, options.reporter, crowds_are_objects=options.crowds_are_objects
+        )
     else:
         from steadydet.data.indexing.record_store import (
             open_records,  # COCO runs need not load protobuf.
         )
 
         files = RecordSet(str(source), (source,)) if isinstance(source, Path) else source
-        records = open_records(files, options, say)
+        records = open_records(files, options)
         store = records.store
-    store.problems.report(source, say)
+    store.problems.report(source, options.reporter)
     return store, records
 
 
-def _holds_its_images(
-    source: Source, records: RecordImages, options: DataOptions, say: Say
-) -> bool:
+def _holds_its_images(source: Source, records: RecordImages, options: DataOptions) -> bool:
     absent = records.absent()
     if not len(absent):
         if options.images:
-            say(f"{source} holds its own images, so --images has no effect on it.")
+            options.reporter.note(
+                f"{source} holds its own images, so --images has no effect on it."
+            )
         return True
     if options.images and len(absent) == len(records.store):
         return False

@@ -14,7 +14,8 @@ import numpy as np
 from steadydet.core.errors import InputError
 from steadydet.core.files import sync, write_json
 from steadydet.core.geometry.instances import Ints
-from steadydet.core.problems import Problems, Say
+from steadydet.core.problems import Problems
+from steadydet.core.reporter import Reporter
 from steadydet.core.windows_paths import length_advice, name_advice
 from steadydet.data.box_check import edge_problems
 from steadydet.data.columns import read_column, write_column
@@ -35,7 +36,12 @@ class _UnusableError(Exception):
 
 
 def check_images(
-    store: Store, source: object, locator: ImageLocator, say: Say, *, tolerant: bool = False
+    store: Store,
+    source: object,
+    locator: ImageLocator,
+    reporter: Reporter,
+    *,
+    tolerant: bool = False,
 ) -> tuple[Ints, Problems]:
     """For each image: its labels' width and height, the orientation to apply, and its decode cost.
 
@@ -52,7 +58,7 @@ def check_images(
         frames = read_column(store.folder, saved["column"], "q").reshape(len(store), 4)
     except (OSError, ValueError, KeyError, TypeError):  # Not saved yet, or damaged.
         if len(store) > _ANNOUNCE_ABOVE_IMAGES:
-            say(f"Reading the headers of {len(store):,} images. This happens once.")
+            reporter.note(f"Reading the headers of {len(store):,} images. This happens once.")
         problems = Problems()
         frames = np.zeros((len(store), 4), np.int64)
         for image in range(len(store)):
@@ -70,7 +76,7 @@ def check_images(
                 write_column(store.folder, column, frames)
                 sync(store.folder / f"{column}.q")
                 write_json(notes, {"column": column, "problems": asdict(problems)})
-    problems.report(source, say)
+    problems.report(source, reporter)
     return frames, problems
 
 

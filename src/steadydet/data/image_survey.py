@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from steadydet.core.geometry.instances import Flags, Ints
-from steadydet.core.problems import Problems, Say
+from steadydet.core.problems import Problems
+from steadydet.core.reporter import Reporter
 from steadydet.core.sizes import MIB
 from steadydet.data.dataset import Split
 from steadydet.data.image_check import UNREADABLE
@@ -35,12 +36,12 @@ class Survey(NamedTuple):
     thumbnails: NDArray[np.uint8]
 
 
-def survey_images(split: Split, problems: Problems, progress: Say) -> Survey:
+def survey_images(split: Split, problems: Problems, reporter: Reporter) -> Survey:
     count = len(split.store)
     thumbnails = np.zeros((count, _TINY_SIDE**2), np.uint8)
     survey = Survey(split, np.zeros(count, bool), np.zeros(count, np.int64), thumbnails)
     for done, image in enumerate(map(int, split.images), 1):
-        progress(f"Decoding image {done:,} of {len(split):,} of {split.source}")
+        reporter.progress(f"Decoding image {done:,} of {len(split):,} of {split.source}")
         file, digest = split.path(image), hashlib.sha256()
         try:
             grey = shrunk(split, image, _DECODED_SIDE, _DECODED_SIDE).convert("L")

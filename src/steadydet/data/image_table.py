@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from steadydet.core.files import rename, sync
+from filelock import FileLock
+
+from steadydet.core.files import whole_folder
 from steadydet.data.columns import Blobs, BlobWriter
 from steadydet.data.dataset import Split
 from steadydet.data.indexing.cache import writing_to
@@ -44,22 +44,13 @@ def save_table(split: Split) -> Path:
     folder = parent / f"table-v{_TABLE_VERSION}-{digest.hexdigest()[:24]}"
     if folder.is_dir():
         return folder
-    with writing_to(parent.parent):
-        scratch = Path(tempfile.mkdtemp(".partial", dir=parent))
-        try:
-            (partial := scratch / "table").mkdir()  # The scratch folder is private to its user.
-            column = BlobWriter(partial, "entries")
-            for entry in _entries(split):
-                column.append(entry)
-            column.flush()
-            for file in partial.iterdir():
-                sync(file)
-            rename(partial, folder)
-        except OSError:
-            if not folder.is_dir():
-                raise
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+    with writing_to(parent.parent), FileLock(folder.with_suffix(".lock")):
+        if not folder.is_dir():  # Another process may have made it while we waited.
+            with whole_folder(folder) as partial:
+                column = BlobWriter(partial, "entries")
+                for entry in _entries(split):
+                    column.append(entry)
+                column.flush()
     return folder
 
 

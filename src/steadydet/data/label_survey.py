@@ -10,7 +10,8 @@ import numpy as np
 from steadydet.core.geometry.instances import Floats, Objects, to_xyxy
 from steadydet.core.geometry.masks import Polygons, Rle
 from steadydet.core.geometry.resize import Resize
-from steadydet.core.problems import Problems, Say
+from steadydet.core.problems import Problems
+from steadydet.core.reporter import Reporter
 from steadydet.data.dataset import Split
 
 SIZE_BANDS = {"tiny": 8, "small": 32, "medium": 96}  # Upper ends, in pixels. The rest are large.
@@ -39,11 +40,13 @@ class ObjectSizes:
 
 
 def survey_labels(
-    split: Split, resize: Resize, sizes: ObjectSizes, problems: Problems, progress: Say
+    split: Split, resize: Resize, sizes: ObjectSizes, problems: Problems, reporter: Reporter
 ) -> None:
     store = split.store
     for image in range(len(store)):
-        progress(f"Reading the labels of image {image + 1:,} of {len(store):,} of {split.source}")
+        reporter.progress(
+            f"Reading the labels of image {image + 1:,} of {len(store):,} of {split.source}"
+        )
         objects = store.objects(image, masks=store.mask_count > 0)
         size = store.declared_size(image) or split.size(image)
         extents = objects.xywh[~objects.crowd, 2:]

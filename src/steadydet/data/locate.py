@@ -9,7 +9,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from steadydet.core.errors import InputError
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 from steadydet.core.urls import is_url
 from steadydet.data.store import Store
 from steadydet.formats.pairing import IMAGE_SUFFIXES, UPLOAD_PREFIX, names_in, suffix_of
@@ -68,7 +68,7 @@ def require_folder(images: Path | None) -> Path | None:
 
 
 def find_images(
-    labels: Path, names: Sequence[str], folder: Path | None, remap: Remap, say: Say
+    labels: Path, names: Sequence[str], folder: Path | None, remap: Remap, reporter: Reporter
 ) -> ImageLocator:
     """The rule that finds most of `names`, a sample of the set. The plainest rule wins a tie.
 
@@ -100,7 +100,7 @@ def find_images(
     namesake = next((other for other in others if other and not other.samefile(path)), None)
     expected = is_own(chosen) or chosen.root.is_relative_to(source.parent) or remap
     if namesake or chosen.dropped or not expected:
-        say(
+        reporter.note(
             f"{labels}: {name} is read from {path}{f', not {namesake}' if namesake else ''}, "
             "and the other images likewise. --images DIR names another folder."
         )

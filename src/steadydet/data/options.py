@@ -1,14 +1,10 @@
 """How a data set is opened."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from steadydet.core.problems import Say
-
-
-def _show_nothing(line: str) -> None:
-    pass
+from steadydet.core.reporter import SILENT, NotesTo, Reporter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,4 +17,7 @@ class DataOptions:
     labels: str | None = None  # A label map or a list of classes: a path or a URL.
     val_labels: str | None = None  # That of the validation split, where it differs.
     masks: bool = True  # False leaves the masks of TFRecords unread.
-    progress: Say = field(default=_show_nothing, compare=False)  # A live line, set very often.
+    reporter: Reporter = field(default=SILENT, compare=False)
+
+    def without_notes(self) -> "DataOptions":
+        return replace(self, reporter=NotesTo(SILENT.note, self.reporter))

@@ -19,7 +19,7 @@ from steadydet.core.errors import InputError, brief, plural
 from steadydet.core.geometry.instances import to_xyxy
 from steadydet.core.geometry.masks import Mask, Rle
 from steadydet.core.geometry.resize import Resize
-from steadydet.core.problems import Say
+from steadydet.core.reporter import SILENT, NotesTo
 from steadydet.data.box_check import MIN_VISIBLE_SHARE
 from steadydet.data.dataset import DataOptions, open_labels, open_split
 from steadydet.data.image_table import Entry, ImageTable, save_table
@@ -72,7 +72,9 @@ class Dataset:
             raise InputError(f'masks={brief(masks)}: use "rle", "full" or None.')
         self.transforms = transforms
         self._resize, self._masks, self._crowds = _resize(size), masks, crowds
+        reporter = SILENT if quiet else NotesTo(_to_stderr)
         options = DataOptions(
+            reporter=reporter,
             images=None if images is None else Path(images).expanduser(),
             remap=[remap] if isinstance(remap, str) else remap,
             cache_dir=None if cache_dir is None else Path(cache_dir),
@@ -80,20 +82,23 @@ class Dataset:
             masks=masks is not None,
         )
         layout = Layout(data)
-        say: Say = _nothing if quiet else _to_stderr
         source = _choose(layout, split)
-        opened = open_split(source, options, say)
+        opened = open_split(source, options)
         store = opened.store
         if masks and not store.mask_count:
             raise InputError(f"{source} has no masks. Leave out masks={masks!r}.")
         if store.crowd_count and not crowds:
-            say(f"{source}: crowds=True would add its {plural(store.crowd_count, 'crowd')}.")
+            reporter.note(
+                f"{source}: crowds=True would add its {plural(store.crowd_count, 'crowd')}."
+            )
         if classes is None and split is not None and source != layout.training_file():
-            classes = open_labels(layout.training_file(), options, _nothing).classes
+            classes = open_labels(layout.training_file(), options.without_notes()).classes
         self.classes, (_, self._labels) = join_classes([_categories(classes), store.classes])
         if classes is not None and len(self.classes) > len(classes):
             added = brief([own.name for own in self.classes[len(classes) :]])
-            say(f"{source} has classes of its own, which are numbered after the others: {added}.")
+            reporter.note(
+                f"{source} has classes of its own, which are numbered after the others: {added}."
+            )
         self._length, self._folders = len(opened), (store.folder, save_table(opened))
 
     def __len__(self) -> int:
@@ -202,7 +207,3 @@ def _stacked(rles: Sequence[dict[str, Any]], warp: Warp) -> Any:
 
 def _to_stderr(line: str) -> None:
     print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line), file=sys.stderr)
-
-
-def _nothing(line: str) -> None:
-    pass

@@ -10,7 +10,8 @@ from steadydet.core.classes import Id
 from steadydet.core.errors import InputError, brief
 from steadydet.core.geometry.instances import Floats, Ints
 from steadydet.core.geometry.masks import Mask
-from steadydet.core.problems import Problems, Say
+from steadydet.core.problems import Problems
+from steadydet.core.reporter import Reporter
 from steadydet.data.columns import (
     Blobs,
     BlobWriter,
@@ -39,10 +40,10 @@ class Spooled(NamedTuple):
 
 
 class Spool:
-    def __init__(self, folder: Path, path: Path, store: Store, say: Say) -> None:
+    def __init__(self, folder: Path, path: Path, store: Store, reporter: Reporter) -> None:
         self.path, self._folder = path, folder
         self.count = self.with_box = self.with_mask = 0
-        self._write(store, say)
+        self._write(store, reporter)
         owners = read_column(folder, "images", "i")
         self._order = np.argsort(owners, kind="stable")
         self._ends = np.searchsorted(owners, np.arange(len(store), dtype="i"), "right", self._order)
@@ -59,7 +60,7 @@ class Spool:
             outlines = [unpack_mask(blobs[row]) if row >= 0 else None for row in wanted]
             yield Spooled(image, positions, labels, own[:, 3], own[:, 4:8], outlines, own[:, 8])
 
-    def _write(self, store: Store, say: Say) -> None:
+    def _write(self, store: Store, reporter: Reporter) -> None:
         images = {id_key(store.image_id(image)): image for image in range(len(store))}
         labels = {id_key(category.id): label for label, category in enumerate(store.classes)}
         owners = ColumnWriter(self._folder, "images", "i")
@@ -90,7 +91,7 @@ class Spool:
             first += len(kept)
         for column in (numbers, owners, masks):
             column.flush()
-        problems.report(self.path, say)
+        problems.report(self.path, reporter)
 
     def _write_masks(self, part: Results, kept: Ints, masks: BlobWriter) -> Ints:
         rows = np.full(len(part.masks), -1)

@@ -15,12 +15,10 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from steadydet.core.processes import helper_options
+from steadydet.core.processes import start_helper
 
 Result = TypeVar("Result")
-
-# The parent's import path replaces the child's, so that both run the same code.
-_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from steadydet.data.worker import serve; serve()"
+_ENTRY_POINT = "steadydet.data.worker.serve"
 
 
 class WorkerDiedError(Exception):
@@ -29,12 +27,7 @@ class WorkerDiedError(Exception):
 
 class Worker:
     def __init__(self) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _BOOT, *map(str, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            **helper_options(),
-        )
+        self._process = start_helper(_ENTRY_POINT, stdout=subprocess.PIPE)
         assert self._process.stdin and self._process.stdout
         self._calls, self._results = self._process.stdin, self._process.stdout
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from steadydet.config.schema import OptimizerConfig
 from steadydet.core.errors import InputError, brief
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 from steadydet.core.sizes import round_up
 from steadydet.models.detector import Detector
 
@@ -41,11 +41,11 @@ def parameter_groups(
         yield members, settings.lr * factor, decay
 
 
-def report_idle_groups(model: Detector, settings: OptimizerConfig, say: Say) -> None:
+def report_idle_groups(model: Detector, settings: OptimizerConfig, reporter: Reporter) -> None:
     names = [name for name, _ in _trained(model)] if settings.groups else []
     for group in settings.groups or ():
         if not any(re.search(group.pattern, name) for name in names):
-            say(f"optimizer.groups: {brief(group.pattern)} matches no trained parameter.")
+            reporter.note(f"optimizer.groups: {brief(group.pattern)} matches no trained parameter.")
 
 
 def _trained(model: Detector) -> list[tuple[str, Tensor]]:

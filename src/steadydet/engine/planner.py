@@ -8,7 +8,6 @@ from typing import TypeVar
 from steadydet.config.schema import Resources
 from steadydet.core.errors import DoesNotFitError
 from steadydet.core.geometry.resize import STRIDE
-from steadydet.core.problems import Say
 from steadydet.core.sizes import MIB, round_up
 from steadydet.engine.learner import Learner
 from steadydet.engine.probe import Reading, probe_evaluation, probe_training, warm_up
@@ -55,7 +54,11 @@ class Planner:
             raise self._refusal(error.memory, self._rough["activations"], None) from None
 
     def for_training(
-        self, learner: Learner, resources: Resources, largest: int | None, scored: bool, say: Say
+        self,
+        learner: Learner,
+        resources: Resources,
+        largest: int | None,
+        scored: bool,
     ) -> Forecast:
         """`largest` is the micro-batch to use if it fits; None leaves the choice to us."""
         self._workload = replace(self._workload, sends_ahead=self._place.device.works_apart)
@@ -75,7 +78,7 @@ class Planner:
             if isinstance(outcome, str):
                 raise self._refusal(outcome, self._rough["activations"], None)
             evaluation = outcome
-        pace = self._with_loader(pace, self._larger(reading, evaluation), resources, say)
+        pace = self._with_loader(pace, self._larger(reading, evaluation), resources)
         if not pace.frugal:
             pace, reading = self._grow(pace, reading, probe, largest)
         if scored:  # No more than a step holds, so that the two take turns in the same memory.
@@ -87,13 +90,13 @@ class Planner:
         return replace(forecast, step_seconds=passes * reading.seconds)
 
     def for_evaluation(
-        self, model: Detector, resources: Resources, say: Say, *, batched: bool = False
+        self, model: Detector, resources: Resources, *, batched: bool = False
     ) -> Forecast:
         self._note_static(model, 0)
         pace, reading = self._single_image(
             model, lambda canvas: probe_evaluation(model, self._place, canvas)
         )
-        pace = self._with_loader(pace, reading, resources, say)
+        pace = self._with_loader(pace, reading, resources)
         if batched:
             room = self._place.device.vram_budget
             pace, reading = self._batch_evaluation(model, pace, reading, room)
@@ -159,7 +162,7 @@ class Planner:
         beside = self._workload.loader_bytes(pace) + self._workload.metric_bytes
         return RAM if reading.ram + beside > PLANNED_SHARE * self._place.ram.bytes else None
 
-    def _with_loader(self, pace: Pace, reading: Reading, resources: Resources, say: Say) -> Pace:
+    def _with_loader(self, pace: Pace, reading: Reading, resources: Resources) -> Pace:
         workload, cores = self._workload, cores_for_each(self._place.ranks)
         wanted = resources.workers
         if wanted is None:  # On a CPU the model needs the cores more than the loader does.
@@ -173,7 +176,9 @@ class Planner:
         ]
         chosen = next((c for c in choices if not self.shortage(reading, c)), pace)
         if chosen.workers < (resources.workers or 0) or chosen.prefetch < (resources.prefetch or 0):
-            say("The budget has no room for all the workers and prefetch that were asked for.")
+            self._place.events.note(
+                "The budget has no room for all the workers and prefetch that were asked for."
+            )
         return chosen
 
     def _grow(

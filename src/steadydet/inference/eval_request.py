@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from steadydet.config.load import load_config
-from steadydet.config.schema import EvalOptions
+from steadydet.config.options import EvalOptions
 from steadydet.core.errors import InputError
-from steadydet.core.problems import Say
 from steadydet.data.dataset import (
     DataOptions,
     Split,
@@ -16,12 +14,12 @@ from steadydet.data.dataset import (
     run_sources,
     scoring_source,
 )
-from steadydet.families.names import parse_name
 from steadydet.formats.discovery.layout import Layout, Source
+from steadydet.inference.early_check import assumed_spec, checkpoint_spec
 from steadydet.memory.budget import Budget
-from steadydet.models.spec import ModelSpec, stored_spec
-from steadydet.run_folder.folder import Record, RunFolder, local_weights
-from steadydet.runtime.forecast import measure_workload, refuse_unless_torch_fits
+from steadydet.models.spec import ModelSpec
+from steadydet.run_folder.folder import Record, RunFolder
+from steadydet.runtime.forecast import Workload, measure_workload, refuse_unless_torch_fits
 
 
 @dataclass(frozen=True)
@@ -30,9 +28,14 @@ class EvalRequest:
     split: Split
     options: EvalOptions
 
-    @property
-    def detr_settings(self) -> dict[str, Any]:
-        return self.options.detr.model_dump(exclude_none=True)
+    def workload(self, spec: ModelSpec) -> Workload:
+        return measure_workload(
+            None, self.split, resize=spec.resizing, batch=1, masks=False, max_dets=spec.max_dets
+        )
+
+    def refuse_unless_torch_fits(self, ram: Budget, stored: ModelSpec | None = None) -> None:
+        spec = assumed_spec(stored or checkpoint_spec(self.model), self.options)
+        refuse_unless_torch_fits(ram, spec.parsed_name, self.workload(spec), copies=0)
 
 
 def read_request(
@@ -40,7 +43,6 @@ def read_request(
     data: Layout | None,
     where: DataOptions,
     options: EvalOptions,
-    say: Say,
     *,
     watch: bool = False,
     held_out: bool = False,
@@ -63,38 +65,16 @@ def read_request(
         source, where = _own_data(run, record, where)
     else:
         raise InputError(f"{model} is not a run folder, so name the images to score with --data.")
-    split = open_split(source, where, say)
+    split = open_split(source, where)
     if record and record.data_digests["data"] == split.store.digest:
         if record.held_out and (watch or held_out or data is None):
             split = hold_out(split, record.resolved["val_split"])[1]
         elif data is not None:
-            say(
+            where.reporter.note(
                 f"{run} was trained on {split.source}, so these scores flatter it. "
                 "`eval` without --data scores its validation images."
             )
     return EvalRequest(model, split, options)
-
-
-def refuse_tiny_budget(request: EvalRequest, ram: Budget, spec: ModelSpec | None = None) -> None:
-    # Only our own checkpoints say what they are without torch; for others, assume a large model.
-    options, spec = request.options, spec or own_spec(request.model)
-    name = spec.parsed_name if spec else parse_name("mask-rcnn-r101")
-    size = options.size or (spec.size if spec else name.default_size)
-    max_dets = options.max_dets or (spec.max_dets if spec else 100)
-    workload = measure_workload(
-        None,
-        request.split,
-        resize=name.resizing(size, spec.resize if spec else None),
-        batch=1,
-        masks=False,
-        max_dets=max_dets,
-    )
-    refuse_unless_torch_fits(ram, name, workload, copies=0)
-
-
-def own_spec(model: str) -> ModelSpec | None:
-    weights = local_weights(Path(model).expanduser())
-    return stored_spec(weights) if weights else None
 
 
 def _own_data(run: Path, record: Record, where: DataOptions) -> tuple[Source, DataOptions]:

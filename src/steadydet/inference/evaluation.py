@@ -17,7 +17,7 @@ from steadydet.core.classes import Category, match_classes
 from steadydet.core.errors import InputError
 from steadydet.core.geometry.instances import Ints
 from steadydet.core.geometry.paste import SoftDetections
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 from steadydet.data.dataset import Split, subset
 from steadydet.data.loading.batches import plain_job
 from steadydet.data.loading.sample import Sample
@@ -28,7 +28,6 @@ from steadydet.metrics.scorer import Scorer, report_cap, report_maskless
 from steadydet.metrics.scoring_job import Scored, Scoring, ScoringJob, score_image
 from steadydet.models.detector import Detector
 from steadydet.models.spec import ModelSpec
-from steadydet.report.events import Events
 from steadydet.report.examples import Pair, Picture, side_by_side
 from steadydet.report.text import duration
 from steadydet.runtime.forecast import evaluation_reach
@@ -64,24 +63,26 @@ class Evaluator:
         split: Split,
         protocol: str,
         amount: float | None,
-        events: Events,
+        reporter: Reporter,
         *,
         detect: Detect | None = None,
     ) -> None:
         self.split, self._total = subset(split, amount) if amount else split, len(split)
-        self._spec, self._events, self._detect = spec, events, detect or self._detect_whole
+        self._spec, self._reporter, self._detect = spec, reporter, detect or self._detect_whole
         self.peak_ram = 0  # This rank's, in the last evaluation.
-        store, say = split.store, events.say
+        store = split.store
         self._labels = np.array(match_classes(spec.classes, store.classes), np.int64)
-        self._report_classes(say)
+        self._report_classes(reporter)
         self.iou_types = ["bbox", "segm"] if spec.masks and store.mask_count else ["bbox"]
         if "segm" in self.iou_types:
-            report_maskless(store, split.source, say)
+            report_maskless(store, split.source, reporter)
         elif spec.masks:
-            say(f"{split.source} has no masks, so only boxes are scored.")
-        report_cap(self.split.object_counts(), spec.max_dets, say)
+            reporter.note(f"{split.source} has no masks, so only boxes are scored.")
+        report_cap(self.split.object_counts(), spec.max_dets, reporter)
         if len(self.split) < self._total:
-            say(f"Scores are estimates, from {len(self.split):,} of the {self._total:,} images.")
+            reporter.note(
+                f"Scores are estimates, from {len(self.split):,} of the {self._total:,} images."
+            )
         self._scoring = Scoring(
             store.folder, self._labels, self.iou_types, spec.max_dets, protocol, as_text=False
         )
@@ -153,7 +154,7 @@ class Evaluator:
                 done = first + len(turn)
                 if left := (time.perf_counter() - start) / done * (len(images) - done):
                     progress = f"evaluating {done:,}/{len(images):,}  {duration(left)} left"
-                    self._events.terminal.progress(progress)
+                    self._reporter.progress(progress)
         return scorer
 
     def _scored(
@@ -201,7 +202,7 @@ class Evaluator:
                         found = SoftDetections.nothing(split.size(image))
                     yield image, found
 
-    def _report_classes(self, say: Say) -> None:
+    def _report_classes(self, reporter: Reporter) -> None:
         store, source, known = self.split.store, self.split.source, set(self._labels.tolist())
         if known == {-1}:
             raise InputError(
@@ -214,12 +215,12 @@ class Evaluator:
             if label not in known and store.class_counts[label]
         ]
         if unknown:
-            say(f"{source}: the model has no class {_names(unknown)}, so their AP is 0.")
+            reporter.note(f"{source}: the model has no class {_names(unknown)}, so their AP is 0.")
         absent = [self._spec.classes[label] for label in np.flatnonzero(self._labels < 0)]
         if absent := [category for category in absent if category.name != "N/A"]:
-            say(f"{source} has no class {_names(absent)}; those detections are left out.")
+            reporter.note(f"{source} has no class {_names(absent)}; those detections are left out.")
         if not self.split.object_counts().any():
-            say(f"{source}: the scored images have no objects, so AP is undefined (-1).")
+            reporter.note(f"{source}: the scored images have no objects, so AP is undefined (-1).")
 
 
 def _most_pending(pace: Pace) -> int:

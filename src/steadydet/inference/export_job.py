@@ -1,18 +1,16 @@
 """Exporting, from the point where it needs torch: trace, write, check, and only then rename."""
 
 import gc
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from steadydet.config.options import ModelOptions
 from steadydet.config.schema import Resources
 from steadydet.core.errors import InputError, SteadydetError, first_line
-from steadydet.core.files import rename, sync
-from steadydet.core.problems import Say
+from steadydet.core.files import whole_path
 from steadydet.core.sizes import GIB, format_bytes
 from steadydet.inference import export_budget
-from steadydet.inference.predict_request import ModelOptions
 from steadydet.inference.stored_model import find_model
 from steadydet.memory.allocator import release_free_memory
 from steadydet.memory.budget import Budget
@@ -20,6 +18,7 @@ from steadydet.models.build import build
 from steadydet.models.detector import Detector
 from steadydet.models.exporting import check, graph
 from steadydet.models.spec import ModelSpec
+from steadydet.report.events import Events
 from steadydet.runtime.forecast import PLANNED_SHARE
 from steadydet.runtime.out_of_memory import Exhausted
 from steadydet.runtime.ranks import Ranks
@@ -29,33 +28,30 @@ _LARGEST_WEIGHTS = int(1.95 * GIB)  # A protocol buffer ends at 2 GiB.
 
 
 def write_onnx(
-    source: str, file: Path, options: ModelOptions, ram: Budget, say: Say
+    source: str, file: Path, options: ModelOptions, ram: Budget, events: Events
 ) -> dict[str, Any]:
-    partial = file.with_name(f"{file.name}.{os.getpid()}.partial")
-    with open_workplace(Resources(device="cpu", precision="fp32"), ram, Ranks(), say) as place:
-        model, trials = _prepared(source, options, place, say)
+    with open_workplace(Resources(device="cpu", precision="fp32"), ram, Ranks(), events) as place:
+        model, trials = _prepared(source, options, place)
         spec = model.spec
         try:
-            partial.touch()  # Better to learn of a read-only folder now.
-            say("Tracing the model, which takes a minute or two.")
-            traced = _explained(spec, "be traced", graph.whole_graph, model)
-            del model
-            _release()
-            partial.write_bytes(traced.SerializeToString())
-            del traced
-            _release()
-            agreements = _explained(spec, "run in onnxruntime", check.run_trials, partial, trials)
-            _refuse_disagreement(spec, agreements)
-            sync(partial)
-            replaced = file.exists()
-            rename(partial, file)
+            with whole_path(file) as partial:
+                partial.touch()  # Better to learn of a read-only folder now.
+                events.note("Tracing the model, which takes a minute or two.")
+                traced = _explained(spec, "be traced", graph.whole_graph, model)
+                del model
+                _release()
+                partial.write_bytes(traced.SerializeToString())
+                del traced
+                _release()
+                agreements = _explained(
+                    spec, "run in onnxruntime", check.run_trials, partial, trials
+                )
+                _refuse_disagreement(spec, agreements)
+                replaced = file.exists()
         except OSError as error:
             raise InputError(
                 f"{file}: cannot write it ({error.strerror}). Choose another place."
             ) from error
-        finally:
-            if os.path.exists(partial):
-                partial.unlink()
         facts = graph.metadata(spec)
         return {
             "file": str(file),
@@ -69,13 +65,15 @@ def write_onnx(
 
 
 def _prepared(
-    source: str, options: ModelOptions, place: Workplace, say: Say
+    source: str, options: ModelOptions, place: Workplace
 ) -> tuple[Detector, list[check.Trial]]:
-    weights, spec = find_model(source, options, say)
-    say(f"Exporting {spec.name} ({weights.path}) at size {spec.size[0]},{spec.size[1]}.")
+    weights, spec = find_model(source, options, place.events)
+    place.events.note(
+        f"Exporting {spec.name} ({weights.path}) at size {spec.size[0]},{spec.size[1]}."
+    )
     rough = export_budget.rough_needs(spec)
     try:
-        model = place.guarded(lambda: build(spec, weights, 0, say))
+        model = place.guarded(lambda: build(spec, weights, 0, place.events))
         weights.tensors.clear()
         size = sum(tensor.nbytes for tensor in model.state_dict().values())
         if size > _LARGEST_WEIGHTS:

@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from steadydet.config.options import PredictOptions
 from steadydet.core.errors import DoesNotFitError
 from steadydet.core.geometry.instances import Detections
 from steadydet.core.geometry.paste import SoftDetections
@@ -16,13 +17,12 @@ from steadydet.engine.planner import Planner
 from steadydet.inference.detecting import Finder, Found, needed_scale, tile_size
 from steadydet.inference.evaluation import Means
 from steadydet.inference.overlap import Steps, overlapped
-from steadydet.inference.predict_request import PredictOptions, worst_workload
 from steadydet.inference.stored_model import find_model
 from steadydet.memory.budget import Budget
 from steadydet.models.build import build
 from steadydet.report.events import Events
 from steadydet.run_folder.recipe import stored_recipe
-from steadydet.runtime.forecast import PLANNED_SHARE, Forecast, sufficient_budget
+from steadydet.runtime.forecast import PLANNED_SHARE, Forecast, sufficient_budget, worst_workload
 from steadydet.runtime.governor import Governor, Phase
 from steadydet.runtime.ranks import Ranks
 from steadydet.runtime.stop import StopRequest
@@ -59,15 +59,14 @@ class _Opened(NamedTuple):
 
 class Predictor:
     def __init__(self, source: str, options: PredictOptions, ram: Budget, events: Events) -> None:
-        say = events.say
-        with open_workplace(options, ram, Ranks(), say) as place:
-            weights, spec = find_model(source, options, say)
+        with open_workplace(options, ram, Ranks(), events) as place:
+            weights, spec = find_model(source, options, events)
             self.spec, self.path, self.recipe = spec, weights.path, stored_recipe(weights.path)
             planner = Planner(place, spec, worst_workload(spec.resizing), copies=0)
-            self._model = planner.build(lambda: place.device.hold(build(spec, weights, 0, say)))
+            self._model = planner.build(lambda: place.device.hold(build(spec, weights, 0, events)))
             weights.tensors.clear()  # An old-style file is held in RAM, not mapped.
             in_process = options.model_copy(update={"workers": 0})
-            self._forecast = planner.for_evaluation(self._model, in_process, say, batched=True)
+            self._forecast = planner.for_evaluation(self._model, in_process, batched=True)
             if self._forecast.pace.eval_batch > 1:  # The caller may never send a batch.
                 place.device.release()
             chosen = {"device": place.device.name, "precision": place.device.precision}
@@ -78,8 +77,8 @@ class Predictor:
     def working(self, ram: Budget, events: Events, stop: StopRequest) -> Iterator["Shift"]:
         """Between two of these, nothing watches memory or caps the GPU."""
         with (
-            open_workplace(self.options, ram, Ranks(), lambda repeated: None) as place,
-            closing(Governor(self._model, place, self._forecast, events)) as governor,
+            open_workplace(self.options, ram, Ranks(), events, reopened=True) as place,
+            closing(Governor(self._model, place, self._forecast)) as governor,
         ):
             means = Means(self._model, governor, UnreadableImages(events), stop)
             try:

@@ -1,21 +1,49 @@
-"""The model in a weights file, as `predict`, `load` and `export` are asked to run it."""
+"""The model in a weights file, changed as the options of a command ask."""
 
-from steadydet.config.model_settings import refuse_foreign_settings
-from steadydet.config.schema import EvalOptions
-from steadydet.core.problems import Say
-from steadydet.inference.predict_request import ModelOptions
+from pathlib import Path
+
+from steadydet.config.options import ModelOptions, refuse_foreign_settings
+from steadydet.core.errors import InputError
+from steadydet.core.reporter import Reporter
 from steadydet.models.build import model_settings, spec_of
 from steadydet.models.detr.start import with_stated_labels
 from steadydet.models.spec import ModelSpec
-from steadydet.models.weights.files import Weights
-from steadydet.training.startup import find_weights
+from steadydet.models.weights.files import Weights, read_weights, web_file
+from steadydet.models.weights.hub import DownloadError, hub_file, is_hub_name
+from steadydet.run_folder.folder import local_weights
 
 
-def find_model(source: str, options: ModelOptions, say: Say) -> tuple[Weights, ModelSpec]:
+def find_weights(source: str, reporter: Reporter) -> Weights:
+    """A run folder, a checkpoint, a file, a web address or a hub name."""
+    if source.startswith(("https://", "http://")):
+        return read_weights(web_file(source, reporter))
+    path = local_weights(Path(source).expanduser())
+    if path is None and not is_hub_name(source):
+        raise InputError(
+            f"{source} does not exist. Name a run folder, a checkpoint, a weights file, "
+            "or a hub model as owner/name."
+        )
+    try:
+        return read_weights(path or hub_file(source, reporter))
+    except DownloadError as error:
+        raise InputError(
+            f"{source} is not a path here, so it was taken for a hub name. {error}"
+        ) from error
+
+
+def find_model(source: str, options: ModelOptions, reporter: Reporter) -> tuple[Weights, ModelSpec]:
+    weights = find_labelled_weights(source, options, reporter)
+    return weights, with_options(spec_of(weights), options, reporter)
+
+
+def find_labelled_weights(source: str, options: ModelOptions, reporter: Reporter) -> Weights:
     settings = options.detr.model_dump(exclude_none=True)
-    weights = with_stated_labels(find_weights(source, say), settings, say)
-    stored, as_for_eval = spec_of(weights), EvalOptions(resize=options.resize, detr=options.detr)
-    refuse_foreign_settings(as_for_eval, stored.parsed_name)
+    return with_stated_labels(find_weights(source, reporter), settings, reporter)
+
+
+def with_options(stored: ModelSpec, options: ModelOptions, reporter: Reporter) -> ModelSpec:
+    refuse_foreign_settings(options, stored.parsed_name)
     if stored.classes[0].name is None:
-        say("These weights name no classes, so their labels are taken for category ids.")
-    return weights, options.applied(stored).changed(**model_settings(settings))
+        reporter.note("These weights name no classes, so their labels are taken for category ids.")
+    head_settings = model_settings(options.detr.model_dump(exclude_none=True))
+    return stored.changed(**options.spec_changes(stored.score_threshold) | head_settings)

@@ -1,6 +1,6 @@
 """Detections for `eval --tile`, and the memory that they take."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +9,7 @@ import numpy as np
 from steadydet.core.geometry.instances import Ints
 from steadydet.core.geometry.paste import SoftDetections
 from steadydet.core.geometry.resize import Resize
+from steadydet.core.reporter import Reporter
 from steadydet.data.dataset import Split
 from steadydet.data.loading.batches import plain_job
 from steadydet.data.loading.sample import failed_sample
@@ -21,10 +22,10 @@ from steadydet.runtime.forecast import Workload
 
 
 def detect_in_tiles(
-    tile: int, progress: Callable[[str], None], means: Means, split: Split, images: Ints
+    tile: int, reporter: Reporter, means: Means, split: Split, images: Ints
 ) -> Iterator[tuple[int, SoftDetections]]:
     """For `Evaluator`. As without tiles, an image keeps its best `max_dets` detections."""
-    spec, finder = means.model.spec, Finder(means, tile, 0.0, progress)
+    spec, finder = means.model.spec, Finder(means, tile, 0.0, reporter.progress)
 
     def best(image: int, found: Found) -> tuple[int, SoftDetections]:
         objects = finder.objects(found)

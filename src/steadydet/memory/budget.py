@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import psutil
 
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 from steadydet.core.sizes import format_bytes
 from steadydet.memory.machine import tightest_limit
 from steadydet.memory.usage import held_bytes, process_bytes
@@ -29,7 +29,7 @@ class Budget(NamedTuple):
         return {name: size * self.ranks for name, size in parts.items()} | launcher
 
 
-def ram_budget(requested: int | None, say: Say, ranks: int = 1) -> Budget:
+def ram_budget(requested: int | None, reporter: Reporter, ranks: int = 1) -> Budget:
     limit, launcher = tightest_limit(), _launcher_bytes()
     available = limit.free + ranks * held_bytes() + launcher
     whole, origin = requested or int(available * _DEFAULT_SHARE), "--ram"
@@ -37,7 +37,7 @@ def ram_budget(requested: int | None, say: Say, ranks: int = 1) -> Budget:
         origin = limit.name
     elif requested > available:
         whole, origin = int(available * _LARGEST_SHARE), limit.name
-        say(
+        reporter.note(
             f"--ram {format_bytes(requested)} is more than the {limit.name} allows now, "
             f"so the budget is {format_bytes(whole)}."
         )

@@ -14,6 +14,7 @@ from steadydet.core.classes import Id
 from steadydet.core.errors import InputError, brief
 from steadydet.core.geometry.instances import Objects
 from steadydet.core.problems import Problems
+from steadydet.core.reporter import NotesTo
 from steadydet.formats.readers.coco import read_object
 from steadydet.metrics.arrays import Fields, as_found, check_mask_sizes
 from steadydet.metrics.curves import RECALL_POINTS, coco_curves, scores_at_recall
@@ -66,7 +67,7 @@ class CocoEvaluator:
                 evaluation.tally.merge(tallies.pop(0))
 
     def accumulate(self) -> None:
-        self._problems.report("The ground truth", warnings.warn)
+        self._problems.report("The ground truth", NotesTo(warnings.warn))
         self._problems = Problems()
         for evaluation in self.coco_eval.values():
             evaluation.accumulate()

@@ -9,7 +9,7 @@ import numpy as np
 
 from steadydet.core.geometry.instances import Detections, Floats, Ints, Objects
 from steadydet.core.geometry.masks import checked_areas, rectangle
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 from steadydet.data.store import Store
 from steadydet.metrics import summary
 from steadydet.metrics.tally import Found, Tally, Truth
@@ -52,18 +52,18 @@ class Scorer:
         return summary.result(self.tallies, classes, interval=interval, total_images=total_images)
 
 
-def report_cap(objects_per_image: Ints, max_dets: int, say: Say) -> None:
+def report_cap(objects_per_image: Ints, max_dets: int, reporter: Reporter) -> None:
     if crowded := np.count_nonzero(objects_per_image > max_dets):
-        say(
+        reporter.note(
             f"Images with more than {max_dets} objects ({crowded:,}; the most is "
             f"{objects_per_image.max():,}) can lose recall to the cap on detections. "
             "--max-dets raises it."
         )
 
 
-def report_maskless(store: Store, origin: object, say: Say) -> None:
+def report_maskless(store: Store, origin: object, reporter: Reporter) -> None:
     if count := store.object_count - store.mask_count:
-        say(
+        reporter.note(
             f"{origin}: objects with no mask ({count:,}) count for boxes only; "
             "mask AP ignores what is found inside them."
         )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from steadydet.core.classes import Category, match_classes
 from steadydet.core.errors import InputError, brief, plural
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 from steadydet.families.names import ModelName
 from steadydet.models.backbone import check_backbone, timm_settings
 from steadydet.models.detector import Detector
@@ -97,11 +97,11 @@ def model_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in detr_start.ABOUT_LABELS}
 
 
-def build(spec: ModelSpec, start: Weights | None, seed: int, say: Say) -> Detector:
+def build(spec: ModelSpec, start: Weights | None, seed: int, reporter: Reporter) -> Detector:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if spec.parsed_name.is_detr:
-            return detr_start.build_detr(spec, start, say)
+            return detr_start.build_detr(spec, start, reporter)
         family = _FAMILIES[spec.parsed_name.family]
         backbone_weights = None
         if start and not is_detector(start):
@@ -111,7 +111,7 @@ def build(spec: ModelSpec, start: Weights | None, seed: int, say: Say) -> Detect
     if spec.group_width:
         widen_groups(model, spec.group_width)
     if start and not backbone_weights:
-        _transfer(model, start, say)
+        _transfer(model, start, reporter)
     return model
 
 
@@ -131,7 +131,7 @@ def freeze(model: Detector, patterns: Sequence[str]) -> None:
         raise InputError("freeze leaves no parameter to train. Narrow its patterns.")
 
 
-def _transfer(model: Detector, weights: Weights, say: Say) -> None:
+def _transfer(model: Detector, weights: Weights, reporter: Reporter) -> None:
     source = spec_of(weights)
     tensors, kept = dict(weights.tensors), None
     if source.masks and not model.spec.masks:
@@ -155,7 +155,7 @@ def _transfer(model: Detector, weights: Weights, say: Say) -> None:
         missing, unexpected = [], [line.strip() for line in str(error).splitlines()[1:]]
     if model.spec.masks and not source.masks:
         missing = [key for key in missing if not key.startswith(MASK_LAYERS)]
-        say(f"{weights.path} has no mask head, so that starts new.")
+        reporter.note(f"{weights.path} has no mask head, so that starts new.")
     if missing or unexpected:
         fault = f"it lacks {missing[0]}" if missing else f"this does not fit: {unexpected[0]}"
         raise InputError(
@@ -164,7 +164,7 @@ def _transfer(model: Detector, weights: Weights, say: Say) -> None:
             f"choose other --weights. With a pipeline.config, add --model {model.spec.name}."
         )
     if kept:
-        say(kept)
+        reporter.note(kept)
 
 
 def _inherited_slots(

@@ -10,6 +10,7 @@ from collections.abc import Container
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from steadydet.core.reporter import Reporter
 from steadydet.report.terminal import Terminal
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 EVENTS_VERSION = 1
 
 
-class Events:
+class Events(Reporter):
     def __init__(self, *, quiet: bool = False) -> None:
         self.terminal = Terminal(quiet=quiet)
         self.board: TensorBoard | None = None
@@ -35,8 +36,11 @@ class Events:
             with contextlib.suppress(OSError):
                 self._file.close()
 
-    def say(self, message: str) -> None:
-        self.emit("note", message=message)
+    def line(self, message: str) -> None:
+        self.terminal.line(message)
+
+    def progress(self, message: str) -> None:
+        self.terminal.progress(message)
 
     def emit(self, kind: str, **fields: Any) -> None:
         event = {"version": EVENTS_VERSION, "time": round(time.time(), 3), "kind": kind, **fields}
@@ -71,7 +75,7 @@ class Events:
             self._torn = False
         except OSError as error:
             if not self._torn:
-                self.terminal.line(
+                self.line(
                     f"Cannot write {self._file.name} ({error.strerror}). The run goes on, "
                     "and its log has a gap until there is room."
                 )

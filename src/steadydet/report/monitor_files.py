@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from steadydet.core.files import rename
+from steadydet.core.files import whole_path
 from steadydet.core.sizes import MIB
 from steadydet.memory.timeline import RAM, SHM, Reading, Timeline
 from steadydet.memory.trend import Trace
@@ -70,11 +70,9 @@ def draw(path: Path, timeline: Timeline, growing: set[str]) -> None:
         for text in legend.get_texts():
             text.set_parse_math(False)
     panels[-1].set_xlabel(unit)
-    partial = path.with_name(f"{path.name}.partial")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Of glyphs that the font lacks.
+    with warnings.catch_warnings(), whole_path(path) as partial:
+        warnings.simplefilter("ignore")  # matplotlib warns of glyphs that its font lacks.
         figure.savefig(partial, format="png")
-    rename(partial, path)
 
 
 def _plot(panel: Any, trace: Trace, label: str, units: tuple[int, int], **style: Any) -> None:

@@ -13,7 +13,7 @@ from PIL import Image
 
 from steadydet.core.classes import Category
 from steadydet.core.errors import InputError
-from steadydet.core.files import make_folder, remove, rename, whole_file, write_json
+from steadydet.core.files import make_folder, remove, whole_file, whole_path, write_json
 from steadydet.core.geometry.instances import Detections, to_xyxy
 from steadydet.core.windows_paths import length_advice, not_a_device
 from steadydet.formats.coco_results import result_lines, write_results
@@ -118,12 +118,8 @@ class PredictionFiles:
         if advice := length_advice(path):
             raise InputError(f"{path}: cannot write this picture.{advice}")
         self.renamed += path != first_choice
-        partial = folder / ".partial"
-        try:
+        with whole_path(path, ".partial") as partial:
             picture.save(partial, "JPEG", quality=90, comment=_MAKER)
-            rename(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)
         return f"{PICTURES}/{path.name}"
 
     def summarise(self, summary: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from tensorboardX.proto import event_pb2, summary_pb2  # type: ignore[import-untyped]
 
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 from steadydet.formats.tensorflow.tfrecord import framed
 from steadydet.report.examples import Picture
 from steadydet.report.tags import scalars
@@ -22,12 +22,12 @@ _RGB = 3
 
 
 class TensorBoard:
-    def __init__(self, folder: Path, step: int, say: Say) -> None:
+    def __init__(self, folder: Path, step: int, reporter: Reporter) -> None:
         """The run goes on after `step`, so TensorBoard is told to forget any later ones."""
         # Files are read in the order of their names.
         number = len(list(folder.glob("events.out.tfevents.*")))
         self._path = folder / f"events.out.tfevents.{int(time.time())}.{number:04}"
-        self._say, self._has_failed = say, False
+        self._reporter, self._has_failed = reporter, False
         start = _SessionLog(status=_SessionLog.START)
         self._opening = _record(file_version="brain.Event:2")
         self._opening += _record(step=step + 1, session_log=start)
@@ -60,7 +60,7 @@ class TensorBoard:
         except OSError as error:
             if not self._has_failed:
                 self._has_failed = True
-                self._say(
+                self._reporter.note(
                     f"Cannot write in {self._path.parent} ({error.strerror}). The run goes on, "
                     "and TensorBoard has a gap until there is room."
                 )

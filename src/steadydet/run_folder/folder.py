@@ -16,16 +16,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from steadydet.core.errors import InputError
-from steadydet.core.files import (
-    FileInUseError,
-    copy_folder,
-    is_held,
-    make_folder,
-    read_versioned_json,
-    rename,
-    sync,
-    write_json,
-)
+from steadydet.core.files import is_held, make_folder, read_versioned_json, write_json
 from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
 
 STATE_FILE = "training.safetensors"
@@ -146,26 +137,6 @@ class RunFolder:
         """The rest stays as it was last saved, since the run may have gone on from there."""
         if record := self.read():
             write_json(self._index, record.model_dump(mode="json") | {"status": status})
-
-    @contextmanager
-    def new_checkpoint(self, step: int) -> Iterator[Path]:
-        """A folder to fill, which gets its name once it is whole."""
-        final = self.checkpoint(step)
-        partial = final.with_suffix(".partial")
-        for leftover in (partial, final):
-            shutil.rmtree(leftover, ignore_errors=True)
-        try:
-            partial.mkdir(parents=True, exist_ok=True)
-            yield partial
-            try:
-                for written in [*partial.iterdir(), partial]:
-                    sync(written)
-            except FileInUseError:  # A scanner may allow reading alone. A later commit tidies up.
-                copy_folder(partial, final)
-            else:
-                rename(partial, final)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
 
     def _refuse_foreign_files(self) -> None:
         if self._index.exists():

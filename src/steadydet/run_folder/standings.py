@@ -57,7 +57,7 @@ class Standings:
         kind, figure = full_metric(self._config.metric, result["metrics"], result["protocol"])
         score = result["metrics"][kind][figure]
         if score < 0 and not record.evaluations:
-            self._events.say(
+            self._events.note(
                 f"{kind}.{figure} is undefined: the validation images have no such objects. So "
                 "the newest checkpoint counts as the best. --metric chooses another figure."
             )
@@ -83,7 +83,7 @@ class Standings:
         record.yardstick = record.yardstick or heard.get("yardstick")
         watched = bool(heard) and heard.get("yardstick") == record.yardstick
         if watched != self.watched:
-            self._events.say(
+            self._events.note(
                 "A watcher has joined, and scores this run's checkpoints."
                 if watched
                 else "The watcher is gone."

@@ -17,7 +17,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from steadydet.core.files import is_held, write_json
+from steadydet.core.files import is_held, whole_path, write_json
 
 _BEAT_SECONDS = 2.0
 SILENT_SECONDS = 20.0
@@ -74,11 +74,11 @@ class Beat:
             self._path.unlink()
 
     def tell(self, **fields: Any) -> None:
-        partial = self._path.with_suffix(".partial")
         with self._lock, suppress(OSError):  # The next beat makes up for one that fails.
             self._fields |= fields
-            partial.write_text(json.dumps({"version": 1, "beat": uuid.uuid4().hex} | self._fields))
-            partial.replace(self._path)
+            content = {"version": 1, "beat": uuid.uuid4().hex} | self._fields
+            with whole_path(self._path, f"{self._path.stem}.partial", durable=False) as partial:
+                partial.write_text(json.dumps(content))
 
     def _run(self) -> None:
         while not self._stop.wait(_BEAT_SECONDS):

@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from steadydet.core.errors import InputError
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 from steadydet.report.text import duration
 from steadydet.run_folder.folder import Record, RunFolder
 from steadydet.run_folder.watch_link import Beat, Listener, Verdict, WatchFolder
@@ -20,8 +20,8 @@ _LONGEST_WAIT_FOR_A_START = 3600.0
 
 
 class Watch:
-    def __init__(self, run: Path, say: Say) -> None:
-        self.folder, self._say = RunFolder(run), say
+    def __init__(self, run: Path, reporter: Reporter) -> None:
+        self.folder, self._reporter = RunFolder(run), reporter
         self._files = WatchFolder(run)
         self._trainer = Listener(self._files.trainer)
         self._beat: Beat | None = None
@@ -35,9 +35,11 @@ class Watch:
         said = False
         while not ((record := self.folder.read()) and (path / "config.yaml").exists()):
             if not said:
-                self._say(f"Waiting for a run to start in {path}. Ctrl-C ends this.")
+                self._reporter.note(f"Waiting for a run to start in {path}. Ctrl-C ends this.")
                 if any(path.glob("*.index")):
-                    self._say("The TensorFlow checkpoints in that folder cannot be scored.")
+                    self._reporter.note(
+                        "The TensorFlow checkpoints in that folder cannot be scored."
+                    )
                 said = True
             if time.monotonic() > deadline:
                 waited = duration(_LONGEST_WAIT_FOR_A_START)
@@ -51,16 +53,18 @@ class Watch:
         record, self._trainer = self._record(), Listener(self._files.trainer)
         with ExitStack() as stack:
             if record.status in _FINISHED and self._has_ended(record):
-                self._say("The run has ended, so only its last checkpoint is scored.")
+                self._reporter.note("The run has ended, so only its last checkpoint is scored.")
             elif record.yardstick not in (None, yardstick):
-                self._say(
+                self._reporter.note(
                     "These images or settings are not those of the run's validation, so the "
                     "scores do not count toward its best checkpoint or its patience."
                 )
             elif self._take_the_post(stack):
                 beat = Beat(self._files.watcher, yardstick=yardstick, scoring=None)
                 self._beat, self._yardstick = stack.enter_context(beat), yardstick
-                self._say("The scores count toward the run's best checkpoint and its patience.")
+                self._reporter.note(
+                    "The scores count toward the run's best checkpoint and its patience."
+                )
             yield
 
     def steps(self, pause: float) -> Iterator[int]:
@@ -87,7 +91,9 @@ class Watch:
                     Verdict(step=step, yardstick=self._yardstick, seconds=seconds, result=result)
                 )
             except OSError as error:
-                self._say(f"Could not tell the run the score of step {step:,} ({error.strerror}).")
+                self._reporter.note(
+                    f"Could not tell the run the score of step {step:,} ({error.strerror})."
+                )
                 self._beat.tell(yardstick=None)  # So that it does not wait for us.
                 self._beat = None
 
@@ -107,9 +113,11 @@ class Watch:
             self._files.path.mkdir(exist_ok=True)
             stack.enter_context(FileLock(self._files.lock, timeout=1))
         except Timeout:
-            self._say("Another watcher feeds this run, so these scores do not count toward it.")
+            self._reporter.note(
+                "Another watcher feeds this run, so these scores do not count toward it."
+            )
         except OSError as error:
-            self._say(
+            self._reporter.note(
                 f"Cannot write in {self._files.path} ({error.strerror}), so these scores do not "
                 "count toward the run's best checkpoint or its patience."
             )

@@ -14,7 +14,7 @@ from torch import Tensor
 from steadydet.config.schema import Resources
 from steadydet.core.cores import usable_cores
 from steadydet.core.errors import DoesNotFitError, InputError, plural
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 from steadydet.core.sizes import MIB, format_bytes
 from steadydet.memory.allocator import release_free_memory
 from steadydet.memory.gpu_budget import commit_advice, gpu_budget
@@ -109,7 +109,12 @@ class CudaDevice(Device):
     _commit_sets_budget = False
 
     def __init__(
-        self, index: int, resources: Resources, ranks: Ranks, say: Say, cuda: Any = torch.cuda
+        self,
+        index: int,
+        resources: Resources,
+        ranks: Ranks,
+        reporter: Reporter,
+        cuda: Any = torch.cuda,
     ) -> None:
         self._cuda, self._index = cuda, index
         super().__init__(f"cuda:{index}", resources.precision)
@@ -133,7 +138,7 @@ class CudaDevice(Device):
             ranks=ranks.local_size,
         )
         if note:
-            say(note + self.other_users())
+            reporter.note(note + self.other_users())
         self._set_aside(context + _LAZY_CONTEXT_BYTES + _NCCL_BYTES * (ranks.size > 1))
         self._copy_stream, self._capture_stream = _side_streams(cuda.Stream, index)
 
@@ -237,13 +242,15 @@ class CudaDevice(Device):
 class MpsDevice(Device):
     """Its memory is the machine's RAM, so its budget must also fit in what is free of that."""
 
-    def __init__(self, resources: Resources, say: Say) -> None:
+    def __init__(self, resources: Resources, reporter: Reporter) -> None:
         super().__init__("mps", resources.precision)
         recommended = torch.mps.recommended_max_memory()
         reachable = min(recommended, tightest_limit().free)
         self.vram_budget = int(reachable * _DEFAULT_VRAM_SHARE_ON_MPS)
         if resources.vram and resources.vram > reachable:
-            say(f"--vram is more than is free, so the budget is {format_bytes(self.vram_budget)}.")
+            reporter.note(
+                f"--vram is more than is free, so the budget is {format_bytes(self.vram_budget)}."
+            )
         elif resources.vram:
             self.vram_budget = resources.vram
         torch.mps.set_per_process_memory_fraction(self.vram_budget / recommended)
@@ -265,7 +272,7 @@ class MpsDevice(Device):
         torch.mps.set_per_process_memory_fraction(_TORCH_MPS_FRACTION)
 
 
-def open_device(resources: Resources, ranks: Ranks, say: Say) -> Device:
+def open_device(resources: Resources, ranks: Ranks, reporter: Reporter) -> Device:
     torch.set_num_threads(min(torch.get_num_threads(), cores_for_each(ranks)))
     name = resources.device.strip().lower()
     if not (match := re.fullmatch(r"auto|cpu|mps|cuda|(?:cuda:)?(\d{1,3})", name)):
@@ -274,22 +281,24 @@ def open_device(resources: Resources, ranks: Ranks, say: Say) -> Device:
         index = _gpu_index(match[1], ranks)
         obstacle = cuda_obstacle(index)
         if obstacle is None:
-            return CudaDevice(index, resources, ranks, say)
+            return CudaDevice(index, resources, ranks, reporter)
         if name != "auto":
             cause = obstacle or f"torch finds no CUDA GPU number {index}. Use --device cpu."
             raise InputError(f"--device {name}: {cause} `steadydet doctor` says more.")
         if obstacle:
-            say(f"Warning: running on the CPU. {obstacle}")
+            reporter.note(f"Warning: running on the CPU. {obstacle}")
     if name == "mps":
         ranks.refuse_several("--device mps")
     if name != "cpu" and ranks.size == 1 and torch.backends.mps.is_available():
         if _mps_works():
-            return MpsDevice(resources, say)
-        say("Warning: MPS is present but cannot allocate memory, as in a virtual machine.")
+            return MpsDevice(resources, reporter)
+        reporter.note(
+            "Warning: MPS is present but cannot allocate memory, as in a virtual machine."
+        )
     if name == "mps":
         raise InputError("--device mps: torch finds no usable Apple GPU. Use --device cpu.")
     if resources.vram:
-        say("--vram has no effect on the CPU.")
+        reporter.note("--vram has no effect on the CPU.")
     return Device("cpu", resources.precision)
 
 

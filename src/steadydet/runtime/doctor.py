@@ -1,16 +1,10 @@
-"""What this machine has, and whether the installed torch can use it."""
+"""Whether the installed torch can use this machine's GPUs."""
 
 import os
-import platform
-from typing import Any
 
 import torch
 
-from steadydet import __version__
-from steadydet.core.cores import usable_cores
-from steadydet.memory.budget import ram_budget
 from steadydet.memory.gpus import Gpu, find_gpus
-from steadydet.memory.machine import ram_limits
 from steadydet.memory.torch_build import TorchBuild, mismatch
 
 
@@ -43,33 +37,3 @@ def _start_problem(gpu: Gpu) -> str | None:
     if visible is not None:
         fix = f"CUDA_VISIBLE_DEVICES is {visible!r}; unset it to use the GPU."
     return f"The driver sees the {gpu.name}, but torch cannot start CUDA. {fix}"
-
-
-def examine() -> dict[str, Any]:
-    gpus, build = find_gpus(), installed_build()
-    problems = gpu_problems(gpus)
-    return {
-        "steadydet": __version__,
-        "python": platform.python_version(),
-        "system": platform.platform(),
-        "cores": usable_cores(),
-        "torch": {"version": build.version, "cuda": build.cuda},
-        "ram_limits": [
-            {"name": limit.name, "total_bytes": limit.total, "free_bytes": limit.free}
-            for limit in ram_limits()
-        ],
-        "default_ram_bytes": ram_budget(None, print).bytes,
-        "gpus": [
-            {
-                "index": gpu.number,
-                "name": gpu.name,
-                "total_bytes": gpu.total,
-                "free_bytes": gpu.free,
-                "usable": gpu.uuid not in problems,
-                "users": [user._asdict() for user in gpu.other_users()],
-            }
-            for gpu in gpus
-        ],
-        "mps": torch.backends.mps.is_available(),
-        "problems": list(dict.fromkeys(problems.values())),
-    }

@@ -117,6 +117,13 @@ def measure_workload(
     )
 
 
+def worst_workload(resize: Resize) -> Workload:
+    """For images that come as a stream, so the plan is for the largest shape that any can take."""
+    canvas = resize.canvas([resize.fitted(*resize.size[::-1])])
+    pixels = canvas[0] * canvas[1]
+    return Workload(canvas, 0, 3 * pixels, 8 * pixels, 1, 0, canvas)
+
+
 @dataclass(frozen=True)
 class Forecast:
     """The parts add up to the peak, so "evaluation" is only what it needs beyond a step."""

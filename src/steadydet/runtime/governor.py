@@ -8,12 +8,12 @@ from enum import Enum
 from functools import partial
 
 from steadydet.core.errors import DoesNotFitError
+from steadydet.core.reporter import NotesTo
 from steadydet.core.sizes import MIB, format_bytes
 from steadydet.data.loading.loader import Loader
 from steadydet.data.loading.sample import NO_ROOM, Job, Sample, load_sample
 from steadydet.memory.machine import tightest_limit
 from steadydet.models.detector import Detector
-from steadydet.report.events import Events
 from steadydet.report.text import holders
 from steadydet.runtime.forecast import PLANNED_SHARE, Forecast, sufficient_budget
 from steadydet.runtime.heap import LEAST_ROOM, Heap
@@ -39,11 +39,14 @@ class Phase(Enum):
 
 
 class Governor:
-    def __init__(
-        self, model: Detector, place: Workplace, forecast: Forecast, events: Events
-    ) -> None:
+    def __init__(self, model: Detector, place: Workplace, forecast: Forecast) -> None:
         self.device, self.ranks, self.pace = place.device, place.ranks, forecast.pace
-        self._model, self._place, self._forecast, self._events = model, place, forecast, events
+        self._model, self._place, self._forecast, self._events = (
+            model,
+            place,
+            forecast,
+            place.events,
+        )
         self._given_up: list[Pace] = []
         self._calm_steps = self._calm_peak = 0
         self._calm_needed, self._took_back = _FIRST_CALM_STEPS, False
@@ -51,7 +54,9 @@ class Governor:
         self._heap, self._easy_steps = Heap(forecast), 0
         model.set_frugal(self.pace.frugal)
         self.loader = Loader(
-            self.pace.workers, self.pace.prefetch, lambda line: events.emit("worker", message=line)
+            self.pace.workers,
+            self.pace.prefetch,
+            NotesTo(lambda line: place.events.emit("worker", message=line)),
         )
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from steadydet.config.schema import Resources
 from steadydet.core.errors import InputError
-from steadydet.core.problems import Say
+from steadydet.core.reporter import SILENT
 from steadydet.memory.budget import Budget
 from steadydet.memory.watch import MemoryWatch
 from steadydet.report.events import Events
@@ -26,34 +26,40 @@ class Workplace:
     ram: Budget
     watch: MemoryWatch
     ranks: Ranks
+    events: Events
 
     def guarded(self, work: Callable[[], Result]) -> Result:
         """Run `work`, raising `Exhausted` rather than passing either budget."""
         with RamGuard(self.watch, int(GUARDED_SHARE * self.ram.bytes)):
             return attempt(work)
 
-    def report_to_leader(self, events: Events, unreadable: UnreadableImages) -> int:
+    def report_to_leader(self, unreadable: UnreadableImages) -> int:
         """Pass on what happened to this rank. On the leader, returns its machine's RAM peak."""
-        news = [] if self.ranks.leads else events.take_unlogged(_RELAYED)
+        news = [] if self.ranks.leads else self.events.take_unlogged(_RELAYED)
         reports = self.ranks.collect((self.watch.peak, news))
         for rank, (_, happened) in enumerate(reports):
             for event in happened:
                 if event["kind"] != "unreadable_image" or unreadable.is_new(event["path"]):
                     event.update(rank=rank, message=f"Rank {rank}: {event['message']}")
-                    events.emit(**event)
+                    self.events.emit(**event)
         peaks = [peak for peak, _ in reports[: self.ranks.local_size]]
         return sum(peaks) + self.ram.launcher_bytes
 
 
 @contextmanager
 def open_workplace(
-    resources: Resources, ram: Budget, ranks: Ranks, say: Say
+    resources: Resources, ram: Budget, ranks: Ranks, events: Events, *, reopened: bool = False
 ) -> Iterator[Workplace]:
-    with closing(MemoryWatch()) as watch, closing(open_device(resources, ranks, say)) as device:
+    """A device that is `reopened` does not repeat its warnings."""
+    reporter = SILENT if reopened else events
+    with (
+        closing(MemoryWatch()) as watch,
+        closing(open_device(resources, ranks, reporter)) as device,
+    ):
         kinds = ranks.gather(f"{device.name.partition(':')[0]} in {device.precision}")
         if other := next((rank for rank, kind in enumerate(kinds) if kind != kinds[0]), 0):
             raise InputError(
                 f"Rank 0 runs on {kinds[0]}, and rank {other} on {kinds[other]}. Give all the "
                 "same --device and --precision."
             )
-        yield Workplace(device, ram, watch, ranks)
+        yield Workplace(device, ram, watch, ranks, events)

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from steadydet.config.load import flatten, validate
-from steadydet.config.model_settings import refuse_foreign_settings
+from steadydet.config.options import refuse_foreign_settings
 from steadydet.config.rtdetr.classes import report_class_count
 from steadydet.config.schema import NAMED_WEIGHTS, Config, ReportConfig, Resources, ScheduleConfig
 from steadydet.core.errors import InputError, plural
 from steadydet.core.geometry.resize import Resize
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 from steadydet.data.dataset import DataOptions, Split, open_for_training
 from steadydet.data.loading.augment import Augmentation
 from steadydet.data.loading.batches import TrainingBatches
@@ -26,7 +26,6 @@ from steadydet.memory.gpus import find_gpus
 from steadydet.models.weights.hub import DownloadError, hub_file, is_hub_name
 from steadydet.models.weights.rtdetr_files import stored_name
 from steadydet.models.weights.transformers_config import described_spec
-from steadydet.report.events import Events
 from steadydet.run_folder.folder import Record, RunFolder, differences, local_weights
 from steadydet.runtime.forecast import Workload, measure_workload
 from steadydet.runtime.ranks import Ranks
@@ -154,9 +153,9 @@ def fixed_settings(config: Config) -> dict[str, Any]:
 
 
 def read_assignment(
-    config: Config, record: Record | None, ranks: Ranks, events: Events
+    config: Config, record: Record | None, ranks: Ranks, reporter: Reporter
 ) -> Assignment:
-    say, name = events.say, parse_name(config.model) if config.model else None
+    name = parse_name(config.model) if config.model else None
     if name:
         refuse_foreign_settings(config, name)  # Before the data, which can take long to index.
         name.resizing(config.size or name.default_size, config.resize)
@@ -170,36 +169,39 @@ def read_assignment(
         labels=str(config.labels) if config.labels else None,
         val_labels=str(config.val_labels) if config.val_labels else None,
         masks=name is None or name.masks,
-        progress=events.terminal.progress,
+        reporter=reporter,
     )
     training, validation = open_for_training(
         config.data,
         config.val,
         config.val_split,
         options,
-        say,
         saved.data_digests if saved else None,
     )
-    say(f"Training on {training.describe()}.")
+    reporter.note(f"Training on {training.describe()}.")
     if validation:
-        say(f"Validating on {validation.describe()}.")
+        reporter.note(f"Validating on {validation.describe()}.")
     asked = config = _with_absolute_weights(config, saved)
     requested = fixed_settings(config)
     if saved:
         config = validate(Config, dict(flatten(config.model_dump())) | saved.resolved)
     else:
-        config = _with_model_defaults(config, training, say)
+        config = _with_model_defaults(config, training, reporter)
     assignment = Assignment(config, requested, training, validation, saved, ranks)
     if saved:
         _refuse_changes(assignment, saved, run_folder(asked))
     if config.patience and not validation:
-        say("With no validation set, --patience acts only on the scores of `eval --watch`.")
+        reporter.note(
+            "With no validation set, --patience acts only on the scores of `eval --watch`."
+        )
     if config.batch < ranks.size:
-        say(f"A batch of {config.batch} leaves some of the {ranks.size} ranks idle. Raise --batch.")
-    _check_labels(training, assignment.name, say)
-    report_class_count(config.detr, training.store.classes, training.source, say)
+        reporter.note(
+            f"A batch of {config.batch} leaves some of the {ranks.size} ranks idle. Raise --batch."
+        )
+    _check_labels(training, assignment.name, reporter)
+    report_class_count(config.detr, training.store.classes, training.source, reporter)
     if (config.schedule.warmup_steps or 0) >= assignment.steps > 1:
-        say(
+        reporter.note(
             f"The warm-up ({config.schedule.warmup_steps:,} steps) outlasts the run "
             f"({assignment.steps:,}), so the full rate is never reached. "
             "--set schedule.warmup_steps=N shortens it."
@@ -259,17 +261,17 @@ def _with_absolute_weights(config: Config, saved: Record | None) -> Config:
     return config.model_copy(update={"weights": path}) if is_local else config
 
 
-def _with_model_defaults(config: Config, training: Split, say: Say) -> Config:
+def _with_model_defaults(config: Config, training: Split, reporter: Reporter) -> Config:
     spec, held = None, None
     if config.weights and config.weights not in NAMED_WEIGHTS:
         start = local_weights(Path(config.weights))
         if not start and not config.model and is_hub_name(config.weights):
             with suppress(DownloadError):  # Reported later, with more to say.
-                start = hub_file(config.weights, say)
+                start = hub_file(config.weights, reporter)
         spec = described_spec(start) if start else None
         if start and not config.model:
             held = spec.name if spec else stored_name(start)
-    name = parse_name(config.model or held or _default_model(config, training, say))
+    name = parse_name(config.model or held or _default_model(config, training, reporter))
     chosen = {
         "model": name.text,
         "weights": config.weights or ("coco" if name.coco_source else "imagenet"),
@@ -280,7 +282,7 @@ def _with_model_defaults(config: Config, training: Split, say: Say) -> Config:
     return config.model_copy(update=chosen)
 
 
-def _default_model(config: Config, training: Split, say: Say) -> str:
+def _default_model(config: Config, training: Split, reporter: Reporter) -> str:
     on_gpu = False
     if config.device != "cpu" and find_gpus():  # Only then is it worth importing torch to ask.
         from steadydet.runtime.doctor import cuda_obstacle
@@ -288,7 +290,7 @@ def _default_model(config: Config, training: Split, say: Say) -> str:
         on_gpu = cuda_obstacle(0) is None
     masks = training.store.mask_count > 0
     name = f"{'mask' if masks else 'faster'}-rcnn-{'r50' if on_gpu else 'r18'}"
-    say(
+    reporter.note(
         f"No --model was given, so it is {name}: the data has {'masks' if masks else 'no masks'}, "
         f"and there is {'a' if on_gpu else 'no'} CUDA GPU to use."
     )
@@ -310,7 +312,7 @@ def _refuse_changes(assignment: Assignment, saved: Record, folder: RunFolder) ->
         )
 
 
-def _check_labels(training: Split, name: ModelName, say: Say) -> None:
+def _check_labels(training: Split, name: ModelName, reporter: Reporter) -> None:
     store, source = training.store, training.source
     crowd_fix = (
         "If they are single objects, as CVAT's brush masks are, --set crowds_are_objects=true."
@@ -323,11 +325,13 @@ def _check_labels(training: Split, name: ModelName, say: Say) -> None:
         raise InputError(f"{source}: every object is marked as a crowd. {crowd_fix}")
     if store.crowd_count:
         crowds = plural(store.crowd_count, "crowd")
-        say(f"{source}: {crowds} will count as neither object nor background. {crowd_fix}")
+        reporter.note(
+            f"{source}: {crowds} will count as neither object nor background. {crowd_fix}"
+        )
     if name.masks and not store.mask_count:
         raise InputError(
             f"{source} has no masks, which {name.text} needs. "
             f"Use --model {name.text.replace('mask', 'faster', 1)}."
         )
     if name.masks and (maskless := store.object_count - store.mask_count):
-        say(f"{source}: objects with no mask ({maskless:,}) train the boxes only.")
+        reporter.note(f"{source}: objects with no mask ({maskless:,}) train the boxes only.")

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from steadydet.config.schema import CheckpointConfig
 from steadydet.core.errors import InputError, SteadydetError, first_line
-from steadydet.core.files import FileInUseError, write_fix
+from steadydet.core.files import FileInUseError, whole_folder, write_fix
 from steadydet.engine.learner import Learner
 from steadydet.models.spec import WEIGHTS_FILE
 from steadydet.models.weights.files import write_weights
@@ -73,7 +73,7 @@ class Checkpoints:
             self._events.emit("checkpoint", step=record.step, weights_sha256=digest)
 
     def _write(self, record: Record) -> str:
-        with self._folder.new_checkpoint(record.step) as partial:
+        with whole_folder(self._folder.checkpoint(record.step)) as partial:
             write_tensors(partial / STATE_FILE, self._learner.state_tensors(), _STATE_VERSION)
             with self._learner.averaged() as model:
                 model.write_companions(partial)

@@ -10,7 +10,6 @@ from functools import partial
 import torch
 
 from steadydet.core.errors import first_line
-from steadydet.core.problems import Say
 from steadydet.engine.graphs import FeatureGraph
 from steadydet.engine.learner import Learner
 from steadydet.engine.planner import Planner
@@ -39,7 +38,6 @@ def with_graphs(
     learner: Learner,
     planner: Planner,
     place: Workplace,
-    say: Say,
 ) -> Forecast:
     """Fills `place.device.graphs` and counts them in the forecast, or says why not."""
     device, canvases = place.device, _usual_canvases(assignment)
@@ -57,7 +55,7 @@ def with_graphs(
             reason, canvases = f"capturing failed ({first_line(error.__context__ or error)})", []
         device.graphs.clear()
         device.release()
-    say(f"Running without CUDA graphs: {reason}.")
+    place.events.note(f"Running without CUDA graphs: {reason}.")
     return forecast
 
 

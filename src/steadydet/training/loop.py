@@ -16,7 +16,6 @@ from steadydet.engine.probe import gives_finite_losses
 from steadydet.engine.step import StepResult, train_step
 from steadydet.inference.evaluation import Means
 from steadydet.metrics.diagnosis import Diagnosis
-from steadydet.report.events import Events
 from steadydet.run_folder.folder import Record, RunFolder
 from steadydet.run_folder.standings import Standings
 from steadydet.run_folder.watch_link import Beat, WatchFolder
@@ -41,31 +40,34 @@ _ABOUT_THE_SCORE = ("protocol", "estimate", "images", "total_images", "intervals
 class Training:
     """Every rank runs this loop. The leader says what comes next, and alone saves."""
 
-    def __init__(
-        self, ready: Ready, folder: RunFolder, place: Workplace, events: Events, started: float
-    ) -> None:
-        self._folder, self._place, self._ranks, self._events = folder, place, place.ranks, events
+    def __init__(self, ready: Ready, folder: RunFolder, place: Workplace, started: float) -> None:
+        self._folder, self._place, self._ranks, self._events = (
+            folder,
+            place,
+            place.ranks,
+            place.events,
+        )
         self._config = config = ready.assignment.config
         self._learner, self._evaluator = ready.learner, ready.evaluator
         self._steps, self._schedule = ready.assignment.steps, ready.assignment.schedule
         self._record = record = _opening_record(ready)
         self._started = started - record.seconds["total"]
         self._batches = ready.assignment.batches()
-        self._governor = Governor(self._learner.model, place, ready.forecast, events)
+        self._governor = Governor(self._learner.model, place, ready.forecast)
         if record.resources != (resources := resources_key(ready.assignment, place)):
             record.resources, record.eval_interval, record.eval_seconds = resources, None, None
         elif record.micro_batch:
             self._governor.resume_at(record.micro_batch)
         self._feed = Feed(self._batches, range(record.step, self._steps), self._governor)
-        self._unreadable = UnreadableImages(events, record.unreadable_images)
+        self._unreadable = UnreadableImages(place.events, record.unreadable_images)
         self._stop, self._beat = StopRequest(), Beat(WatchFolder(folder.path).trainer)
-        self._checkpoints = Checkpoints(folder, self._learner, config.checkpoint, events)
-        self._standings = Standings(record, config, folder, events)
+        self._checkpoints = Checkpoints(folder, self._learner, config.checkpoint, place.events)
+        self._standings = Standings(record, config, folder, place.events)
         times = {key: ready.plan[key] for key in ("step_seconds", "eval_seconds")}
         self._timetable = Timetable(
-            ready.assignment, record, self._standings, self._evaluator, events.say, **times
+            ready.assignment, record, self._standings, self._evaluator, place.events, **times
         )
-        self._showing = Showing(folder.path, ready, place, events)
+        self._showing = Showing(folder.path, ready, place)
         self._mean_loss, self._steps_timed = 0.0, 0
 
     def run(self) -> dict[str, Any]:
@@ -137,7 +139,7 @@ class Training:
 
     def _next_task(self) -> Task:
         self._stop.check()
-        peak = self._place.report_to_leader(self._events, self._unreadable)
+        peak = self._place.report_to_leader(self._unreadable)
         self._record.peak_ram_bytes = max(self._record.peak_ram_bytes, peak)
         return self._ranks.from_leader(
             self._timetable.next_task() if self._ranks.leads else Task.STEP
@@ -260,7 +262,7 @@ class Training:
     def _wait_for_watcher(self) -> None:
         if self._ranks.leads:
             self._beat.tell(waiting=True)
-        self._events.terminal.progress("Waiting for the watcher's last score...")
+        self._events.progress("Waiting for the watcher's last score...")
         time.sleep(_WAIT_SECONDS)
 
     @contextmanager
@@ -351,7 +353,7 @@ class Training:
             self._folder.mark(summary["status"])
             write_json(self._folder.path / "summary.json", summary)
         except OSError as error:
-            self._events.say(f"Could not write summary.json ({error.strerror}).")
+            self._events.note(f"Could not write summary.json ({error.strerror}).")
 
     @contextmanager
     def _clock(self, name: str) -> Iterator[None]:

@@ -17,7 +17,6 @@ from steadydet.memory.machine import tightest_limit
 from steadydet.memory.usage import held_bytes
 from steadydet.metrics.diagnosis import Diagnosis
 from steadydet.metrics.scorer import Scorer
-from steadydet.report.events import Events
 from steadydet.report.examples import Picture, training_input
 from steadydet.report.tensorboard import TensorBoard
 from steadydet.report.trackers import GRACE_SECONDS
@@ -38,8 +37,8 @@ _TRAINING_PICTURES = 3
 class Showing:
     """Only the leader begins it. On the other ranks it does nothing."""
 
-    def __init__(self, run: Path, ready: Ready, place: Workplace, events: Events) -> None:
-        self._run, self._ready, self._place, self._events = run, ready, place, events
+    def __init__(self, run: Path, ready: Ready, place: Workplace) -> None:
+        self._run, self._ready, self._place, self._events = run, ready, place, place.events
         self._settings = ready.assignment.config.report
         planned = ready.forecast.ram_bytes - ready.forecast.ram_parts.get("report", 0)
         self._room = GUARDED_SHARE * place.ram.bytes - planned  # For the trackers.
@@ -58,7 +57,7 @@ class Showing:
                     leftover.unlink()
         if settings.tensorboard:
             with self._optional("start TensorBoard's file"):
-                events.board = TensorBoard(self._run / "tensorboard", step, events.say)
+                events.board = TensorBoard(self._run / "tensorboard", step, events)
         for name in (name for name in TRACKER_BYTES if getattr(settings, name)):
             with self._optional(f"start {name}"):
                 if (needed := needed + TRACKER_BYTES[name]) > self._room:
@@ -162,7 +161,7 @@ class Showing:
 
     def _end_tracker(self, name: str, cause: str | None = None) -> None:
         if fault := self._trackers.pop(name).end():
-            self._events.say(
+            self._events.note(
                 f"Could not send everything to {name} ({cause or fault}). The same command sends "
                 "the rest, also once the run has finished."
             )
@@ -175,7 +174,7 @@ class Showing:
             if work not in self._told:
                 self._told.add(work)
                 cause = getattr(error, "strerror", None) or first_line(error)
-                self._events.say(f"Could not {work} ({cause}). {remedy}")
+                self._events.note(f"Could not {work} ({cause}). {remedy}")
 
 
 def _diagnosed_step(path: Path) -> int | None:

@@ -2,38 +2,21 @@
 
 import os
 import subprocess
-import sys
 import tempfile
 from contextlib import suppress
 
 import psutil
 
-from steadydet.core.processes import helper_options
+from steadydet.core.processes import start_helper
 from steadydet.memory.usage import process_bytes
 
-# The parent's import path replaces the child's, so that both run the same code.
-_BOOT = "import sys; sys.path[:] = {path!a}; from {module} import {name}; {name}(*{arguments!a})"
 _LAST_WORDS_BYTES = 2000
 
 
 class SideProcess:
     def __init__(self, function: str, *arguments: str | bool) -> None:
-        """`function` is named, not imported, so that its libraries stay out of this process."""
-        module, _, name = function.rpartition(".")
-        path = list(map(str, sys.path))
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`end` closes it)
-        self._process = subprocess.Popen(
-            [
-                sys.executable,
-                "-c",
-                _BOOT.format(path=path, module=module, name=name, arguments=arguments),
-            ],
-            stdin=subprocess.PIPE,
-            stdout=self._output,
-            stderr=self._output,
-            # A notebook's backend setting would stop matplotlib where that backend is absent.
-            **helper_options(MPLBACKEND="svg"),
-        )
+        self._process = start_helper(function, *arguments, stdout=self._output, stderr=self._output)
 
     @property
     def has_ended(self) -> bool:

@@ -2,32 +2,24 @@
 
 import math
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from steadydet.config.schema import OptimizerConfig
-from steadydet.core.errors import InputError, plural
-from steadydet.core.problems import Say
+from steadydet.core.errors import plural
+from steadydet.core.reporter import Reporter
 from steadydet.core.sizes import round_up
 from steadydet.engine.learner import Learner
 from steadydet.engine.optimizers import report_idle_groups
 from steadydet.engine.planner import Planner
 from steadydet.families.names import ModelName
 from steadydet.inference.evaluation import Evaluator
+from steadydet.inference.stored_model import find_weights
 from steadydet.models.backbone import timm_settings
 from steadydet.models.build import build, freeze, is_detector, spec_of, training_spec, weight_spread
 from steadydet.models.detr.start import with_stated_labels
 from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
-from steadydet.models.weights.files import (
-    Weights,
-    coco_file,
-    imagenet_file,
-    read_weights,
-    web_file,
-)
-from steadydet.models.weights.hub import DownloadError, hub_file, is_hub_name
-from steadydet.report.events import Events
-from steadydet.run_folder.folder import RunFolder, local_weights
+from steadydet.models.weights.files import Weights, coco_file, imagenet_file, read_weights
+from steadydet.run_folder.folder import RunFolder
 from steadydet.run_folder.standings import full_metric
 from steadydet.runtime.forecast import Forecast, detections_bytes
 from steadydet.runtime.heap import with_reuse_part
@@ -47,28 +39,8 @@ class Ready:
     plan: dict[str, Any]
 
 
-def find_weights(source: str, say: Say) -> Weights:
-    """A run folder, a checkpoint, a file, a web address or a hub name."""
-    if source.startswith(("https://", "http://")):
-        return read_weights(web_file(source, say))
-    path = local_weights(Path(source).expanduser())
-    if path is None and not is_hub_name(source):
-        raise InputError(
-            f"{source} does not exist. Name a run folder, a checkpoint, a weights file, "
-            "or a hub model as owner/name."
-        )
-    try:
-        return read_weights(path or hub_file(source, say))
-    except DownloadError as error:
-        raise InputError(
-            f"{source} is not a path here, so it was taken for a hub name. {error}"
-        ) from error
-
-
-def get_ready(
-    assignment: Assignment, folder: RunFolder | None, place: Workplace, events: Events
-) -> Ready:
-    saved, ranks, say = assignment.saved, place.ranks, events.say
+def get_ready(assignment: Assignment, folder: RunFolder | None, place: Workplace) -> Ready:
+    saved, ranks, reporter = assignment.saved, place.ranks, place.events
     timm_settings(assignment.name)  # An unknown backbone is reported before any download.
     # Only the leader reads weights. The others get them from it.
     checkpoint = folder.checkpoint(saved.kept[-1]) if folder and saved and ranks.leads else None
@@ -76,22 +48,22 @@ def get_ready(
     if checkpoint:
         choice = spec_of(read_weights(checkpoint / WEIGHTS_FILE)), assignment.config.optimizer
     elif ranks.leads:
-        start = _starting_weights(assignment.name, assignment.config.weights or "none", say)
-        start = start and with_stated_labels(start, assignment.model_settings, say)
-        choice = _first_choices(assignment, start, say)
+        start = _starting_weights(assignment.name, assignment.config.weights or "none", reporter)
+        start = start and with_stated_labels(start, assignment.model_settings, reporter)
+        choice = _first_choices(assignment, start, reporter)
     choice = ranks.from_leader(choice)
     assert choice
     spec, config = choice[0], assignment.config.model_copy(update={"optimizer": choice[1]})
     assignment, evaluator = replace(assignment, config=config), None
-    _report_crowded_images(assignment, spec, say)
+    _report_crowded_images(assignment, spec, reporter)
     if split := assignment.validation:
-        evaluator = Evaluator(spec, split, config.protocol, config.eval_subset, events)
+        evaluator = Evaluator(spec, split, config.protocol, config.eval_subset, reporter)
         full_metric(config.metric, evaluator.iou_types, config.protocol)
 
     def make_learner() -> Learner:
-        model = place.device.hold(build(spec, start, config.seed, say))
+        model = place.device.hold(build(spec, start, config.seed, reporter))
         freeze(model, config.freeze)
-        report_idle_groups(model, config.optimizer, say)
+        report_idle_groups(model, config.optimizer, reporter)
         learner = Learner(model, config.optimizer, place.device)
         if checkpoint:
             restore_checkpoint(checkpoint, learner)
@@ -107,19 +79,21 @@ def get_ready(
     with learner.averaged() as model:
         ranks.copy_from_leader(model.state_dict().values())
     ranks.copy_from_leader(learner.state_tensors().values())
-    events.terminal.progress("Probing the worst case...")
+    reporter.progress("Probing the worst case...")
     largest = config.micro_batch or _earlier_micro_batch(assignment, place)
-    forecast = planner.for_training(learner, config, largest, evaluator is not None, say)
+    forecast = planner.for_training(learner, config, largest, evaluator is not None)
     if forecast.pace.micro_batch < min(config.micro_batch or 0, forecast.workload.batch):
-        say(f"micro_batch {config.micro_batch} does not fit; using {forecast.pace.micro_batch}.")
+        reporter.note(
+            f"micro_batch {config.micro_batch} does not fit; using {forecast.pace.micro_batch}."
+        )
     if spec.has_live_norm and forecast.pace.micro_batch < config.batch:
-        say(
+        reporter.note(
             f"Batch norm is live and sees {plural(forecast.pace.micro_batch, 'image')} of the "
             f"batch's {config.batch} at a time, so this split is inexact: another micro-batch "
             "would learn slightly differently."
         )
     if config.cuda_graphs:
-        forecast = with_graphs(forecast, assignment, learner, planner, place, say)
+        forecast = with_graphs(forecast, assignment, learner, planner, place)
     forecast = with_reuse_part(with_report_part(forecast, config.report, place.ram), place.ram)
     plan = _describe(assignment, evaluator, forecast, place)
     return Ready(assignment, learner, evaluator, forecast, plan)
@@ -131,7 +105,7 @@ def resources_key(assignment: Assignment, place: Workplace) -> str:
 
 
 def _first_choices(
-    assignment: Assignment, start: Weights | None, say: Say
+    assignment: Assignment, start: Weights | None, reporter: Reporter
 ) -> tuple[ModelSpec, OptimizerConfig]:
     config = assignment.config
     pretrained = "nothing" if not start else "detector" if is_detector(start) else "backbone"
@@ -145,19 +119,19 @@ def _first_choices(
         "max_dets": config.max_dets,
     }
     spec = training_spec(assignment.name, assignment.training.store.classes, start, settings)
-    say(
+    reporter.note(
         f"Model {spec.name} for {plural(len(spec.classes), 'class')} at size "
         f"{spec.size[0]},{spec.size[1]}, from {config.weights if start else 'random'} weights."
     )
     return spec, config.optimizer
 
 
-def _report_crowded_images(assignment: Assignment, spec: ModelSpec, say: Say) -> None:
+def _report_crowded_images(assignment: Assignment, spec: ModelSpec, reporter: Reporter) -> None:
     if not spec.parsed_name.is_detr:
         return
     counts = assignment.training.object_counts()
     if crowded := int((counts > spec.queries).sum()):
-        say(
+        reporter.note(
             f"Warning: {crowded:,} of the training images hold more objects (up to "
             f"{counts.max():,}) than {spec.name} has queries ({spec.queries:,}). In each step the "
             "others get no match, and it can never find them all. Raise them with "
@@ -165,7 +139,9 @@ def _report_crowded_images(assignment: Assignment, spec: ModelSpec, say: Say) ->
             "num_queries)."
         )
     if spec.denoising and counts.max() > spec.most_denoised:
-        say(f"Denoising takes a random {spec.most_denoised:,} objects of an image that has more.")
+        reporter.note(
+            f"Denoising takes a random {spec.most_denoised:,} objects of an image that has more."
+        )
 
 
 def _earlier_micro_batch(assignment: Assignment, place: Workplace) -> int | None:
@@ -178,12 +154,12 @@ def _earlier_micro_batch(assignment: Assignment, place: Workplace) -> int | None
     )
 
 
-def _starting_weights(name: ModelName, source: str, say: Say) -> Weights | None:
+def _starting_weights(name: ModelName, source: str, reporter: Reporter) -> Weights | None:
     if source == "none":
         return None
     if source in ("coco", "imagenet"):
-        return read_weights((coco_file if source == "coco" else imagenet_file)(name, say))
-    return find_weights(source, say)
+        return read_weights((coco_file if source == "coco" else imagenet_file)(name, reporter))
+    return find_weights(source, reporter)
 
 
 def _describe(

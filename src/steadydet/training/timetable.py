@@ -3,7 +3,7 @@
 import time
 from enum import Enum, auto
 
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 from steadydet.inference.evaluation import Evaluator
 from steadydet.run_folder.folder import Record
 from steadydet.run_folder.standings import Standings
@@ -26,14 +26,14 @@ class Timetable:
         record: Record,
         standings: Standings,
         evaluator: Evaluator | None,
-        say: Say,
+        reporter: Reporter,
         *,
         step_seconds: float,
         eval_seconds: float,
     ) -> None:
         """The two times are the plan's, until they are measured."""
         self._assignment, self._config, self._record = assignment, assignment.config, record
-        self._standings, self._evaluator, self._say = standings, evaluator, say
+        self._standings, self._evaluator, self._reporter = standings, evaluator, reporter
         self._steps = assignment.steps
         self.step_seconds = step_seconds
         self.eval_seconds = record.eval_seconds or eval_seconds
@@ -82,7 +82,7 @@ class Timetable:
         too_often = self._is_fixed and self.interval() * self.step_seconds < seconds
         if too_often and record.step < self._steps and not self._warned:
             self._warned = True
-            self._say(
+            self._reporter.note(
                 "Evaluation takes over half of the clock at this fixed interval. With "
                 "--eval-share 0.1 in its place, it is held to a tenth."
             )

@@ -6,11 +6,11 @@ from steadydet.config.schema import DetrConfig
 from steadydet.core.classes import Category
 from steadydet.core.coco_classes import COCO_CLASSES
 from steadydet.core.errors import plural
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 
 
 def report_class_count(
-    settings: DetrConfig, classes: Sequence[Category], source: object, say: Say
+    settings: DetrConfig, classes: Sequence[Category], source: object, reporter: Reporter
 ) -> None:
     """The data decides, so a run goes on. But RT-DETR's own code would fail or mislabel."""
     if (stated := settings.num_classes) is None:
@@ -24,7 +24,7 @@ def report_class_count(
         fits = stated == needed
     if not fits:
         remap = " with remap_mscoco_category" * (settings.class_ids == "coco")
-        say(
+        reporter.note(
             f"The config has num_classes: {stated}{remap}, but {source} has "
             f"{plural(len(classes), 'class')}, with ids up to {needed - 1}. The model gets the "
             f"data's classes. To make the config agree, write num_classes: {needed} and "

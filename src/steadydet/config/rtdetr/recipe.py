@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from steadydet.config.blocks import Block, Ledger
-from steadydet.config.file_head import file_head
 from steadydet.config.rtdetr.document import INCLUDE, read_document
 from steadydet.config.rtdetr.loaders import translate_loaders
 from steadydet.config.rtdetr.model import translate_model
@@ -14,6 +13,7 @@ from steadydet.config.rtdetr.optimizer import translate_optimizer
 from steadydet.config.rtdetr.transforms import translate_transforms
 from steadydet.config.translation import Translation
 from steadydet.core.errors import InputError
+from steadydet.core.text import file_head
 from steadydet.core.text_proto import Entry
 
 _ITS_OWN_KEYS = re.compile(

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from steadydet.config.blocks import Block, Ledger
-from steadydet.config.file_head import file_head
 from steadydet.config.tfod.augmentation import translate_augmentation
 from steadydet.config.tfod.freezing import translate_freezing
 from steadydet.config.tfod.inputs import translate_evaluation, translate_readers
@@ -15,6 +14,7 @@ from steadydet.config.tfod.optimizer import translate_optimizer
 from steadydet.config.translation import Translation
 from steadydet.core.errors import InputError
 from steadydet.core.sizes import MIB
+from steadydet.core.text import file_head
 from steadydet.core.text_proto import Entry, parse_text_proto
 
 _BLOCKS = ("model", "train_config", "train_input_reader", "eval_config", "eval_input_reader")

@@ -11,8 +11,9 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from steadydet.core.errors import InputError
-from steadydet.core.files import make_folder, rename
-from steadydet.core.problems import Problems, Say
+from steadydet.core.files import make_folder, whole_folder
+from steadydet.core.problems import Problems
+from steadydet.core.reporter import Reporter
 from steadydet.core.sizes import MIB, format_bytes
 from steadydet.data.indexing.store_builder import StoreBuilder
 from steadydet.data.store import STORE_VERSION, Store
@@ -32,13 +33,15 @@ def cache_folder(chosen: Path | None) -> Path:
     return folder.absolute()
 
 
-def open_store(source: Path, cache: Path, say: Say, *, crowds_are_objects: bool = False) -> Store:
+def open_store(
+    source: Path, cache: Path, reporter: Reporter, *, crowds_are_objects: bool = False
+) -> Store:
     with reading(source):
         digest, fingerprint = _identify(source)
 
     def build(folder: Path) -> None:
         if (size := source.stat().st_size) > _ANNOUNCE_ABOVE_BYTES:
-            say(f"Indexing {source} ({format_bytes(size)}). This happens once.")
+            reporter.note(f"Indexing {source} ({format_bytes(size)}). This happens once.")
         problems = Problems()
         records = read_coco(source, problems)
         if crowds_are_objects:
@@ -66,17 +69,11 @@ def _built(folder: Path, build: Callable[[Path], None]) -> Store | None:
     with writing_to(folder.parent), FileLock(folder.with_suffix(".lock")):
         if store := _reopen(folder):  # Another process built it while we waited.
             return store
-        partial = folder.with_suffix(".partial")
-        for leftover in (partial, folder):
-            shutil.rmtree(leftover, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
         if folder.exists():
             return None
-        partial.mkdir(exist_ok=True)
-        try:
+        with whole_folder(folder) as partial:
             build(partial)
-            rename(partial, folder)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
     return Store(folder)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from steadydet.core.errors import InputError
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 from steadydet.formats.class_lists import read_class_list
 from steadydet.formats.discovery.shards import RecordSet, listing
 from steadydet.formats.label_map import Item
@@ -26,7 +26,7 @@ def read_label_map(file: Location, fetch: Fetch) -> list[Item]:
 
 
 def find_classes(
-    source: RecordSet, tags: Mapping[ClassTag, str], fetch: Fetch, say: Say
+    source: RecordSet, tags: Mapping[ClassTag, str], fetch: Fetch, reporter: Reporter
 ) -> Classes:
     """From the one label map nearby that fits, or else from the records themselves."""
     first = source.files[0]
@@ -49,15 +49,15 @@ def find_classes(
     best = fitting[min(fitting)] if fitting else {}
     if len(best) == 1:
         ((file, classes),) = best.items()
-        say(f"{source}: classes come from {file}. --labels FILE names another label map.")
+        reporter.note(f"{source}: classes come from {file}. --labels FILE names another label map.")
         return classes
     reason = f"several label maps fit ({listing(list(best))})" if best else "no label map fits"
-    say(
+    reporter.note(
         f"{source}: {reason if best or unfit else 'no label map is near'}, so classes come from "
         "the records' own text and ids. --labels FILE names one."
     )
     if unfit and not best:
-        say(unfit[0])
+        reporter.note(unfit[0])
     return own_classes(tags)
 
 

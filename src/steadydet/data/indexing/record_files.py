@@ -12,8 +12,8 @@ from typing import IO, NamedTuple
 from filelock import FileLock
 
 from steadydet.core.errors import InputError
-from steadydet.core.files import rename, sync, whole_file
-from steadydet.core.problems import Say
+from steadydet.core.files import whole_file, whole_path
+from steadydet.core.reporter import NotesTo, Reporter
 from steadydet.core.sizes import MIB, format_bytes
 from steadydet.data.indexing.cache import file_digest
 from steadydet.formats.remote import Location, read_head, reading
@@ -36,17 +36,19 @@ def file_status(path: Path) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def local_copy(file: Location, folder: Path, say: Say, progress: Say) -> Path:
+def local_copy(file: Location, folder: Path, reporter: Reporter) -> Path:
     if isinstance(file, Path):
         return file.absolute()
     size, stamp = file.version()
 
     def download(target: IO[bytes]) -> None:
         if (size or 0) > _ANNOUNCE_ABOVE_BYTES:
-            say(f"Copying {file} ({format_bytes(size or 0)}) into the cache. This happens once.")
+            reporter.note(
+                f"Copying {file} ({format_bytes(size or 0)}) into the cache. This happens once."
+            )
         for chunk in file.chunks():
             target.write(chunk)
-            progress(f"Copying {file}: {format_bytes(target.tell())}")
+            reporter.progress(f"Copying {file}: {format_bytes(target.tell())}")
         if size is not None and target.tell() < size:
             raise InputError(
                 f"{file}: only {target.tell():,} of its {size:,} bytes came. Repeat the command."
@@ -56,24 +58,26 @@ def local_copy(file: Location, folder: Path, say: Say, progress: Say) -> Path:
 
 
 def plain_files(
-    origins: Sequence[Location], folder: Path, say: Say, progress: Say
+    origins: Sequence[Location], folder: Path, reporter: Reporter
 ) -> Iterator[RecordFile]:
     """One at a time, so that a shard is still in the system's cache when it is indexed."""
     paths: list[Path] = []
     for origin in origins:
         # A line for each of a thousand shards would bury the rest.
-        paths.append(local_copy(origin, folder, progress if paths else say, progress))
+        paths.append(
+            local_copy(origin, folder, NotesTo(reporter.progress, reporter) if paths else reporter)
+        )
     is_small = sum(file_status(path)[0] for path in paths) < _HASH_WHOLE_BELOW_BYTES
     for origin, path in zip(origins, paths, strict=True):
-        file = _identified(origin, path, folder, progress, remember=not is_small)
+        file = _identified(origin, path, folder, reporter, remember=not is_small)
         if is_compressed(read_head(path, SNIFF_BYTES)):
-            inflated = _inflated(file, folder, progress)
-            file = _identified(origin, inflated, folder, progress, remember=True)
+            inflated = _inflated(file, folder, reporter)
+            file = _identified(origin, inflated, folder, reporter, remember=True)
         yield file
 
 
 def _identified(
-    origin: Location, path: Path, folder: Path, progress: Say, *, remember: bool
+    origin: Location, path: Path, folder: Path, reporter: Reporter, *, remember: bool
 ) -> RecordFile:
     """A remembered digest holds while the file keeps its place, size and times."""
     status = file_status(path)
@@ -84,7 +88,7 @@ def _identified(
 
     def show(count: int) -> None:
         if remember:
-            progress(f"Reading {origin}: {count / max(status[0], 1):.0%}")
+            reporter.progress(f"Reading {origin}: {count / max(status[0], 1):.0%}")
 
     with reading(origin):
         digest = file_digest(path, show)
@@ -94,14 +98,14 @@ def _identified(
     return RecordFile(origin, path, digest, status)
 
 
-def _inflated(file: RecordFile, folder: Path, progress: Say) -> Path:
+def _inflated(file: RecordFile, folder: Path, reporter: Reporter) -> Path:
     def inflate(target: IO[bytes]) -> None:
         with reading(file.origin):
             packed = file.path.open("rb")
         with packed:
             origin = f"{file.origin} (once inflated)"
             for _ in read_frames(inflating(packed), origin, copy=target.write):
-                progress(f"Inflating {file.origin}: {packed.tell() / file.status[0]:.0%}")
+                reporter.progress(f"Inflating {file.origin}: {packed.tell() / file.status[0]:.0%}")
         require_unchanged(file)
 
     return _made_once(folder / f"inflated-{file.digest[:24]}", inflate)
@@ -119,7 +123,6 @@ def _made_once(path: Path, write: Callable[[IO[bytes]], None]) -> Path:
     """The file's size is kept beside it, so that a damaged one is made again."""
     # An earlier release could cut a last byte off on Windows, and its notes vouch for such files.
     note = path.with_suffix(".bytes" if sys.platform == "win32" else ".size")
-    partial = path.with_suffix(".partial")
 
     def is_whole() -> bool:
         try:
@@ -131,13 +134,8 @@ def _made_once(path: Path, write: Callable[[IO[bytes]], None]) -> Path:
         return path
     with FileLock(path.with_suffix(".lock")):
         if not is_whole():  # Another process may have made it while we waited.
-            try:
-                with partial.open("wb") as file:
-                    write(file)
-                sync(partial)
-                rename(partial, path)
-            finally:
-                partial.unlink(missing_ok=True)
+            with whole_path(path, f"{path.stem}.partial") as partial, partial.open("wb") as file:
+                write(file)
             with whole_file(note) as text:
                 text.write(str(path.stat().st_size))
     return path

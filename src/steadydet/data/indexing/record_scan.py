@@ -12,7 +12,7 @@ from typing import IO
 from filelock import FileLock
 
 from steadydet.core.errors import plural
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 from steadydet.core.sizes import MIB
 from steadydet.data.indexing.mask_pool import MaskPool
 from steadydet.data.indexing.record_files import RecordFile, file_status, require_unchanged
@@ -32,9 +32,9 @@ _ANNOUNCE_ABOVE_BYTES = 16 * MIB
 class Scanner:
     """Scans the files of one set. Close it, to end its workers."""
 
-    def __init__(self, source: object, folder: Path, say: Say, progress: Say, masks: bool) -> None:
+    def __init__(self, source: object, folder: Path, reporter: Reporter, masks: bool) -> None:
         self._source, self._folder, self._masks = source, folder, masks
-        self._say, self._progress = say, progress
+        self._reporter = reporter
         self._pool = MaskPool()
         self._bytes_taken_on = 0
 
@@ -48,7 +48,9 @@ class Scanner:
         other = Journal(self._folder, file.digest, masks=not self._masks)
         if (summary := other.summary()) and not (self._masks and summary.has_masks):
             return other, summary
-        self._progress(f"Indexing {file.origin}")  # Another process may hold the lock for long.
+        self._reporter.progress(
+            f"Indexing {file.origin}"
+        )  # Another process may hold the lock for long.
         with FileLock(journal.path.with_suffix(".lock")):
             return journal, journal.summary() or self._fill(journal, file)
 
@@ -56,9 +58,11 @@ class Scanner:
         before = self._bytes_taken_on
         self._bytes_taken_on += file.status[0]
         if last := journal.recover():
-            self._say(f"Indexing {file.origin} goes on from record {last.number + 1:,}.")
+            self._reporter.note(f"Indexing {file.origin} goes on from record {last.number + 1:,}.")
         elif before <= _ANNOUNCE_ABOVE_BYTES < self._bytes_taken_on:
-            self._say(f"Indexing {self._source}. This happens once, and resumes if it is stopped.")
+            self._reporter.note(
+                f"Indexing {self._source}. This happens once, and resumes if it is stopped."
+            )
         try:
             with closing(self._entries(file, last)) as entries:
                 journal.append(entries)
@@ -77,7 +81,7 @@ class Scanner:
                 done = plural(entry.frame.number + 1, "record")
                 share = entry.frame.next_offset / file.status[0]
                 yield entry
-                self._progress(f"Indexing {file.origin}: {done}, {share:.0%}")
+                self._reporter.progress(f"Indexing {file.origin}: {done}, {share:.0%}")
 
         with reading(file.origin), file.path.open("rb") as opened:
             for frame in read_frames(opened, file.origin, last):

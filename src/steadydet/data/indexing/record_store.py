@@ -17,7 +17,7 @@ import numpy as np
 from steadydet.core.classes import Id
 from steadydet.core.errors import InputError
 from steadydet.core.geometry.masks import Rle
-from steadydet.core.problems import Problems, Say
+from steadydet.core.problems import Problems
 from steadydet.data.columns import ColumnWriter
 from steadydet.data.indexing.cache import cache_folder, cached_store, writing_to
 from steadydet.data.indexing.record_classes import find_classes, read_label_map
@@ -46,20 +46,20 @@ _RECORDS_VERSION = 1  # Of the journals, and of how they become a store.
 _OBJECT_PLACE = "{image} object {number}"
 
 
-def open_records(source: RecordSet, options: DataOptions, say: Say) -> RecordImages:
+def open_records(source: RecordSet, options: DataOptions) -> RecordImages:
     cache = cache_folder(options.cache_dir)
     folder = cache / f"records-v{_RECORDS_VERSION}"
-    fetch = partial(local_copy, folder=folder, say=say, progress=options.progress)
+    fetch = partial(local_copy, folder=folder, reporter=options.reporter)
     files, journals, summaries = [], [], []
     tags: dict[ClassTag, str] = {}
     for note in source.notes:
-        say(f"{source}: {note}.")
+        options.reporter.note(f"{source}: {note}.")
     with writing_to(cache):
         folder.mkdir(exist_ok=True)
         # A fault in the label map should not wait for the indexing.
         items = read_label_map(location(options.labels), fetch) if options.labels else None
-        with closing(Scanner(source, folder, say, options.progress, options.masks)) as scanner:
-            for file in plain_files(source.files, folder, say, options.progress):
+        with closing(Scanner(source, folder, options.reporter, options.masks)) as scanner:
+            for file in plain_files(source.files, folder, options.reporter):
                 journal, summary = scanner.scan(file)
                 files.append(file)
                 journals.append(journal)
@@ -70,9 +70,9 @@ def open_records(source: RecordSet, options: DataOptions, say: Say) -> RecordIma
         if items:
             classes = mapped_classes(tags, items, options.labels)
         else:
-            classes = find_classes(source, tags, fetch, say)
+            classes = find_classes(source, tags, fetch, options.reporter)
     for note in classes.notes:
-        say(f"{source}: {note}.")
+        options.reporter.note(f"{source}: {note}.")
     meaning = [list(classes.names.items()), [classes.ids[tag] for tag in tags]]
     digest = hashlib.sha256(json.dumps([[f.digest for f in files], meaning]).encode()).hexdigest()
     masks = options.masks and any(summary.has_masks for summary in summaries)

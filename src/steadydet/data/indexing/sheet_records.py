@@ -76,7 +76,7 @@ class SheetRecords:
             size = _real_size(sheet.file) if self._reader.in_shares else sheet.size
             self._facts.extend((hash(sheet.key), *size))
             self._hash.update(ascii((image_id, sheet.name, size)).encode())
-            self._options.progress(f"Indexing {self._source}: {plural(row + 1, 'image')}")
+            self._options.reporter.progress(f"Indexing {self._source}: {plural(row + 1, 'image')}")
             yield ImageRecord(image_id, sheet.name, *size, sheet.place, self._file(sheet, row))
         elif not self._reader.repeats_images:
             self._problems.add("images that are listed twice count once", sheet.place)

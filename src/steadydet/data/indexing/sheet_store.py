@@ -12,7 +12,7 @@ from pathlib import Path
 
 from steadydet.core.errors import InputError
 from steadydet.core.files import write_json
-from steadydet.core.problems import Problems, Say
+from steadydet.core.problems import Problems
 from steadydet.data.indexing.cache import cache_folder, cached_store
 from steadydet.data.indexing.record_files import local_copy
 from steadydet.data.indexing.sheet_records import SheetRecords
@@ -32,22 +32,28 @@ _SHEETS_VERSION = 1  # Of how these formats are read.
 _ANNOUNCE_ABOVE_FILES = 10_000
 
 
-def open_sheets(source: LabelSet, options: DataOptions, say: Say) -> Store:
+def open_sheets(source: LabelSet, options: DataOptions) -> Store:
     cache, reader = cache_folder(options.cache_dir), READERS[source.format]
     for note in source.notes:
-        say(f"{source}: {note}.")
+        options.reporter.note(f"{source}: {note}.")
     images = require_folder(options.images)
     finder = Finder(images, partial(remapped, remap=parse_remap(options.remap)))
     origin = location(options.labels) if options.labels else source.class_file
-    path = origin and local_copy(origin, cache, say, options.progress)
+    path = origin and local_copy(origin, cache, options.reporter)
     listed = read_class_list(path, origin) if path else None
     by_index, closed = source.format == "yolo", bool(options.labels)
     if by_index and not listed:
-        say(f"{source}: no file names its classes, so they go by number. --labels FILE names one.")
+        options.reporter.note(
+            f"{source}: no file names its classes, so they go by number. --labels FILE names one."
+        )
     elif by_index and listed and listed.counts_from_one:
-        say(f"{source}: YOLO counts classes from 0, so class 0 is the first of {origin}.")
+        options.reporter.note(
+            f"{source}: YOLO counts classes from 0, so class 0 is the first of {origin}."
+        )
     if source.class_file and not closed and not source.class_file.is_relative_to(source.root):
-        say(f"{source}: classes come from {origin}. --labels FILE names another list.")
+        options.reporter.note(
+            f"{source}: classes come from {origin}. --labels FILE names another list."
+        )
     closed |= by_index and bool(listed)
     peers = () if closed else source.peers
     elsewhere = sorted({name for peer in peers for name in _class_names(peer, cache)})
@@ -55,7 +61,7 @@ def open_sheets(source: LabelSet, options: DataOptions, say: Say) -> Store:
 
     def build(folder: Path) -> None:
         if count > _ANNOUNCE_ABOVE_FILES:
-            say(f"Indexing {source} ({count:,} files). This happens once.")
+            options.reporter.note(f"Indexing {source} ({count:,} files). This happens once.")
         reading = Reading(source, finder, Problems())
         try:
             classes = ClassTable(listed, origin, by_index=by_index, closed=closed)

@@ -12,7 +12,7 @@ import numpy as np
 
 from steadydet.core.classes import MAX_CLASSES, Id, id_order
 from steadydet.core.errors import InputError, brief
-from steadydet.core.files import sync, write_json
+from steadydet.core.files import write_json
 from steadydet.core.geometry.instances import Flags, Ints
 from steadydet.core.geometry.masks import Rle
 from steadydet.core.limits import MAX_OBJECTS_PER_IMAGE, too_many_objects
@@ -149,8 +149,6 @@ class StoreBuilder:
         classes, counts = self._link_objects(shares)
         (self._folder / "scratch.q").unlink()
         files = sorted(filter(Path.is_file, self._folder.iterdir()))
-        for file in files:
-            sync(file)
         meta = {
             "version": STORE_VERSION,
             "digest": digest if isinstance(digest, str) else digest(),

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 from steadydet.data.loading.sample import NO_ROOM, Job, Sample, failed_sample, load_if_room
 from steadydet.data.pixels.embedded import ImageFile
 from steadydet.data.worker import Result, Worker, WorkerDiedError
@@ -20,8 +20,8 @@ _TRIES = 3
 class Loader:
     """With no workers, a sample is loaded in this process when it is asked for."""
 
-    def __init__(self, workers: int, prefetch_bytes: int, say: Say) -> None:
-        self.workers, self.prefetch_bytes, self._say = workers, prefetch_bytes, say
+    def __init__(self, workers: int, prefetch_bytes: int, reporter: Reporter) -> None:
+        self.workers, self.prefetch_bytes, self._reporter = workers, prefetch_bytes, reporter
         # One thread waits on each busy worker's pipe.
         self._threads = ThreadPoolExecutor(max(workers, 1), "steadydet-loader")
         self._idle: deque[Worker] = deque()
@@ -46,7 +46,7 @@ class Loader:
                     assert job is not None
                     sample, job = load_if_room(job), next(upcoming, None)
                 while self._deaths:
-                    self._say(self._deaths.popleft())
+                    self._reporter.note(self._deaths.popleft())
                 yield sample
         finally:
             for _, future in queue:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from steadydet.core.errors import InputError, plural
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 from steadydet.core.windows_paths import length_advice
 from steadydet.data.pixels.photo import Content
 
@@ -35,8 +35,10 @@ class Inputs:
     Searches pass over the folders for which `is_output` holds.
     """
 
-    def __init__(self, images: Images, say: Say, is_output: Callable[[str], bool]) -> None:
-        self._say, self._is_output = say, is_output
+    def __init__(
+        self, images: Images, reporter: Reporter, is_output: Callable[[str], bool]
+    ) -> None:
+        self._reporter, self._is_output = reporter, is_output
         is_batch = isinstance(images, np.ndarray) and images.ndim == 4
         is_one = isinstance(images, str | bytes | os.PathLike) or hasattr(images, "shape")
         given: Iterable[Any] = [images]
@@ -89,19 +91,23 @@ class Inputs:
             only = f", only files with {kinds}" if kinds else ""
             raise InputError(f"{name} holds no images{only}. Name JPEG, PNG, TIFF or WebP files.")
         if others:
-            self._say(f"{name}: left out {plural(others.total(), 'other file')} ({kinds}).")
+            self._reporter.line(
+                f"{name}: left out {plural(others.total(), 'other file')} ({kinds})."
+            )
         return [file for file, is_image in files.items() if is_image]
 
     def _walk(self, top: str, visited: set[str]) -> Iterator[str]:
         def refuse(error: OSError) -> None:
-            self._say(f"{error.filename}: cannot look in this folder ({error.strerror}).")
+            self._reporter.line(f"{error.filename}: cannot look in this folder ({error.strerror}).")
 
         for folder, inner, names in os.walk(top, onerror=refuse, followlinks=True):
             inner[:] = sorted(name for name in inner if not name.startswith("."))
             if (real := os.path.realpath(folder)) in visited:
                 inner.clear()
             elif folder != top and self._is_output(folder):
-                self._say(f"Left out {folder}, which holds pictures of earlier predictions.")
+                self._reporter.line(
+                    f"Left out {folder}, which holds pictures of earlier predictions."
+                )
             else:
                 shown = sorted(name for name in names if not name.startswith("."))
                 yield from (os.path.join(folder, name) for name in shown)  # noqa: PTH118

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from steadydet.core.errors import InputError
 from steadydet.core.shard_names import RECORD_NAME, SHARD, as_pattern
+from steadydet.core.text import decoded
 from steadydet.formats.remote import Location, read_head
 from steadydet.formats.sources import RecordSet as RecordSet
 from steadydet.formats.sources import Source as Source
@@ -35,7 +35,7 @@ def is_record_file(file: Location) -> bool:
     head = read_head(file, SNIFF_BYTES)
     if starts_a_record(head):
         return True
-    is_json = head.decode(json.detect_encoding(head), "replace").lstrip().startswith(("{", "["))
+    is_json = decoded(head, "replace").lstrip().startswith(("{", "["))
     return not is_json and bool(RECORD_NAME.fullmatch(file.name))
 
 

@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 from steadydet.core.errors import InputError
 from steadydet.core.limits import MAX_RECORD_CHARACTERS, MAX_RECORD_PARTS
 from steadydet.core.sizes import MIB
+from steadydet.core.text import encoding_of
 
 CHUNK_BYTES = MIB // 4  # What is parsed from it then stays in the cache.
 MAX_ELEMENT_CHARACTERS = MAX_RECORD_CHARACTERS
@@ -37,7 +38,7 @@ class JsonStream:
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self._file, self._path = file, path
         self._head = file.read(4)  # Kept, since a pipe cannot be wound back.
-        self._decoder = codecs.getincrementaldecoder(json.detect_encoding(self._head))()
+        self._decoder = codecs.getincrementaldecoder(encoding_of(self._head))()
         self._bytes_read = 0
         self._text, self._at, self._exhausted = "", 0, False
         self._line, self._column = 1, 0  # Where the buffer starts.

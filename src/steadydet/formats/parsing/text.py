@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 import math
 import re
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from pathlib import Path
 from steadydet.core.errors import InputError, brief
 from steadydet.core.geometry.masks import MAX_PIXELS
 from steadydet.core.limits import MAX_RECORD_CHARACTERS, too_long
+from steadydet.core.text import encoding_of, file_head
 from steadydet.formats.remote import reading
 
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -21,13 +21,7 @@ LARGEST_LIKELY_SIDE = 20_000
 
 def head(path: Path, count: int = 4096) -> str:
     """The start of a file, to tell its format by. Nothing if it cannot be read."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(count)
-    except OSError:
-        return ""
-    text = content.decode(json.detect_encoding(content), "ignore")
-    return text.replace("\r", "\n").lstrip("\ufeff \t\n")
+    return (file_head(path, count) or "").replace("\r", "\n").lstrip("\ufeff \t\n")
 
 
 def head_lines(path: Path) -> list[str]:
@@ -37,7 +31,7 @@ def head_lines(path: Path) -> list[str]:
 def lines(path: Path) -> Iterator[tuple[int, str]]:
     """Each line with its number, from 1, and with its line end."""
     with reading(path), path.open("rb") as file:
-        encoding = json.detect_encoding(file.peek(4)[:4])
+        encoding = encoding_of(file.peek(4)[:4])
         text = io.TextIOWrapper(file, encoding, errors="replace")
         for count, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARACTERS), ""), 1):
             if len(line) == MAX_RECORD_CHARACTERS:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ from xml.etree.ElementTree import Element, ParseError, XMLPullParser
 
 from steadydet.core.errors import InputError
 from steadydet.core.limits import MAX_DEPTH, MAX_RECORD_CHARACTERS, MAX_RECORD_PARTS, too_long
+from steadydet.core.text import encoding_of
 from steadydet.formats.parsing.text import head
 from steadydet.formats.remote import reading
 
@@ -94,7 +94,7 @@ def _as_text(file: io.BufferedReader) -> io.TextIOWrapper:
     declared = _DECLARED_ENCODING.match(start)
     # labelImg on Windows writes folder names in the local code page. Class names are checked later.
     try:
-        encoding = declared[1].decode() if declared else json.detect_encoding(start)
+        encoding = declared[1].decode() if declared else encoding_of(start)
         return io.TextIOWrapper(file, encoding, errors="replace")
     except LookupError:
         raise UnicodeError from None

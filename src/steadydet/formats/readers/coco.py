@@ -1,9 +1,8 @@
 """Read COCO JSON data sets as a stream of records."""
 
-import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,7 +10,8 @@ import msgspec
 
 from steadydet.core.errors import InputError, brief
 from steadydet.core.geometry.masks import Mask, Polygons, Rle, checked_areas
-from steadydet.core.problems import Problems, Say
+from steadydet.core.problems import Problems
+from steadydet.core.text import file_head
 from steadydet.formats import coco_fields as fields
 from steadydet.formats.parsing.json_stream import JsonStream, Single, open_json
 from steadydet.formats.parsing.text import image_size
@@ -29,12 +29,9 @@ def looks_like_coco(path: Path) -> bool:
     name = path.name.lower()
     if name.startswith((".", *_OTHER_TASKS)):
         return False
-    try:
-        with path.open("rb") as file:
-            head = file.read(_SNIFF_BYTES)
-    except OSError:
+    if (head := file_head(path, _SNIFF_BYTES)) is None:
         return True
-    text = head.decode(json.detect_encoding(head), errors="ignore").lstrip()
+    text = head.lstrip()
     if name == "_annotations.coco.json" or name.startswith("instances"):
         return not text.startswith("[")  # Detections are often named after their labels.
     if name == "notes.json" and '"images"' not in text:  # Label Studio's, in its YOLO export.
@@ -118,7 +115,9 @@ def _image(entry: dict[str, Any]) -> ImageRecord:
     return ImageRecord(image_id, name, *size)
 
 
-def read_object(entry: dict[str, Any], position: int, note: Say) -> ObjectRecord | None:
+def read_object(
+    entry: dict[str, Any], position: int, note: Callable[[str], None]
+) -> ObjectRecord | None:
     image_id = fields.identifier(entry, "image_id")
     class_id = fields.identifier(entry, "category_id")
     crowd = fields.FLAGS.get(str(entry.get("iscrowd")).lower())

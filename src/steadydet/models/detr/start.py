@@ -10,7 +10,7 @@ from torch import Tensor
 from steadydet.core.classes import Category, match_classes
 from steadydet.core.coco_classes import COCO_CLASSES
 from steadydet.core.errors import InputError, plural
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 from steadydet.families.names import ModelName
 from steadydet.models.backbone import check_backbone, create_body, timm_settings
 from steadydet.models.detector import Detector
@@ -43,10 +43,12 @@ def new_settings(name: ModelName, backbone: Weights | None) -> dict[str, Any]:
     }
 
 
-def with_stated_labels(weights: Weights, settings: Mapping[str, Any], say: Say) -> Weights:
+def with_stated_labels(
+    weights: Weights, settings: Mapping[str, Any], reporter: Reporter
+) -> Weights:
     """RT-DETR's files do not name their classes. The config that they were trained with does."""
     if weights.caveat:
-        say(weights.caveat)
+        reporter.note(weights.caveat)
     if not (weights.guessed_classes and weights.spec):
         return weights
     slots, kind = len(weights.spec.classes), settings.get("class_ids")
@@ -56,14 +58,14 @@ def with_stated_labels(weights: Weights, settings: Mapping[str, Any], say: Say) 
         classes = [Category(number, None) for number in ids]
         return weights._replace(spec=weights.spec.changed(classes=classes))
     if weights.spec.classes == COCO_CLASSES:
-        say(
+        reporter.note(
             f"{weights.path} names no classes and has 80, so they are taken for COCO's. If its "
             "labels are your own category ids, --set detr.class_ids=raw."
         )
     return weights
 
 
-def build_detr(spec: ModelSpec, start: Weights | None, say: Say) -> Detector:
+def build_detr(spec: ModelSpec, start: Weights | None, reporter: Reporter) -> Detector:
     name = spec.parsed_name
     if not (find_spec("transformers") and find_spec("scipy")):
         raise InputError(
@@ -76,7 +78,7 @@ def build_detr(spec: ModelSpec, start: Weights | None, say: Say) -> Detector:
     if not (start and start.spec):
         return family(spec, _backbone(spec, start) if start else None)
     model = family(spec, None)
-    _transfer(model, start, start.spec, say)
+    _transfer(model, start, start.spec, reporter)
     return model
 
 
@@ -88,7 +90,7 @@ def _backbone(spec: ModelSpec, weights: Weights) -> dict[str, Tensor]:
     return create_body(name, weights.path).state_dict()
 
 
-def _transfer(model: Detector, weights: Weights, source: ModelSpec, say: Say) -> None:
+def _transfer(model: Detector, weights: Weights, source: ModelSpec, reporter: Reporter) -> None:
     spec, fresh = model.spec, model.state_dict()
     tensors = {
         k: v for k, v in weights.tensors.items() if k in fresh or not k.endswith(_MAY_BE_NEW)
@@ -103,7 +105,7 @@ def _transfer(model: Detector, weights: Weights, source: ModelSpec, say: Say) ->
             ):
                 tensors[key] = _class_rows(fresh[key], tensors[key], slots, len(spec.classes))
         if len(slots) < len(spec.classes):
-            say(
+            reporter.note(
                 f"Kept everything from {weights.path} but the last layers' rows for "
                 f"{plural(len(spec.classes) - len(slots), 'new class')}; {len(slots):,} that it "
                 "knows keep theirs."

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchvision.models import get_model_weights
 
 from steadydet.core.errors import InputError, first_line
-from steadydet.core.problems import Say
+from steadydet.core.reporter import Reporter
 from steadydet.families.names import COCO_MODELS, HUB_MODELS, ModelName
 from steadydet.models.backbone import timm_settings
 from steadydet.models.spec import SPEC_KEY, ModelSpec, stored_spec
@@ -37,22 +37,24 @@ class Weights(NamedTuple):
     caveat: str | None = None  # For whoever uses them.
 
 
-def imagenet_file(name: ModelName, say: Say) -> Path:
+def imagenet_file(name: ModelName, reporter: Reporter) -> Path:
     if name.is_rtdetr and name.backbone in RESNETS:
         deep = timm_settings(name._replace(backbone=f"{name.backbone}d")).hf_hub_id
         try:
-            return hub_file(deep, say)
+            return hub_file(deep, reporter)
         except DownloadError:
-            say(f"{deep}, RT-DETR's ResNet-D, cannot be downloaded, so the plain ResNet stands in.")
+            reporter.note(
+                f"{deep}, RT-DETR's ResNet-D, cannot be downloaded, so the plain ResNet stands in."
+            )
     if repository := timm_settings(name).hf_hub_id:
-        return hub_file(repository, say, " Or train from scratch, with --weights none.")
+        return hub_file(repository, reporter, " Or train from scratch, with --weights none.")
     raise InputError(
         f"timm has no pretrained weights for {name.backbone}. "
         "Pass --weights FILE, or --weights none to train from scratch."
     )
 
 
-def coco_file(name: ModelName, say: Say) -> Path:
+def coco_file(name: ModelName, reporter: Reporter) -> Path:
     if not (source := name.coco_source):
         raise InputError(
             f"There are no published COCO weights for {name.text}. "
@@ -60,15 +62,17 @@ def coco_file(name: ModelName, say: Say) -> Path:
         )
     other_way = " Or start from --weights imagenet."
     if name.is_detr:
-        return hub_file(source, say, other_way)
+        return hub_file(source, reporter, other_way)
     address = get_model_weights(source).COCO_V1.url
     file = address.rpartition("/")[2]
-    return _download(address, file, Path(file).stem.rpartition("-")[2], say, other_way)
+    return _download(address, file, Path(file).stem.rpartition("-")[2], reporter, other_way)
 
 
-def web_file(address: str, say: Say) -> Path:
+def web_file(address: str, reporter: Reporter) -> Path:
     """Many projects' files are called best.pth, so the whole address names the copy."""
-    return _download(address, f"{hashlib.sha256(address.encode()).hexdigest()[:24]}.pth", None, say)
+    return _download(
+        address, f"{hashlib.sha256(address.encode()).hexdigest()[:24]}.pth", None, reporter
+    )
 
 
 def read_weights(path: Path) -> Weights:
@@ -134,11 +138,11 @@ def _read_torch(path: Path) -> dict[str, Tensor]:
 
 
 def _download(
-    address: str, file: str, digest_start: str | None, say: Say, other_way: str = ""
+    address: str, file: str, digest_start: str | None, reporter: Reporter, other_way: str = ""
 ) -> Path:
     path = Path(torch.hub.get_dir()) / "checkpoints" / file
     if not path.exists():
-        say(f"Downloading {address}.")
+        reporter.note(f"Downloading {address}.")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             torch.hub.download_url_to_file(address, str(path), digest_start, progress=False)

@@ -8,7 +8,7 @@ from pathlib import Path
 import huggingface_hub
 
 from steadydet.core.errors import InputError, first_line
-from steadydet.core.problems import Say
+from steadydet.core.reporter import SILENT, Reporter
 from steadydet.models.spec import WEIGHTS_FILE
 from steadydet.models.weights.transformers_config import CONFIG_FILE, PREPROCESSOR_FILE
 
@@ -25,15 +25,15 @@ def is_hub_name(source: str) -> bool:
     return bool(_HUB_NAME.fullmatch(source)) and not looks_local
 
 
-def hub_file(repository: str, say: Say, other_way: str = "") -> Path:
+def hub_file(repository: str, reporter: Reporter, other_way: str = "") -> Path:
     """Its weights. A model of transformers gets its two config files beside them."""
-    weights = _fetched(repository, WEIGHTS_FILE, say, other_way)
+    weights = _fetched(repository, WEIGHTS_FILE, reporter, other_way)
     with weights.open("rb") as file:
         is_transformers = b'"model.decoder.layers.' in file.read(1 << 18)
     if is_transformers:
-        _fetched(repository, CONFIG_FILE, lambda line: None, other_way)
+        _fetched(repository, CONFIG_FILE, SILENT, other_way)
         with suppress(DownloadError):  # Many repositories have none, and mean the usual one.
-            _fetched(repository, PREPROCESSOR_FILE, lambda line: None, other_way)
+            _fetched(repository, PREPROCESSOR_FILE, SILENT, other_way)
     return weights
 
 
@@ -45,11 +45,11 @@ def download_failed(address: str, error: Exception, other_way: str) -> DownloadE
     )
 
 
-def _fetched(repository: str, file: str, say: Say, other_way: str) -> Path:
+def _fetched(repository: str, file: str, reporter: Reporter, other_way: str) -> Path:
     cached = huggingface_hub.try_to_load_from_cache(repository, file)
     if isinstance(cached, str):
         return Path(cached)
-    say(f"Downloading {repository}.")
+    reporter.note(f"Downloading {repository}.")
     logger = logging.getLogger("huggingface_hub")
     level = logger.level
     logger.setLevel(logging.ERROR)  # Its retries would bury our one clear message.

@@ -1,0 +1,71 @@
+"""`steadydet.evaluate`, up to the point where it needs torch."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from steadydet.api import arguments
+from steadydet.config.options import EvalOptions, Settings, read_options
+from steadydet.core.errors import InputError
+from steadydet.formats.discovery.layout import Data, Layout, PathLike
+from steadydet.inference.eval_request import read_request
+from steadydet.report.events import Events
+from steadydet.run_folder.watching import Watch
+from steadydet.runtime.ranks import Ranks
+
+
+def evaluate(
+    model: PathLike,
+    data: Data | None = None,
+    *,
+    labels: PathLike | None = None,
+    watch: bool = False,
+    subset: float | None = None,
+    interval: bool = False,
+    protocol: str | None = None,
+    save_detections: PathLike | None = None,
+    max_dets: int | None = None,
+    size: int | str | tuple[int, int] | None = None,
+    tile: int | None = None,
+    images: PathLike | None = None,
+    remap: Sequence[str] | None = None,
+    cache_dir: PathLike | None = None,
+    ram: int | str | None = None,
+    vram: int | str | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    set: Settings = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Score a run folder, a checkpoint or a hub model on `data`, at the original resolution.
+
+    A run folder's own validation images are the default. With `watch`, each newest checkpoint of
+    a run is scored until the run ends.
+    """
+    given: dict[str, Any] = {"ram": ram, "vram": vram, "device": device, "precision": precision}
+    given |= {"max_dets": max_dets, "size": size, "protocol": protocol, "subset": subset}
+    given |= {"interval": interval or None, "tile": tile}
+    options, ranks = read_options(EvalOptions, given, set), Ranks.from_environment()
+    with Events(quiet=quiet or not ranks.leads) as events:
+        where = arguments.data_options(images, remap, cache_dir, labels, events)
+        run = record = None
+        if watch:
+            ranks.refuse_several("eval --watch")
+            if save_detections:
+                raise InputError("--watch scores many checkpoints. Leave out --save-detections.")
+            if options.tile:
+                raise InputError("--watch scores as the run itself does. Leave out --tile.")
+            run = Watch(Path(model).expanduser(), events)
+            record = run.wait_for_start()
+        budget = arguments.budget_of(options, ranks, events)
+        layout = Layout(data) if data else None
+        request = read_request(os.fspath(model), layout, where, options, watch=watch)
+        request.refuse_unless_torch_fits(budget, record.model if record else None)
+        from steadydet.inference import eval_job
+
+        if run and record:
+            return eval_job.watch(request, run, record, budget, events)
+        return eval_job.evaluate(
+            request, arguments.optional_path(save_detections), budget, ranks, events
+        )[0]

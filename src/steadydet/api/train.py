@@ -1,0 +1,75 @@
+"""`steadydet.train` and `steadydet.plan`, up to the point where they need torch."""
+
+import time
+from contextlib import nullcontext
+from typing import Any
+
+from steadydet.api import arguments
+from steadydet.config.options import Settings
+from steadydet.config.schema import Config
+from steadydet.formats.discovery.layout import PathLike
+from steadydet.memory.allocator import shrink_kernel_caches
+from steadydet.memory.budget import Budget
+from steadydet.report.events import Events
+from steadydet.run_folder.folder import RunFolder
+from steadydet.runtime.forecast import refuse_unless_torch_fits, torch_fits
+from steadydet.runtime.ranks import Ranks
+from steadydet.training.assignment import (
+    Assignment,
+    read_assignment,
+    refuse_unlike_ranks,
+    run_folder,
+)
+
+
+def train(
+    config: PathLike | None = None, *, set: Settings = None, quiet: bool = False, **options: Any
+) -> dict[str, Any]:
+    """Train a model, or resume the run in `out`.
+
+    `config` is our YAML, a pipeline.config or RT-DETR's YAML. `options` override it, and are the
+    command's options by their Python names: `data`, `val`, `model`, `weights`, `size`, `batch`,
+    `steps`, `ram`, `out` and so on. `set` reaches nested settings: `{"optimizer.lr": 1e-4}`.
+
+    Raises InputError or DoesNotFitError. On Ctrl-C it saves, then raises KeyboardInterrupt.
+    """
+    started, ranks = time.perf_counter(), Ranks.from_environment()
+    with Events(quiet=quiet or not ranks.leads) as events:
+        settings = arguments.runnable_config(config, options, set, events)
+        arguments.refuse_missing_trackers(settings.report)
+        folder = run_folder(settings)
+        with folder.locked() if ranks.leads else nullcontext():
+            assignment, ram = checked_assignment(settings, folder, ranks, events)
+            from steadydet.training import job
+
+            return job.train(assignment, folder, ram, events, started)
+
+
+def plan(
+    config: PathLike | None = None, *, set: Settings = None, quiet: bool = False, **options: Any
+) -> dict[str, Any]:
+    """Probe what `train` would need with the same arguments. No run folder is touched.
+
+    Raises DoesNotFitError if nothing fits.
+    """
+    ranks = Ranks.from_environment()
+    with Events(quiet=quiet or not ranks.leads) as events:
+        settings = arguments.runnable_config(config, options, set, events)
+        assignment, ram = checked_assignment(settings, None, ranks, events)
+        from steadydet.training import job
+
+        return job.plan(assignment, ram, events)
+
+
+def checked_assignment(
+    config: Config, folder: RunFolder | None, ranks: Ranks, events: Events
+) -> tuple[Assignment, Budget]:
+    if len(set(config.augment.batch_scales)) > 1:
+        shrink_kernel_caches()
+    ram = arguments.budget_of(config, ranks, events)
+    record = folder.read() if folder and ranks.leads else None
+    record = ranks.from_leader(record) if torch_fits(ram) else record
+    assignment = read_assignment(config, record, ranks, events)
+    refuse_unless_torch_fits(ram, assignment.name, assignment.workload(), assignment.weight_copies)
+    refuse_unlike_ranks(assignment)
+    return assignment, ram

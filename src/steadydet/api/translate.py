@@ -1,0 +1,24 @@
+"""`steadydet.translate`: show what a config file becomes."""
+
+from typing import Any
+
+from steadydet.api import arguments
+from steadydet.config.options import Settings
+from steadydet.config.translation import Translation
+from steadydet.formats.discovery.layout import PathLike
+
+
+def translate(
+    config: PathLike | None = None, *, set: Settings = None, **options: Any
+) -> dict[str, Any]:
+    """The settings that `train` would take from the same arguments, and each field's fate."""
+    settings, translation = arguments.config_of(config, options, set)
+    translation = translation or Translation()
+    return {
+        "config": settings.model_dump(mode="json"),
+        "fields": [
+            {"path": f.path, "status": f.status, "note": f.note} for f in translation.fields
+        ],
+        "notes": translation.notes,
+        "problems": translation.problems,
+    }

@@ -1,0 +1,104 @@
+"""The options of the commands other than `train`, whose options are a whole `Config`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeVar
+
+from pydantic import NonNegativeFloat
+
+from steadydet.config.load import flatten, parse_assignments, validate
+from steadydet.config.model_settings import heeded_settings
+from steadydet.config.schema import Config, DetrConfig, Resources, Section
+from steadydet.config.value_types import Amount, MaxDets, Protocol, Share, Side, Size, TestedMetric
+from steadydet.core.errors import InputError
+from steadydet.core.geometry.resize import Mode
+from steadydet.families.names import ModelName
+
+Options = TypeVar("Options", bound=Section)
+Settings = Mapping[str, Any] | Sequence[str] | None  # What `--set` and `set=` take.
+
+
+class ModelOptions(Resources):
+    """What every command that runs a trained model may change about it."""
+
+    size: Size | None = None
+    max_dets: MaxDets | None = None  # In an image, or in each tile.
+    resize: Mode | None = None
+    detr: DetrConfig = DetrConfig()  # For settings that a .pth file does not store.
+
+    def spec_changes(self, stored_threshold: float) -> dict[str, Any]:
+        changes = self.model_dump(include={"size", "resize", "max_dets"}, exclude_none=True)
+        return changes | {"score_threshold": self.lowest_score(stored_threshold)}
+
+    def lowest_score(self, stored_threshold: float) -> float:
+        return stored_threshold
+
+
+class EvalOptions(ModelOptions):
+    tile: Side | None = None
+    subset: Amount | None = None
+    interval: bool = False
+    # These three default to the run's own settings. The pause is for --watch.
+    eval_pause: NonNegativeFloat | None = None
+    protocol: Protocol | None = None
+    crowds_are_objects: bool | None = None
+
+
+class PredictOptions(ModelOptions):
+    threshold: Share = 0.5
+    tile: Side | None = None
+
+    def lowest_score(self, stored_threshold: float) -> float:
+        return min(stored_threshold, self.threshold)
+
+
+class ExportOptions(ModelOptions):
+    threshold: Share | None = None
+
+    def lowest_score(self, stored_threshold: float) -> float:
+        return stored_threshold if self.threshold is None else self.threshold
+
+
+class CompareOptions(Resources):
+    max_dets: MaxDets | None = None
+    iou_type: Literal["bbox", "segm"] | None = None
+    protocol: Protocol | None = None
+    metric: TestedMetric | None = None
+    crowds_are_objects: bool | None = None
+
+
+class ScoreOptions(Section):
+    iou_type: Literal["bbox", "segm"] | None = None
+    max_dets: MaxDets = 100
+    protocol: Protocol = "coco"
+
+
+def read_options(
+    schema: type[Options], given: Mapping[str, Any], settings: Settings = None
+) -> Options:
+    return validate(schema, overrides(given, settings))
+
+
+def overrides(options: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    if not isinstance(settings, Mapping):
+        settings = parse_assignments([settings] if isinstance(settings, str) else settings or ())
+    given = {key: value for key, value in flatten(options) if value is not None}
+    nested = dict(flatten(settings))
+    if twice := given.keys() & nested.keys():
+        raise InputError(f"{min(twice)} is given both as an option and with --set. Keep one.")
+    return given | nested
+
+
+def refuse_foreign_settings(config: Config | ModelOptions, name: ModelName) -> None:
+    heeded = heeded_settings(name)
+    for section in sorted({"rcnn", "one_stage", "detr"} & type(config).model_fields.keys()):
+        for key in getattr(config, section).model_dump(exclude_none=True):
+            if f"{section}.{key}" not in heeded:
+                twin = f"{name.section}.{key}"
+                fix = (
+                    f"Set {twin} instead."
+                    if twin in heeded and isinstance(config, Config)
+                    else "Remove it."
+                )
+                raise InputError(f"{name.text} has no setting {section}.{key}. {fix}")
+    if not name.pads and config.resize == "fit":
+        raise InputError(f"{name.text} needs images of one shape. Use resize=stretch.")
