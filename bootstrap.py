@@ -20,8 +20,8 @@ VENV = ROOT / ".venv"
 TOOLS = VENV / ("Scripts" if os.name == "nt" else "bin")
 WINDOWS_PYTHON = ROOT / ".ci" / "windows-python"
 CHECKS = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"])
-TWO_PROCESSES = ("--numprocesses=2", "--dist=worksteal")  # The slow tests lie side by side.
-SOME_TESTS_FAILED = 1  # pytest's status. A higher one means that they could not run.
+TWO_PROCESSES = ("--numprocesses=2", "--dist=worksteal")  # Slow tests cluster, so share them out.
+SOME_TESTS_FAILED = 1  # pytest's status. A higher one means that the tests could not run.
 
 
 def set_up(extras: str) -> None:
@@ -40,13 +40,13 @@ def set_up(extras: str) -> None:
 
 
 def run(tool: "str | Path", *arguments: str, folder: "Path | None" = None) -> int:
-    """`tool` is the name of one in .venv, or a whole path."""
+    """Run a program and return its status. `tool` is a name in .venv, or an absolute path."""
     command = [str(TOOLS / tool), *arguments]
     with subprocess.Popen(command, cwd=folder) as process:
         while True:
             try:
                 return process.wait()
-            except KeyboardInterrupt:  # The command got it too, and may be saving.
+            except KeyboardInterrupt:  # The command also got the Ctrl-C, and may be saving.
                 continue
 
 
@@ -56,7 +56,7 @@ def main(arguments: "list[str]") -> int:
     if not arguments:
         sys.exit(__doc__)
     if arguments[0] in ("test", "wine"):
-        os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models gain more from two processes.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # Two processes beat two threads here.
     if arguments[0] == "wine":
         if sys.platform != "linux":
             sys.exit("This runs Wine on Linux. On Windows itself, use `python bootstrap.py test`.")
@@ -71,7 +71,7 @@ def main(arguments: "list[str]") -> int:
         status = run("pytest", "tests/gpu", "--gpu=required", *arguments[1:], folder=ROOT)
         if status > SOME_TESTS_FAILED:
             return status
-        return run("python", "benchmarks/gpu.py", folder=ROOT) or status
+        return run("python", "-m", "benchmarks", "gpu", folder=ROOT) or status
     if os.name == "posix":  # Become the command, so that signals reach it.
         os.execv(TOOLS / "steadydet", ["steadydet", *arguments])
     return run("steadydet", *arguments)

@@ -8,7 +8,8 @@ from PIL import Image
 from pycocotools import mask as mask_api
 
 from steadydet.core.reporter import SILENT
-from steadydet.data.dataset import DataOptions, open_labels, open_split
+from steadydet.data.dataset import open_labels, open_split
+from steadydet.data.options import DataOptions
 
 
 def image(image_id=1, name=None, width=40, height=30):

@@ -8,7 +8,8 @@ from coco_files import picture
 from notes import Notes
 from tf_records import encoded
 
-from steadydet.data.dataset import DataOptions, open_labels, open_split
+from steadydet.data.dataset import open_labels, open_split
+from steadydet.data.options import DataOptions
 from steadydet.formats.discovery.layout import Layout
 
 CORNER = np.array([[1, 1, 1], [1, 0, 0]], np.uint8)  # A mask that no flip or turn leaves alone.

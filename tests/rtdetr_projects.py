@@ -43,12 +43,12 @@ val_dataloader:
 """
 
 
-def project(folder, shapes, own=""):
+def project(folder, shapes, extra_lines=""):
     shutil.copytree(shapes, folder / "dataset")
     (folder / "configs" / "include").mkdir(parents=True)
     (folder / "configs" / "include" / "base.yml").write_text(BASE)
     text = "__include__: ['./include/base.yml']\noutput_dir: ./output\nPResNet: {depth: 18}\n"
-    (folder / "configs" / "mine.yml").write_text(text + own)
+    (folder / "configs" / "mine.yml").write_text(text + extra_lines)
     return folder / "configs" / "mine.yml"
 
 

@@ -3,7 +3,6 @@
 import json
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,8 +10,7 @@ import torch
 from steadydet.config.load import flatten
 from steadydet.core.classes import Category
 from steadydet.core.reporter import SILENT
-from steadydet.data.loading.sample import Job, Sample, Targets
-from steadydet.data.pixels.warp import Warp
+from steadydet.data.loading.sample import Sample, SamplePlan, Targets
 from steadydet.engine.upload import upload_labelled
 from steadydet.families.names import parse_name
 from steadydet.models.build import build, training_spec
@@ -66,7 +64,7 @@ def events(run, kind):
 
 def model(family="mask-rcnn", name=None, classes=CLASSES, start=None, **settings):
     chosen = FAMILIES[family]
-    settings = chosen[parse_name(chosen["model"]).section] | {"size": (64, 96)} | settings
+    settings = chosen[parse_name(chosen["model"]).family.section] | {"size": (64, 96)} | settings
     spec = training_spec(parse_name(name or chosen["model"]), classes, start, settings)
     return build(spec, start, 0, SILENT)
 
@@ -86,8 +84,8 @@ def sample(pixels, xyxy, labels, *, masks=None, crowds=None, seed=0):
         has_mask=np.full(len(xyxy), masks is not None),
         ignored_xyxy=np.asarray([] if crowds is None else crowds, np.float32).reshape(-1, 4),
     )
-    job = Job(0, Path(), 1, Warp((0, 0, width, height), width, height), seed=seed)
-    return Sample(job, np.asarray(pixels), targets)
+    plan = SamplePlan((width, height), (), seed=seed)
+    return Sample(plan, np.asarray(pixels), targets)
 
 
 def samples(object_counts, seed=0, width=96, height=64, *, crowds=True):

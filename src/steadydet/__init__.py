@@ -50,7 +50,7 @@ __all__ = [
     "translate",
     "write_report",
 ]
-_MODULES = {  # Every other name is in the module of `steadydet.api` that is named after it.
+_MODULES = {  # Any other public name is defined in `steadydet.api.<name>`.
     "Dataset": "data.public_dataset",
     "Detections": "inference.detections",
     "Model": "api.load",
@@ -59,7 +59,7 @@ _MODULES = {  # Every other name is in the module of `steadydet.api` that is nam
 
 
 def __getattr__(name: str) -> Any:
-    # Loader workers import this package too, and must stay small.
+    # Names are imported on first use, since loader workers import this package and must stay small.
     if name in __all__:
         module = _MODULES.get(name, f"api.{name}")
         return getattr(importlib.import_module(f"steadydet.{module}"), name)

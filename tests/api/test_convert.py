@@ -1,6 +1,7 @@
 import errno
 import json
 import shutil
+from pkgutil import resolve_name
 
 import numpy as np
 import pytest
@@ -87,7 +88,7 @@ def test_a_conversion_that_stops_leaves_no_data_set(shapes, tmp_path, monkeypatc
         shutil.copytree(out, killed)  # What a kill at this moment would leave.
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(module._WRITERS[to], "finish", fill_the_disk)
+    monkeypatch.setattr(resolve_name(module.WRITERS[to]), "finish", fill_the_disk)
     with pytest.raises(InputError, match="No space left"):
         steadydet.convert(shapes, out, to)
     assert not out.exists() and files(killed)

@@ -126,4 +126,4 @@ def test_the_ids_of_a_file_that_names_no_classes_can_be_stated(tmp_path, monkeyp
     options = ["--set=detr.class_ids=raw", "--set=detr.eval_layer=0", "--threshold=0.4"]
     run(["export", str(saved(model, tmp_path)), str(tmp_path / "a.onnx"), *options])
     assert [own["id"] for own in graph.metadata(specs[0])["classes"]] == list(range(80))
-    assert (specs[0].eval_layer, specs[0].score_threshold) == (0, 0.4)
+    assert (specs[0].detr.eval_layer, specs[0].score_threshold) == (0, 0.4)

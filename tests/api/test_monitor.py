@@ -14,7 +14,7 @@ from PIL import Image
 import steadydet
 from steadydet.core.sizes import GIB, MIB
 from steadydet.memory.tree import ProcessTree
-from steadydet.report.monitor_text import describe
+from steadydet.report.monitor.text import describe
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX signals")
 # Ends once the monitor has read it, however slow the machine.
@@ -26,8 +26,8 @@ while not os.path.exists(os.path.join(sys.argv[1], "timeline.csv")):
 
 
 def command(out, *words, options=()):
-    ours = ["-m", "steadydet", "monitor", "--out", str(out), *options, "--"]
-    return [sys.executable, *ours, sys.executable, *words]
+    monitor = ["-m", "steadydet", "monitor", "--out", str(out), *options, "--"]
+    return [sys.executable, *monitor, sys.executable, *words]
 
 
 @pytest.mark.parametrize("options", [(), ("--json",)])
@@ -141,7 +141,7 @@ def test_a_picture_that_cannot_be_drawn_costs_only_itself(tmp_path, monkeypatch,
     def refuse(*_):
         raise ValueError("Key backend: not a valid value")
 
-    monkeypatch.setattr("steadydet.report.monitor_files.draw", refuse)
+    monkeypatch.setattr("steadydet.report.monitor.files.draw", refuse)
     script = "import time; time.sleep(1); raise SystemExit(7)"
     result = steadydet.monitor([sys.executable, "-c", script], out=tmp_path)
     assert result["exit_status"] == 7 and (tmp_path / "summary.json").exists()

@@ -1,3 +1,4 @@
+import inspect
 import json
 import shutil
 import subprocess
@@ -6,11 +7,14 @@ import sys
 import huggingface_hub
 import pytest
 import tiny
+import typer
 from PIL import Image
 
 import steadydet
 from steadydet.api import demo
-from steadydet.cli.main import run
+from steadydet.cli.main import app, run
+
+COMMANDS = typer.main.get_command(app).commands
 
 
 @pytest.fixture
@@ -130,3 +134,10 @@ def test_a_missing_tracker_is_refused_before_the_data_is_read(tmp_path, monkeypa
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(steadydet.InputError, match=r"steadydet\[wandb\]"):
         steadydet.train(data=tmp_path / "absent", out=tmp_path / "run", set={"report.wandb": True})
+
+
+@pytest.mark.parametrize("name", sorted(set(COMMANDS) - {"train", "plan", "config"}))
+def test_each_parameter_of_a_command_is_one_of_its_function(name):
+    function = getattr(steadydet, {"eval": "evaluate", "report": "write_report"}.get(name, name))
+    names = {parameter.name for parameter in COMMANDS[name].params} - {"as_json", "show_help"}
+    inspect.signature(function).bind(**dict.fromkeys(names))

@@ -22,8 +22,7 @@ from steadydet.core.coco_classes import COCO_CLASSES
 from steadydet.core.reporter import SILENT
 from steadydet.inference.stored_model import find_weights
 from steadydet.models.build import build
-from steadydet.models.detr.start import with_stated_labels
-from steadydet.models.weights.files import read_weights
+from steadydet.models.weights.files import read_weights, with_stated_labels
 from steadydet.models.weights.rtdetr_files import upstream_spec
 from steadydet.report.events import Events
 from steadydet.runtime.ranks import Ranks
@@ -64,7 +63,7 @@ def rewritten(*arguments):
 def test_a_pth_file_loads_whole_with_its_ema_weights(checkpoint):
     model, file = checkpoint
     weights = read_weights(file)
-    assert (weights.spec.name, weights.spec.decoder_layers, weights.spec.expansion) == (
+    assert (weights.spec.name, weights.spec.detr.decoder_layers, weights.spec.detr.expansion) == (
         "rtdetrv2-r18",
         2,
         0.5,
@@ -161,7 +160,7 @@ def test_a_pth_file_gives_the_model_when_none_is_named(checkpoint, shapes):
 def test_a_v2_file_shows_its_points_and_heads():
     state = upstream_state(tiny.model("rtdetr", "rtdetrv2-r18", **SHAPE | {"decoder_heads": 4}))
     spec = upstream_spec(state)
-    assert (spec.decoder_heads, spec.points) == (4, 4)
+    assert (spec.detr.decoder_heads, spec.detr.points) == (4, 4)
     uneven = torch.tensor([1 / count for count in (3, 6, 3) for _ in range(count)])
     state |= {key: uneven for key in state if key.endswith("num_points_scale")}
     with pytest.raises(ValueError, match="num_points differ by level"):
@@ -186,4 +185,4 @@ def test_a_transformers_folder_says_where_its_preprocessing_is_not_followed(
         (tmp_path / "preprocessor_config.json").write_text(json.dumps({"size": size}))
     said = Notes()
     with_stated_labels(find_weights(str(tmp_path), SILENT), {}, said)
-    assert [line in own for own in said] == [True] * bool(line)
+    assert [line in note for note in said] == [True] * bool(line)

@@ -16,7 +16,7 @@ def rewritten(line):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours"),
+    ("flags", "options"),
     [
         (
             "train --pipeline_config_path=p --model_dir d --num_train_steps 9 --alsologtostderr",
@@ -57,15 +57,15 @@ def rewritten(line):
         ("eval run --data d", "eval run --data d"),
     ],
 )
-def test_flags_become_options(theirs, ours):
-    assert rewritten(theirs) == (ours, [])
+def test_flags_become_options(flags, options):
+    assert rewritten(flags) == (options, [])
 
 
 def test_a_flag_with_no_effect_gets_a_line_and_a_bad_one_an_error():
     _, said = rewritten("train p --num_workers=2 --run_once")
     assert "torchrun" in said[0] and "--run_once has no effect" in said[1]
-    ours, said = rewritten("eval --checkpoint_dir=d --eval_dir=e")
-    assert ours == "eval d --watch" and "--eval_dir has no effect" in said[0]
+    options, said = rewritten("eval --checkpoint_dir=d --eval_dir=e")
+    assert options == "eval d --watch" and "--eval_dir has no effect" in said[0]
     faults = ("--use_tpu", "--run_once=maybe", "--norun_once=1", "--model_dir")
     for line in (*faults, "--sample_1_of_n_eval_examples=0"):
         with pytest.raises(InputError, match=line.partition("=")[0]):

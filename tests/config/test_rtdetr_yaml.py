@@ -29,10 +29,10 @@ def merged(file):
             return change
         return base | {key: merge(base.get(key), value) for key, value in change.items()}
 
-    own, base = yaml.safe_load(file.read_bytes()), {}
-    for name in own.get("__include__", []):
+    body, base = yaml.safe_load(file.read_bytes()), {}
+    for name in body.get("__include__", []):
         base = merge(base, merged(file.parent / name))
-    return merge(base, own)
+    return merge(base, body)
 
 
 def leaves(value, path=""):
@@ -66,35 +66,52 @@ def test_the_stock_recipes_have_their_published_values(real_data):
     v1, v2 = (
         real_data("rtdetr_configs") / f"{n}_pytorch/configs/{n}" for n in ("rtdetr", "rtdetrv2")
     )
-    own = steadydet.translate(v1 / "rtdetr_r18vd_6x_coco.yml")["config"]
-    assert (own["model"], own["batch"], own["epochs"], own["eval_every"]) == (
+    settings = steadydet.translate(v1 / "rtdetr_r18vd_6x_coco.yml")["config"]
+    assert (settings["model"], settings["batch"], settings["epochs"], settings["eval_every"]) == (
         "rtdetr-r18",
         4,
         72,
         "epoch",
     )
-    assert [round(640 * s) for s in own["augment"]["batch_scales"]][::4] == [480, 608, 672, 800]
-    assert [g["lr_factor"] for g in own["optimizer"]["groups"]] == pytest.approx([0.1, 0.1, 1])
-    assert (own["detr"]["backbone_norm"], own["detr"]["decoder_layers"]) == ("live", 3)
-    assert (own["augment"]["stop_epoch"], own["schedule"]["warmup_steps"]) == (None, 0)
-    own = steadydet.translate(v2 / "rtdetrv2_r18vd_120e_coco.yml")["config"]
-    assert (own["batch"], own["augment"]["stop_epoch"], own["augment"]["batch_scales"]) == (
+    assert [round(640 * s) for s in settings["augment"]["batch_scales"]][::4] == [
+        480,
+        608,
+        672,
+        800,
+    ]
+    assert [g["lr_factor"] for g in settings["optimizer"]["groups"]] == pytest.approx([0.1, 0.1, 1])
+    assert (settings["detr"]["backbone_norm"], settings["detr"]["decoder_layers"]) == ("live", 3)
+    assert (settings["augment"]["stop_epoch"], settings["schedule"]["warmup_steps"]) == (None, 0)
+    settings = steadydet.translate(v2 / "rtdetrv2_r18vd_120e_coco.yml")["config"]
+    assert (
+        settings["batch"],
+        settings["augment"]["stop_epoch"],
+        settings["augment"]["batch_scales"],
+    ) == (
         16,
         117,
         [],
     )
-    own = steadydet.translate(v2 / "rtdetrv2_r50vd_m_dsp_3x_coco.yml")["config"]
-    assert (own["detr"]["eval_layer"], own["detr"]["sampling"]) == (2, "discrete")
-    assert own["weights"].startswith("https://")
+    settings = steadydet.translate(v2 / "rtdetrv2_r50vd_m_dsp_3x_coco.yml")["config"]
+    assert (settings["detr"]["eval_layer"], settings["detr"]["sampling"]) == (2, "discrete")
+    assert settings["weights"].startswith("https://")
 
 
 def test_includes_then_the_file_then_updates_then_options(config):
     updates = ["PResNet.depth=34", "optimizer.params=~", "epoches=3", "optimizer.lr=2e-4"]
-    own = steadydet.translate(config)["config"]
-    assert (own["model"], own["optimizer"]["lr"], own["epochs"]) == ("rtdetrv2-r18", 1e-4, 72)
-    own = steadydet.translate(config, update=updates, epochs=5)["config"]
-    assert (own["model"], own["optimizer"]["lr"], own["epochs"]) == ("rtdetrv2-r34", 2e-4, 5)
-    assert own["optimizer"]["groups"] == []
+    settings = steadydet.translate(config)["config"]
+    assert (settings["model"], settings["optimizer"]["lr"], settings["epochs"]) == (
+        "rtdetrv2-r18",
+        1e-4,
+        72,
+    )
+    settings = steadydet.translate(config, update=updates, epochs=5)["config"]
+    assert (settings["model"], settings["optimizer"]["lr"], settings["epochs"]) == (
+        "rtdetrv2-r34",
+        2e-4,
+        5,
+    )
+    assert settings["optimizer"]["groups"] == []
 
 
 def test_a_batch_for_each_gpu_is_multiplied_by_the_ranks(config, monkeypatch):
@@ -112,10 +129,10 @@ def test_paths_are_found_from_another_folder_and_from_another_machine(
         r"{ann_file: 'D:\x\dataset\train\_annotations.coco.json', img_folder: D:\x\dataset\train}"
     )
     result = with_lines(config, f"train_dataloader: {{dataset: {stale}}}")
-    own = result["config"]
+    settings = result["config"]
     assert not result["problems"]
-    assert own["images"] == str(tmp_path / "dataset" / "train")
-    assert own["val_images"] == str(tmp_path / "dataset" / "valid")
+    assert settings["images"] == str(tmp_path / "dataset" / "train")
+    assert settings["val_images"] == str(tmp_path / "dataset" / "valid")
 
 
 @pytest.mark.parametrize("path", [r"C:\Users\me\a.json", r"D:\data\a.json", r"D:\new\train"])
@@ -145,7 +162,7 @@ def test_a_file_saved_on_windows_reads_the_same(config, encoding):
         pytest.param("a: " + "[" * 500_000, "nested over 64 deep", id="brackets"),
         ("epoches: many", "mine.yml, line 4: epoches must be a whole number"),
         ("epoches: 0", "line 4: epoches gives epochs = 0"),
-        ("optimizer: AdamW", "optimizer must be keys of its own"),
+        ("optimizer: AdamW", "optimizer must be a mapping of keys"),
         ("optimizer: {params: [{params: '('}]}", "not a regular expression"),
         ("a: !thing {}", "the tag !thing is unknown"),
     ],
@@ -170,9 +187,9 @@ def test_what_would_build_another_network_stops_the_run_and_an_unknown_key_is_re
 
 
 def test_another_family_takes_the_recipe_without_the_architecture(config):
-    own = steadydet.translate(config, model="faster-rcnn-r18")["config"]
-    assert not any(own["detr"].values())
-    assert (own["augment"]["zoom_out"], own["optimizer"]["groups"]) == (0.5, None)
+    settings = steadydet.translate(config, model="faster-rcnn-r18")["config"]
+    assert not any(settings["detr"].values())
+    assert (settings["augment"]["zoom_out"], settings["optimizer"]["groups"]) == (0.5, None)
 
 
 @pytest.mark.parametrize(
@@ -180,17 +197,17 @@ def test_another_family_takes_the_recipe_without_the_architecture(config):
     [
         ("train_dataloader.batch_size=2", "unsupported", "total_batch_size, 7, is the batch"),
         ("eval_spatial_size=[320, 320]", "substituted", "Resize says 64 x 64"),
-        ("eval_spatial_size=[64, 64]", "not-needed", "it follows from Resize"),
+        ("eval_spatial_size=[64, 64]", "not-needed", "Resize determines this"),
     ],
 )
 def test_an_edit_that_another_key_overrules_is_reported(config, update, status, note):
     fields = steadydet.translate(config, update=[update])["fields"]
-    (field,) = (own for own in fields if own["path"] == update.partition("=")[0])
+    (field,) = (entry for entry in fields if entry["path"] == update.partition("=")[0])
     assert (field["status"], field["note"][: len(note)]) == (status, note)
 
 
 @pytest.mark.parametrize(("ids", "lines"), [((1, 2, 3), 0), ((0, 1, 2), 1)])
 def test_a_class_count_agrees_if_cocos_table_maps_it_to_the_datas_ids(ids, lines):
-    said, classes = Notes(), [Category(own, f"mine{own}") for own in ids]
+    said, classes = Notes(), [Category(number, f"mine{number}") for number in ids]
     report_class_count(DetrConfig(num_classes=3, class_ids="coco"), classes, "a", said)
     assert len(said) == lines

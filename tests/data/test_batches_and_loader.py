@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -14,9 +15,8 @@ from steadydet.core.geometry.instances import Objects
 from steadydet.core.geometry.resize import Resize
 from steadydet.core.reporter import SILENT
 from steadydet.data import worker as worker_module
-from steadydet.data.loading import loader as loader_module
 from steadydet.data.loading.augment import Augmentation
-from steadydet.data.loading.batches import TrainingBatches
+from steadydet.data.loading.batches import TrainingBatches, plain_plan
 from steadydet.data.loading.loader import Loader
 from steadydet.data.loading.sample import MASK_GRID, load_sample, warp_objects
 from steadydet.data.pixels.warp import Warp
@@ -63,14 +63,18 @@ def batches(data, batch=2, seed=0, augmentation=WILD, mode="fit"):
     )
 
 
+def members(planner, first_step, end_step):
+    return [plan for step in range(first_step, end_step) for plan in planner.plan(step).members]
+
+
 def test_a_plan_depends_on_seed_and_step_alone(painted):
     in_order = batches(painted)
     plans = [in_order.plan(step) for step in range(12)]
     for step in (11, 0, 7, 7, 3):
         assert in_order.plan(step) == batches(painted).plan(step) == plans[step]
         assert batches(painted, seed=1).plan(step) != plans[step]
-    assert list(in_order.jobs(4, 6)) == plans[4].jobs + plans[5].jobs
-    assert len({job.seed for plan in plans for job in plan.jobs}) == 24
+    assert members(in_order, 4, 6) == plans[4].members + plans[5].members
+    assert len({member.seed for plan in plans for member in plan.members}) == 24
 
 
 @pytest.mark.parametrize("batch", [1, 2, 5, 12])
@@ -78,7 +82,7 @@ def test_each_epoch_shows_every_image(painted, batch):
     planner = batches(painted, batch)
     steps = planner.steps_per_epoch
     for epoch in range(4):
-        shown = [job.image for job in planner.jobs(epoch * steps, (epoch + 1) * steps)]
+        shown = [plan.first.image for plan in members(planner, epoch * steps, (epoch + 1) * steps)]
         assert set(shown) == set(range(5)) and len(shown) == steps * batch < 5 + batch
 
 
@@ -88,10 +92,11 @@ def test_samples_fit_a_few_canvases(painted, augmentation, mode):
     for step in range(200):
         plan = planner.plan(step)
         canvases.add(plan.canvas)
-        for job in plan.jobs:
-            assert job.warp.width <= plan.canvas[0] and job.warp.height <= plan.canvas[1]
-            assert min(job.warp.window) >= 0
-            assert (np.subtract(job.warp.window[2:], SIZES[job.image]) < 1e-9).all()
+        for member in plan.members:
+            assert member.size[0] <= plan.canvas[0] and member.size[1] <= plan.canvas[1]
+            window = member.first.warp.window
+            assert min(window) >= 0
+            assert (np.subtract(window[2:], SIZES[member.first.image]) < 1e-9).all()
     assert len(canvases) <= 8
 
 
@@ -104,13 +109,35 @@ def test_canvas_sides_are_few_and_tight(size):
 
 def test_no_augmentation_changes_nothing(painted):
     planner = batches(painted, augmentation=Augmentation())
-    for job in planner.jobs(0, 3):
-        assert job._replace(seed=0) == planner.labelled_job(job.image)
+    for plan in members(planner, 0, 3):
+        plain = plain_plan(painted, plan.first.image, planner.resize)
+        assert (plan.size, plan.placements) == (plain.size, (plain.first._replace(objects=2),))
+        assert (plan.store, plan.masks) == (painted.store.folder, True)
+
+
+def test_each_placement_adds_its_pixels_objects_and_bytes(painted):
+    left, right = batches(painted, augmentation=Augmentation()).plan(0).members
+    x, y = corner = (left.size[0], 5)
+    both = left._replace(
+        size=(x + right.size[0], 200),
+        placements=(left.first, right.first._replace(corner=corner)),
+        fill=(1, 2, 3),
+    )
+    first, second, joined = map(load_sample, (left, right, both))
+    assert np.array_equal(joined.pixels[: left.size[1], :x], first.pixels)
+    assert np.array_equal(joined.pixels[y : y + right.size[1], x:], second.pixels)
+    assert (joined.pixels[-1] == both.fill).all()
+    boxes = np.vstack([first.targets.xyxy, second.targets.xyxy + corner * 2])
+    np.testing.assert_allclose(joined.targets.xyxy, boxes, atol=1e-4)
+    label_bytes = sum(s.plan.nbytes - s.pixels.nbytes for s in (first, second))
+    assert both.nbytes == joined.pixels.nbytes + label_bytes
 
 
 def test_a_turn_is_a_quarter_anticlockwise(painted):
     plain, turned = (
-        load_sample(batches(painted, augmentation=Augmentation(rotate90=n)).plan(0).jobs[0]).pixels
+        load_sample(
+            batches(painted, augmentation=Augmentation(rotate90=n)).plan(0).members[0]
+        ).pixels
         for n in (0, 1)
     )
     assert (np.rot90(plain) == turned).all()
@@ -131,11 +158,11 @@ def test_a_cut_has_the_asked_shape_and_covers_an_object():
 @every_way
 def test_pixels_boxes_and_masks_stay_aligned(painted, augmentation, mode):
     checked = set()
-    for job in batches(painted, augmentation=augmentation, mode=mode).jobs(0, 60):
-        sample = load_sample(job)
+    for plan in members(batches(painted, augmentation=augmentation, mode=mode), 0, 60):
+        sample = load_sample(plan)
         targets = sample.targets
-        assert sample.pixels.shape == (job.warp.height, job.warp.width, 3)
-        assert sample.pixels.nbytes + sum(part.nbytes for part in targets) <= job.nbytes
+        assert sample.pixels.shape == (*plan.size[::-1], 3)
+        assert sample.pixels.nbytes + sum(part.nbytes for part in targets) <= plan.nbytes
         for box, label, mask in zip(targets.xyxy, targets.labels, targets.masks, strict=True):
             paint = sample.pixels[..., label]
             ys, xs = np.nonzero(paint > 127)
@@ -147,7 +174,7 @@ def test_pixels_boxes_and_masks_stay_aligned(painted, augmentation, mode):
             under = paint[np.ix_(rows, columns)]
             assert mask[under > 240].all() and not mask[under < 15].any()
             assert mask[:2].any() and mask[-2:].any() and mask[:, :2].any() and mask[:, -2:].any()
-            checked.add((job.image, label, job.warp.flip_x, job.warp.flip_y))
+            checked.add((plan.first.image, label, plan.first.warp.flip_x, plan.first.warp.flip_y))
     assert len(checked) == len(SIZES) * 2 * 4
 
 
@@ -157,7 +184,7 @@ def test_crowds_and_remnants_are_ignored_and_the_unseen_is_dropped():
     objects = Objects(
         np.array([*xywh, [5, 5, 0, 5]], float), np.arange(6), None, crowd, None, [None] * 6
     )
-    targets = warp_objects(objects, Warp((0, 0, 50, 50), 100, 100, flip_x=True), 4)
+    targets = warp_objects(objects, Warp((0, 0, 50, 50), 100, 100, flip_x=True), 4, (0, 0))
     assert targets.xyxy.tolist() == [[40, 20, 80, 60], [0, 0, 20, 20]]
     assert (targets.labels.tolist(), targets.has_mask.tolist()) == ([0, 1], [False, False])
     assert targets.ignored_xyxy.tolist() == [[82, 0, 100, 18], [0, 0, 4, 20]]
@@ -166,7 +193,7 @@ def test_crowds_and_remnants_are_ignored_and_the_unseen_is_dropped():
 def test_an_image_with_no_objects_has_empty_targets(tmp_path):
     picture(tmp_path / "1.png")
     data, _ = split(write(tmp_path / "a.json", coco([])))
-    targets = load_sample(batches(data).plan(0).jobs[0]).targets
+    targets = load_sample(batches(data).plan(0).members[0]).targets
     assert (targets.xyxy.shape, targets.masks.shape) == ((0, 4), (0, MASK_GRID, MASK_GRID))
 
 
@@ -179,21 +206,21 @@ def test_the_generated_set_is_repeatable_and_clean(tmp_path):
     assert (len(data), said) == (3, []) and data.object_counts().all()
 
 
-def assert_loaded(samples, jobs):
-    for sample, job in zip(samples, jobs, strict=True):
-        expected = load_sample(job)
-        assert (sample.job, sample.fault) == (job, None)
+def assert_loaded(samples, plans):
+    for sample, plan in zip(samples, plans, strict=True):
+        expected = load_sample(plan)
+        assert (sample.plan, sample.fault) == (plan, None)
         assert np.array_equal(sample.pixels, expected.pixels)
         assert all(map(np.array_equal, sample.targets, expected.targets))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_loader_gives_the_same_samples_in_order(painted, workers):
-    jobs, said = list(batches(painted).jobs(0, 8)), Notes()
+    plans, said = members(batches(painted), 0, 8), Notes()
     with closing(Loader(workers, 1 << 20, said)) as loader:
-        with closing(loader.stream(jobs[::-1])) as abandoned:
+        with closing(loader.stream(plans[::-1])) as abandoned:
             next(abandoned)
-        assert_loaded(loader.stream(jobs), jobs)
+        assert_loaded(loader.stream(plans), plans)
     assert said == []
 
 
@@ -202,36 +229,47 @@ def test_the_queue_obeys_its_bound(painted, monkeypatch, bound):
     queued, peaks = [], []
 
     class Counting(ThreadPoolExecutor):
-        def submit(self, _, job):
-            queued.append(job)
-            peaks.append((len(queued), sum(job.nbytes for job in queued)))
-            return super().submit(load_sample, job)
+        def submit(self, _, plan):
+            queued.append(plan)
+            peaks.append((len(queued), sum(plan.nbytes for plan in queued)))
+            return super().submit(load_sample, plan)
 
-    monkeypatch.setattr(loader_module, "ThreadPoolExecutor", Counting)
+    monkeypatch.setattr(worker_module, "ThreadPoolExecutor", Counting)
     with closing(Loader(2, bound, SILENT)) as loader:
-        for sample in loader.stream(batches(painted).jobs(0, 12)):
-            assert queued.pop(0) == sample.job
+        for sample in loader.stream(members(batches(painted), 0, 12)):
+            assert queued.pop(0) == sample.plan
     assert all(count == 1 or nbytes <= bound for count, nbytes in peaks)
     assert len(peaks) == 24 and max(nbytes for _, nbytes in peaks) > bound / 2
 
 
 def test_killed_workers_are_replaced_and_no_image_takes_the_blame(painted):
-    jobs, said = list(batches(painted).jobs(0, 1))[:1], Notes()
+    plans, said = members(batches(painted), 0, 1)[:1], Notes()
+    said.emit = lambda kind, message: said.append(f"{kind}: {message}")
     with closing(Loader(3, 1 << 20, said)) as loader:
-        loader._idle.extend(worker_module.Worker() for _ in range(3))
-        for worker in loader._idle:
+        loader._pool._idle.extend(worker_module.Worker() for _ in range(3))
+        for worker in loader._pool._idle:
             worker._process.kill()
-        assert_loaded(loader.stream(jobs), jobs)
-        processes = [worker._process for worker in loader._idle]
-    assert len(said) == 1 and "replaced it" in said[0]
+        assert_loaded(loader.stream(plans), plans)
+        processes = [worker._process for worker in loader._pool._idle]
+    assert len(said) == 1 and said[0].startswith("worker: ") and "replaced it" in said[0]
     assert all(process.poll() is not None for process in processes)
 
 
 def test_an_image_that_kills_every_worker_is_a_fault(painted, monkeypatch):
     monkeypatch.setattr(worker_module, "_ENTRY_POINT", "sys.exit")
     with closing(Loader(1, 1, SILENT)) as loader:
-        (sample,) = loader.stream([batches(painted).labelled_job(0)])
+        (sample,) = loader.stream(members(batches(painted), 0, 1)[:1])
     assert sample.fault == "decoding it kills the worker"
+
+
+def test_closing_a_pool_does_not_wait_for_a_busy_worker():
+    pool = worker_module.WorkerPool(1, "test")
+    future = pool.threads.submit(pool.call, time.sleep, 600)
+    while not pool._busy:
+        assert not future.done()
+        time.sleep(0.01)
+    pool.close()
+    assert isinstance(future.exception(), worker_module.WorkerDiedError)
 
 
 SCRIPT = """
@@ -240,14 +278,15 @@ from pathlib import Path
 
 sys.path.insert(0, sys.argv[2])
 from steadydet.core.geometry.resize import Resize
-from steadydet.data.loading.batches import plain_job
-from steadydet.data.dataset import DataOptions, open_split
+from steadydet.data.loading.batches import plain_plan
+from steadydet.data.dataset import open_split
+from steadydet.data.options import DataOptions
 from steadydet.data.loading.loader import Loader
 
 print("started")
 data = open_split(Path(sys.argv[1]), DataOptions())
-job = plain_job(data, 0, Resize((96, 160)))._replace(store=data.store.folder, masks=True)
-print([sample.pixels.shape for sample in Loader(1, 1, DataOptions().reporter).stream([job])])
+plan = plain_plan(data, 0, Resize((96, 160)))._replace(store=data.store.folder, masks=True)
+print([sample.pixels.shape for sample in Loader(1, 1, DataOptions().reporter).stream([plan])])
 """
 
 

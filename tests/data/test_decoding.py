@@ -5,7 +5,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from steadydet import InputError
 from steadydet.core.geometry.resize import Resize
-from steadydet.data.loading.batches import plain_job
+from steadydet.data.loading.batches import plain_plan
 from steadydet.data.loading.sample import load_sample
 from steadydet.data.pixels.colour import Colour
 from steadydet.data.pixels.decode import UnreadableImageError, decode
@@ -18,7 +18,9 @@ def one_image(path, size, **fields):
 
 
 def pixels(found):
-    return load_sample(plain_job(found, 0, Resize((min(found.size(0)), max(found.size(0)))))).pixels
+    return load_sample(
+        plain_plan(found, 0, Resize((min(found.size(0)), max(found.size(0)))))
+    ).pixels
 
 
 def save_turned(picture, path, orientation):
@@ -111,7 +113,7 @@ def test_a_file_that_is_no_image_is_refused_at_the_start(tmp_path, content):
 def test_a_file_cut_short_gives_a_fault_and_no_pixels(tmp_path, name):
     noise().save(path := tmp_path / name)
     path.write_bytes(path.read_bytes()[:-200])
-    sample = load_sample(plain_job(one_image(path, (40, 30))[0], 0, Resize((32, 64))))
+    sample = load_sample(plain_plan(one_image(path, (40, 30))[0], 0, Resize((32, 64))))
     assert "truncated" in sample.fault and sample.pixels.size == 0
 
 

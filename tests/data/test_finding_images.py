@@ -5,7 +5,8 @@ from coco_files import coco, image, picture, split, write
 from notes import Notes
 
 from steadydet import InputError
-from steadydet.data.dataset import DataOptions, open_for_training
+from steadydet.data.dataset import open_for_training
+from steadydet.data.options import DataOptions
 from steadydet.formats.discovery.layout import Layout
 
 
@@ -66,7 +67,7 @@ def test_layout_errors(root):
         with pytest.raises(InputError, match="Check the path"):
             Layout(path)
     root.mkdir(parents=True)
-    with pytest.raises(InputError, match="no COCO JSON file"):
+    with pytest.raises(InputError, match="no labels are here"):
         Layout(root)
     make(root, "a.json", None)
     make(root, "b.json", None)

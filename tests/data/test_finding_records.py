@@ -7,7 +7,8 @@ from notes import Notes
 from tf_records import example, features, record, write_label_map, write_records
 
 from steadydet import InputError
-from steadydet.data.dataset import DataOptions, open_for_training
+from steadydet.data.dataset import open_for_training
+from steadydet.data.options import DataOptions
 from steadydet.data.pixels.decode import read_header
 from steadydet.formats.discovery.layout import Layout
 from steadydet.formats.remote import Url

@@ -16,8 +16,9 @@ from tf_records import encoded, features, write_label_map, write_records
 from steadydet import InputError
 from steadydet.core.geometry.resize import Resize
 from steadydet.core.reporter import SILENT
+from steadydet.data import worker
 from steadydet.data.indexing import mask_pool, png_strips, record_files, record_masks, record_scan
-from steadydet.data.loading.batches import plain_job
+from steadydet.data.loading.batches import plain_plan
 from steadydet.data.loading.loader import Loader
 from steadydet.data.pixels.decode import decode
 from steadydet.data.pixels.warp import Warp
@@ -51,7 +52,7 @@ def conversions(monkeypatch):
 @pytest.fixture(params=["hashed", "remembered"])
 def any_size(request, monkeypatch):
     if request.param == "remembered":
-        monkeypatch.setattr(record_files, "_HASH_WHOLE_BELOW_BYTES", 0)
+        monkeypatch.setattr(record_files, "HASH_WHOLE_BELOW_BYTES", 0)
 
 
 def has_all_masks(store):
@@ -106,10 +107,10 @@ def test_workers_load_images_and_masks(source):
     found, _ = split(source)
     path = pickle.loads(pickle.dumps(found.path(5)))
     assert (str(path), path.stem, path.file) == (f"{source}, record 5 (d\\5.jpg)", "5", source)
-    job = plain_job(found, 5, Resize((30, 40)))._replace(store=found.store.folder, masks=True)
+    plan = plain_plan(found, 5, Resize((30, 40)))._replace(store=found.store.folder, masks=True)
     loader = Loader(1, 1 << 20, SILENT)
     try:
-        (sample,) = loader.stream([job])
+        (sample,) = loader.stream([plan])
     finally:
         loader.close()
     assert abs(sample.pixels[..., 0].mean() - 150) < 3 and sample.targets.masks.any()
@@ -126,7 +127,7 @@ def test_a_large_jpeg_is_decoded_small(tmp_path, monkeypatch):
 
 
 def test_indexing_happens_once(source, conversions, any_size, monkeypatch):
-    monkeypatch.setattr(record_scan, "_ANNOUNCE_ABOVE_BYTES", 0)
+    monkeypatch.setattr(record_scan, "ANNOUNCE_ABOVE_BYTES", 0)
     ticks = []
     first, said = labels(source, progress=ticks.append)
     assert "happens once" in said[0] and ticks[-1].endswith("8 records, 100%")
@@ -157,7 +158,7 @@ def test_masks_are_converted_in_workers_that_end(source, monkeypatch):
 
 
 def test_a_dead_worker_is_reported(source, monkeypatch):
-    class Doomed(mask_pool.Worker):
+    class Doomed(worker.Worker):
         def __init__(self):
             super().__init__()
             self._process.kill()
@@ -165,7 +166,7 @@ def test_a_dead_worker_is_reported(source, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(InputError, match="a worker died"):
         patch.setattr(mask_pool, "_START_AFTER_PIXELS", 0)
         patch.setattr(mask_pool, "usable_cores", lambda: 2)
-        patch.setattr(mask_pool, "Worker", Doomed)
+        patch.setattr(worker, "Worker", Doomed)
         labels(source)
     assert has_all_masks(labels(source)[0])
 

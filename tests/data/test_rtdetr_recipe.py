@@ -39,21 +39,24 @@ def batches(data, augmentation, resize=SQUARE):
     )
 
 
+def members(planner, steps):
+    return [plan for step in range(steps) for plan in planner.plan(step).members]
+
+
 @pytest.mark.parametrize("resize", [SQUARE, Resize((96, 160))])
 def test_boxes_stay_on_their_pixels_and_the_rest_is_the_fill(painted, resize):
     seen, filled = 0, 0
-    for job in batches(painted, replace(RECIPE, rotate90=0.3, vertical_flip=0.3), resize).jobs(
-        0, 60
-    ):
-        sample = load_sample(job)
-        assert sample.pixels.shape == (job.warp.height, job.warp.width, 3)
+    settings = replace(RECIPE, rotate90=0.3, vertical_flip=0.3)
+    for plan in members(batches(painted, settings, resize), 60):
+        sample = load_sample(plan)
+        assert sample.pixels.shape == (*plan.size[::-1], 3)
         assert len(sample.targets.labels) and not len(sample.targets.ignored_xyxy)
         for box, label in zip(sample.targets.xyxy, sample.targets.labels, strict=True):
             rows, columns = np.nonzero(sample.pixels[..., label] > 127)
             drawn = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
             assert drawn == pytest.approx(box.tolist(), abs=1.01)
             seen += 1
-        x0, y0, x1, y1 = job.warp.window
+        x0, y0, x1, y1 = plan.first.warp.window
         inside = np.prod(np.clip([x1, y1], 0, [300, 200]) - np.clip([x0, y0], 0, [300, 200]))
         share = (sample.pixels[..., 2] == 200).mean()
         assert share == pytest.approx(1 - inside / ((x1 - x0) * (y1 - y0)), abs=0.06)
@@ -64,8 +67,8 @@ def test_boxes_stay_on_their_pixels_and_the_rest_is_the_fill(painted, resize):
 def test_zoom_out_makes_no_picture_larger_than_the_image(painted, monkeypatch):
     sizes, real = [], Image.Image._new
     monkeypatch.setattr(Image.Image, "_new", lambda s, im: sizes.append(im.size) or real(s, im))
-    for job in batches(painted, Augmentation(zoom_out=1, zoom_out_sides=(60, 64))).jobs(0, 5):
-        load_sample(job)
+    for plan in members(batches(painted, Augmentation(zoom_out=1, zoom_out_sides=(60, 64))), 5):
+        load_sample(plan)
     assert max(width * height for width, height in sizes) <= 300 * 200
 
 
@@ -73,10 +76,10 @@ def test_object_sizes_are_distributed_as_in_torchvision(painted):
     def sizes(xyxy):
         return np.sqrt((xyxy[:, 2:] - xyxy[:, :2]).prod(axis=1)).tolist()
 
-    ours = [
+    planned = [
         s
-        for job in batches(painted, RECIPE).jobs(0, 300)
-        for s in sizes(load_sample(job).targets.xyxy)
+        for plan in members(batches(painted, RECIPE), 300)
+        for s in sizes(load_sample(plan).targets.xyxy)
     ]
     torch.manual_seed(0)
     steps = [v2.RandomZoomOut(), v2.RandomApply([v2.RandomIoUCrop()], 0.8)]
@@ -87,9 +90,9 @@ def test_object_sizes_are_distributed_as_in_torchvision(painted):
         BOXES, format="XYWH", canvas_size=(200, 300), dtype=torch.float
     )
     inputs = torch.zeros(1, 200, 300, dtype=torch.uint8), v2.ConvertBoundingBoxFormat("XYXY")(boxes)
-    theirs = [s for _ in range(600) for s in sizes(stock(*inputs)[1].numpy())]
-    assert len(ours) == pytest.approx(len(theirs), rel=0.05)
-    quartiles = [np.percentile(side, [25, 50, 75]) for side in (ours, theirs)]
+    expected = [s for _ in range(600) for s in sizes(stock(*inputs)[1].numpy())]
+    assert len(planned) == pytest.approx(len(expected), rel=0.05)
+    quartiles = [np.percentile(side, [25, 50, 75]) for side in (planned, expected)]
     assert quartiles[0] == pytest.approx(quartiles[1], rel=0.12)
 
 
@@ -97,13 +100,13 @@ def test_a_batch_has_one_scale_and_everything_stops_at_its_epoch(painted):
     stops = {"stop_epoch": 30, "stopped": ("zoom_out", "iou_crop", "colour"), "hue": 0.1}
     settings = replace(RECIPE, batch_scales=(0.5, 1.25), batch_scales_stop_epoch=40, **stops)
     plans = [batches(painted, settings).plan(step) for step in range(50)]
-    assert all((job.warp.width, job.warp.height) == p.canvas for p in plans for job in p.jobs)
+    assert all(member.size == p.canvas for p in plans for member in p.members)
     assert {p.canvas for p in plans[30:40]} == {(64, 64), (160, 160)}
     assert {p.canvas for p in plans[40:]} == {(128, 128)}
-    late = [job for plan in plans[30:] for job in plan.jobs]
-    assert {(job.warp.window, job.colour) for job in late} == {((0, 0, 300, 200), Colour())}
-    assert len({job.warp.flip_x for job in late}) == 2
-    assert len({job.colour for job in plans[29].jobs}) == 2
+    late = [member.first for plan in plans[30:] for member in plan.members]
+    assert {(one.warp.window, one.colour) for one in late} == {((0, 0, 300, 200), Colour())}
+    assert len({placement.warp.flip_x for placement in late}) == 2
+    assert len({member.first.colour for member in plans[29].members}) == 2
 
 
 def test_channels_are_shuffled_after_the_other_changes():

@@ -36,8 +36,8 @@ def test_an_edit_that_keeps_size_and_time_is_seen(source):
 
 def test_a_large_file_is_known_by_its_status(source, monkeypatch):
     digest = labels(source)[0].digest
-    monkeypatch.setattr(cache, "_HASH_WHOLE_BELOW_BYTES", 0)
-    monkeypatch.setattr(cache, "_ANNOUNCE_ABOVE_BYTES", 0)
+    monkeypatch.setattr(cache, "HASH_WHOLE_BELOW_BYTES", 0)
+    monkeypatch.setattr(cache, "ANNOUNCE_ABOVE_BYTES", 0)
     store, (line,) = labels(source)
     assert store.digest == digest and "happens once" in line
     assert labels(source)[1] == []

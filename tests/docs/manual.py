@@ -1,4 +1,4 @@
-"""The manual's pages, and the code that stands in them."""
+"""The manual's pages, and the code in them."""
 
 import re
 import shlex
@@ -24,17 +24,17 @@ def spans(markdown):
 
 def snippets(page):
     """Each (language, code), in order. A fence with no language has a "shell" one for each line."""
-    found = []
+    pieces = []
     for language, code in _FENCE.findall(text(page)):
         if language:
-            found.append((language, code))
+            pieces.append((language, code))
         else:
             lines = code.replace("\\\n", " ").splitlines()
-            found += [("shell", line) for line in lines if line.partition("#")[0].strip()]
-    return found
+            pieces += [("shell", line) for line in lines if line.partition("#")[0].strip()]
+    return pieces
 
 
 def our_arguments(line):
-    """What a line gives to steadydet, also through torchrun; None if it does not start it."""
+    """The arguments that a line gives steadydet, also through torchrun. None for other lines."""
     match = re.match(r"(?:(?:python|torchrun)\b.* -m )?steadydet( .*)", line)
     return shlex.split(match[1], comments=True) if match else None

@@ -23,7 +23,7 @@ from steadydet.data.shapes import write_shapes
 NOT_RUN = {
     "pip install ": "it needs the network",
     "python bootstrap.py ": "it installs an environment",
-    "python benchmarks/": "it takes minutes, or a GPU",
+    "python -m benchmarks ": "it takes minutes, or a GPU",
     "torchrun ": "it needs GPUs; tests/runtime/test_ranks.py runs ranks on CPUs",
     "from ...core import register": "it is a file of RT-DETR's own package",
 }
@@ -32,13 +32,13 @@ ON_A_CPU = {"device": "cpu", "precision": "fp32"}
 
 
 def small_run(options):
-    """Options that go after the manual's own, and make its run a matter of a second."""
+    """Options that override the manual's, so that its run takes about a second."""
     family = "rtdetr" if options.get("config") == RTDETR_CONFIG else "faster-rcnn"
     small = dict(flatten(tiny.options(None, None, family, steps=1, batch=1, epochs=None)))
     del small["data"], small["out"]
-    own = options.get("set") or {}
-    own = own if isinstance(own, dict) else parse_assignments(own)
-    return dict.fromkeys(small.keys() & options.keys()) | {"set": own | small}
+    given = options.get("set") or {}
+    given = given if isinstance(given, dict) else parse_assignments(given)
+    return dict.fromkeys(small.keys() & options.keys()) | {"set": given | small}
 
 
 def with_no_workers(options):
@@ -98,7 +98,7 @@ def started(tmp_path_factory):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(folder / "my-export/valid/0001.jpg", folder / name)
     (folder / "train.py").write_text("print('A script of the user.')")
-    gc.freeze()  # Or each collection of the verbs walks all that torch has imported.
+    gc.freeze()  # Otherwise each garbage collection walks every object that torch has made.
     try:
         follow("README.md", folder)
         yield folder

@@ -1,4 +1,4 @@
-"""What the manual names is there: commands, options, settings, pages, scripts and messages."""
+"""What the manual names exists: commands, options, settings, pages, scripts and messages."""
 
 import ast
 import functools
@@ -38,7 +38,7 @@ def check_setting(assignment, schema=Config):
 
 
 def parse(arguments, *, whole):
-    """As the command line does. Unless the command is `whole`, its arguments may be left out."""
+    """Parse as the command line does. Unless the command is `whole`, arguments may be missing."""
     verb, *rest = rewritten([word for word in arguments if word != "..."])
     if verb in ("VERB", "--help", "--version"):
         return
@@ -79,7 +79,9 @@ def test_a_wrong_command_would_be_noticed(line):
 def test_options_and_settings_that_stand_alone_exist(page):
     known = {"--help", "--version", *NOT_OUR_OPTIONS}
     for command in PROGRAM.commands.values():
-        known |= {name for own in command.params for name in (*own.opts, *own.secondary_opts)}
+        known |= {
+            name for option in command.params for name in (*option.opts, *option.secondary_opts)
+        }
     for span in spans(prose(page)):
         if (match := re.match(r"--[\w-]+", span)) and match[0] not in known:
             assert match[0] not in rewritten(["plan", match[0], "1"]), "no script has this flag"
@@ -116,7 +118,7 @@ def source_texts():
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.JoinedStr):
                 parts = (
-                    own.value if isinstance(own, ast.Constant) else "..." for own in node.values
+                    part.value if isinstance(part, ast.Constant) else "..." for part in node.values
                 )
                 texts.append("".join(parts))
             elif isinstance(node, ast.Constant) and isinstance(node.value, str):
@@ -125,8 +127,10 @@ def source_texts():
 
 
 def test_troubleshooting_quotes_messages_that_the_source_has():
-    ours = prose("docs/troubleshooting.md").split("## Messages from steadydet")[1].split("\n## ")[0]
-    first_cells = re.findall(r"^\| (`.*?) \|", ours, re.MULTILINE)
+    section = (
+        prose("docs/troubleshooting.md").split("## Messages from steadydet")[1].split("\n## ")[0]
+    )
+    first_cells = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
     quotes = [quote for cell in first_cells for quote in spans(cell)]
     assert len(quotes) > 20
     assert [quote for quote in quotes if quote not in source_texts()] == []

@@ -6,11 +6,11 @@ from contextlib import nullcontext
 import pytest
 import tiny
 import torch
-from operations import Operations, in_a_steady_step
 from simulated_gpu import CONTEXT, SimulatedCuda, SimulatedDevice, simulated_gpu
 from simulated_streams import Graph
 
 import steadydet
+from benchmarks.measures.training.operations import Operations, in_a_steady_step
 from steadydet.config.schema import Resources
 from steadydet.core.reporter import SILENT
 from steadydet.core.sizes import GIB

@@ -10,9 +10,9 @@ from coco_files import bitmap_of
 from conftest import SHARED_DATA
 
 from steadydet.core.geometry.instances import to_xyxy
-from steadydet.data.dataset import DataOptions
 from steadydet.data.indexing.record_store import open_records
-from steadydet.formats.discovery.shards import RecordSet
+from steadydet.data.options import DataOptions
+from steadydet.formats.sources import RecordSet
 
 PYTHON = os.environ.get("STEADYDET_TEST_TENSORFLOW")
 

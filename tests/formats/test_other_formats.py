@@ -13,8 +13,9 @@ import steadydet
 from steadydet import InputError
 from steadydet.core.geometry.masks import placed_bitmap
 from steadydet.data.indexing import store_builder
-from steadydet.formats.discovery.layout import Layout, format_name
+from steadydet.formats.discovery.layout import Layout
 from steadydet.formats.parsing import json_stream
+from steadydet.formats.table import format_of
 
 CAT = ("cat", 2, 3, 10, 20)
 CORNER = np.pad(samples.CORNER, ((7, 21), (5, 32))) == 1
@@ -31,7 +32,11 @@ def test_each_format_is_found_and_read_however_it_is_saved(tmp_path, kind, encod
         split, said = read(data, images_too=True)
         label = "face" if kind == "widerface" else "кот 猫"
         assert contents(split.store) == {"a.jpg": [(label, *CAT[1:])]}
-        assert (format_name(split.source), split.size(0), said) == (kind.split()[0], (40, 30), "")
+        assert (format_of(split.source).name, split.size(0), said) == (
+            kind.split()[0],
+            (40, 30),
+            "",
+        )
 
 
 @pytest.mark.parametrize("kind", sorted(ONE_CAT.keys() - {"widerface"}))
@@ -213,7 +218,7 @@ def test_a_bitmap_lands_where_it_is_placed(seed):
 def test_records_of_a_training_split_beat_the_xml_they_were_made_from(tmp_path):
     tree(tmp_path, {"images/train/a.xml": samples.voc(), "names.txt": "dog\ncat"})
     write_records(tmp_path / "annotations/train.record", [features()])
-    assert format_name(Layout(tmp_path).training_file()) == "tfrecord"
+    assert format_of(Layout(tmp_path).training_file()).name == "tfrecord"
     assert read(tmp_path, labels=str(tmp_path / "names.txt"))[0].classes == [(1, "dog"), (2, "cat")]
 
 

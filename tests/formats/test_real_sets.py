@@ -5,7 +5,8 @@ import pytest
 from label_files import contents, read
 from PIL import Image
 
-from steadydet.formats.discovery.layout import Layout, format_name
+from steadydet.formats.discovery.layout import Layout
+from steadydet.formats.table import format_of
 
 VOC100 = {"unnamed": (100, 273)}
 
@@ -47,7 +48,7 @@ def test_counts_are_those_that_the_source_states(real_data, name, kind, splits, 
     data, listed = real_data(name), Counter()
     sources = Layout(data).splits()
     stores = {split: read(data, split)[0] for split in sources}
-    assert set(map(format_name, sources.values())) == {kind}
+    assert {format_of(source).name for source in sources.values()} == {kind}
     assert {split: (len(own), own.object_count) for split, own in stores.items()} == splits
     for store in stores.values():
         listed += store.listed_counts

@@ -8,7 +8,8 @@ from PIL import ExifTags, Image
 from tf_records import encoded
 
 from steadydet import InputError
-from steadydet.data.dataset import DataOptions, open_for_training
+from steadydet.data.dataset import open_for_training
+from steadydet.data.options import DataOptions
 from steadydet.formats.discovery.layout import Layout
 
 CAT, DOG = ("cat", 2, 3, 10, 20), ("dog", 2, 3, 10, 20)

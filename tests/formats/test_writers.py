@@ -16,7 +16,8 @@ from pycocotools.coco import COCO
 
 import steadydet
 from steadydet.core.geometry.masks import Polygons, Rle
-from steadydet.data.dataset import DataOptions, open_split
+from steadydet.data.dataset import open_split
+from steadydet.data.options import DataOptions
 from steadydet.formats.discovery.layout import Layout
 from steadydet.formats.writers.file_names import FileNames
 from steadydet.formats.writers.outlines import one_ring

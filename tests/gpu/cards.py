@@ -6,12 +6,12 @@ import os
 import warnings
 from types import SimpleNamespace
 
-import gpu_watch
 import psutil
 import pytest
 import simulated_gpu
 import torch
 
+from benchmarks.tools import gpu_watch
 from steadydet.core.sizes import GIB
 from steadydet.memory.usage import process_bytes
 
@@ -32,7 +32,7 @@ class Card(gpu_watch.FirstGpu):
                 work()
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        return sum("called a synchronizing" in str(own.message) for own in caught)
+        return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
 
 class SimulatedCard:
@@ -63,7 +63,9 @@ class RamAsVram:
 
     def nvmlDeviceGetComputeRunningProcesses(self, handle):
         children = psutil.Process().children()
-        return [SimpleNamespace(pid=own.pid, usedGpuMemory=process_bytes(own)) for own in children]
+        return [
+            SimpleNamespace(pid=child.pid, usedGpuMemory=process_bytes(child)) for child in children
+        ]
 
     def nvmlDeviceGetMemoryInfo(self, handle):
         return SimpleNamespace(used=psutil.virtual_memory().used)

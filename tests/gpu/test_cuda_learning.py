@@ -6,9 +6,9 @@ import sys
 import pytest
 import tiny
 import torch
-from operations import in_a_steady_step
 
 import steadydet
+from benchmarks.measures.training.operations import in_a_steady_step
 from steadydet.core.sizes import MIB
 from steadydet.models.rcnn.network import Rcnn
 
@@ -48,17 +48,17 @@ def test_it_trains_evaluates_and_resumes(card, family, precision, shapes, tmp_pa
 
 def test_it_learns_as_much_as_the_cpu(card, precision, trained, tmp_path):
     out = tmp_path / "run"
-    ours = steadydet.train(trained / "config.yaml", out=out, device="cuda", precision=precision)
-    theirs = json.loads((trained / "summary.json").read_text())
+    on_cuda = steadydet.train(trained / "config.yaml", out=out, device="cuda", precision=precision)
+    on_cpu = json.loads((trained / "summary.json").read_text())
     for kind in ("bbox", "segm"):
-        assert ours["metrics"][kind]["AP50"] > 0.6 * theirs["metrics"][kind]["AP50"] > 0
+        assert on_cuda["metrics"][kind]["AP50"] > 0.6 * on_cpu["metrics"][kind]["AP50"] > 0
 
 
 def test_a_trained_model_scores_as_on_the_cpu(card, precision, trained):
-    ours = steadydet.evaluate(trained, device="cuda", precision=precision)["metrics"]
-    theirs = json.loads((trained / "summary.json").read_text())["metrics"]
+    on_cuda = steadydet.evaluate(trained, device="cuda", precision=precision)["metrics"]
+    on_cpu = json.loads((trained / "summary.json").read_text())["metrics"]
     for kind in ("bbox", "segm"):
-        assert ours[kind]["AP"] == pytest.approx(theirs[kind]["AP"], abs=0.05)
+        assert on_cuda[kind]["AP"] == pytest.approx(on_cpu[kind]["AP"], abs=0.05)
 
 
 @every_family
@@ -110,7 +110,7 @@ def test_a_counted_mask_head_learns_what_the_cpus_does(card, as_on_a_cpu, shapes
 
 
 def test_a_failed_capture_leaves_memory_flat(card, shapes, tmp_path, monkeypatch, capsys):
-    features = Rcnn.features  # Reading a value is a wait, which no graph can hold.
+    features = Rcnn.features  # Reading a value makes the host wait, which a graph cannot capture.
     monkeypatch.setattr(Rcnn, "features", lambda m, x: (x.sum().item(), features(m, x))[1])
     options = tiny.options(shapes, tmp_path, device="cuda", size=384, steps=40, eval_every=40)
     steadydet.train(**options, cuda_graphs=True)

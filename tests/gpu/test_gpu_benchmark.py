@@ -1,4 +1,4 @@
-"""benchmarks/gpu.py never passes without its figures. Only the last test needs a GPU."""
+"""The `gpu` benchmark never passes without its figures. Only the last test needs a GPU."""
 
 import json
 import subprocess
@@ -6,13 +6,14 @@ import sys
 import time
 from unittest.mock import MagicMock
 
-import gpu
-import gpu_rows
 import psutil
 import pytest
-from gpu_cases import WARM_UP
-from gpu_rows import Row
-from gpu_watch import watch
+
+from benchmarks import ROOT
+from benchmarks.measures.platforms import gpu, gpu_rows
+from benchmarks.measures.platforms.gpu_cases import WARM_UP
+from benchmarks.measures.platforms.gpu_rows import Row
+from benchmarks.tools.gpu_watch import watch
 
 pytest_plugins = ["cards"]
 STEPS = WARM_UP + 2
@@ -94,8 +95,15 @@ def test_the_eight_minutes_are_a_target(seconds, passes, tmp_path):
 
 def test_the_benchmark_fills_its_table(is_simulated, monkeypatch):
     monkeypatch.setenv("STEADYDET_SMOKE", "1")
-    command = [sys.executable, gpu.__file__, "retinanet-r50", *["--simulated"] * is_simulated]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks",
+        "gpu",
+        "retinanet-r50",
+        *["--simulated"] * is_simulated,
+    ]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace")
     lines = [line for line in done.stdout.splitlines() if line.startswith("| retinanet-r50")]
     assert len(lines) == 3, done.stderr  # The peer's, ours, and ours with CUDA graphs.
     for line in lines:

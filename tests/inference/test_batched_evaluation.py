@@ -15,7 +15,7 @@ import steadydet
 from steadydet.core.geometry.resize import Resize
 from steadydet.core.sizes import GIB
 from steadydet.data.loading.loader import Loader
-from steadydet.data.loading.sample import Job, load_sample
+from steadydet.data.loading.sample import Placement, SamplePlan, load_sample
 from steadydet.data.pixels.warp import Warp
 from steadydet.data.shapes import write_shapes
 from steadydet.inference import batching
@@ -32,7 +32,7 @@ def mixed(shapes, tmp_path):
         Image.open(source).resize(size).save(tmp_path / f"{number}.jpg")
     (tmp_path / "5.jpg").write_bytes((tmp_path / "5.jpg").read_bytes()[:700])
     images = [image(number, f"{number}.jpg", *size) for number, size in enumerate(sizes, 1)]
-    names = [{"id": own.id, "name": own.name} for own in tiny.CLASSES]
+    names = [{"id": category.id, "name": category.name} for category in tiny.CLASSES]
     return write(tmp_path / "labels.json", coco([annotation()], images) | {"categories": names})
 
 
@@ -81,11 +81,17 @@ def test_a_batch_that_no_longer_fits_is_halved(trained, mixed, calls, monkeypatc
     np.testing.assert_allclose(crowded, alone, atol=0.01)
 
 
+def plan_of(image, path, warp):
+    return SamplePlan(warp.size, (Placement(image, path, 1, warp),))
+
+
 def test_a_batch_is_gathered_from_within_its_reach():
     sizes = {"w": (192, 64), "t": (64, 192)}
-    jobs = [Job(n, None, 1, Warp((0, 0, 9, 9), *sizes[key])) for n, key in enumerate("twwtwwwwtw")]
-    batches = batching.by_canvas(jobs, Resize((64, 192)), size=3, reach=6)
-    assert [[job.image for job in batch] for batch in batches] == [
+    plans = [
+        plan_of(n, None, Warp((0, 0, 9, 9), *sizes[key])) for n, key in enumerate("twwtwwwwtw")
+    ]
+    batches = batching.by_canvas(plans, Resize((64, 192)), size=3, reach=6)
+    assert [[plan.first.image for plan in batch] for batch in batches] == [
         [1, 2, 4],
         [0, 3],  # The next tall image is too far off.
         [5, 6, 7],
@@ -96,9 +102,9 @@ def test_a_batch_is_gathered_from_within_its_reach():
 
 def test_a_batch_comes_to_the_host_in_one_copy(shapes, monkeypatch):
     model, copies, to_host = tiny.model(score_threshold=0.0, max_dets=5), [], torch.Tensor.cpu
-    sample = load_sample(Job(0, shapes / "train/0001.jpg", 1, Warp((0, 0, 80, 80), 64, 64)))
+    sample = load_sample(plan_of(0, shapes / "train/0001.jpg", Warp((0, 0, 80, 80), 64, 64)))
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: copies.append(1) or to_host(tensor))
-    results = batching._predict_alike(model, Device("cpu", "fp32"), [sample] * 3)
+    results = batching.predict_batch(model, Device("cpu", "fp32"), [sample] * 3)
     assert len(copies) == 1
     assert [(found.labels.dtype, found.grids.shape) for found in results] == [
         (np.int64, (5, 28, 28))
@@ -110,10 +116,10 @@ def test_the_model_waits_for_neither_decoding_nor_scoring(trained, tmp_path, cal
     write_shapes(tmp_path, images=17, side=64, seed=2)
     asked, awaited, stream = [], [], Loader.stream
 
-    def counted_stream(loader, jobs):
-        submit = loader._threads.submit
-        loader._threads.submit = lambda *work: asked.append(len(calls)) or submit(*work)
-        return stream(loader, jobs)
+    def counted_stream(loader, plans):
+        submit = loader._pool.threads.submit
+        loader._pool.threads.submit = lambda *work: asked.append(len(calls)) or submit(*work)
+        return stream(loader, plans)
 
     class Unscored(Future):
         def result(self):

@@ -16,9 +16,8 @@ import steadydet
 from steadydet.core.geometry.paste import SoftDetections
 from steadydet.core.sizes import GIB
 from steadydet.data.pixels.photo import Photo
-from steadydet.inference import batching
+from steadydet.inference import batching, predictor
 from steadydet.inference.detecting import Finder, Need
-from steadydet.inference.predictor import Shift
 from steadydet.report.prediction_files import PredictionFiles
 
 OPTIONS = {"precision": "fp32", "threshold": 0.1, "max_dets": 3, "size": "64,128"}
@@ -42,9 +41,9 @@ def model(gpu_model, gpu, monkeypatch):
     """It finds nothing, at once. The tests that use it are about the order of the work."""
 
     def find_nothing(model, device, samples):
-        return [SoftDetections.nothing(sample.job.warp.window[2:]) for sample in samples]
+        return [SoftDetections.nothing(sample.plan.first.warp.window[2:]) for sample in samples]
 
-    monkeypatch.setattr(batching, "_predict_alike", find_nothing)
+    monkeypatch.setattr(batching, "predict_batch", find_nothing)
     return gpu_model
 
 
@@ -56,7 +55,7 @@ def before_each(patch, owner, name, action):
 
 def batch_sizes(patch):
     sizes = []
-    before_each(patch, batching, "_predict_alike", lambda *given: sizes.append(len(given[2])))
+    before_each(patch, batching, "predict_batch", lambda *given: sizes.append(len(given[2])))
     return sizes
 
 
@@ -105,7 +104,7 @@ def test_decoding_and_finishing_run_beside_the_model(model, monkeypatch):
         return lambda *_: next(counted) == number and met.append(meeting.wait())
 
     before_each(monkeypatch, Finder, "decode", meet_at(32))
-    before_each(monkeypatch, batching, "_predict_alike", meet_at(2))
+    before_each(monkeypatch, batching, "predict_batch", meet_at(2))
     before_each(monkeypatch, Finder, "objects", meet_at(0))
     limit, filters = Image.MAX_IMAGE_PIXELS, list(warnings.filters)
     for number, found in enumerate(model.stream(FRAMES), 1):
@@ -119,7 +118,7 @@ def test_reading_ahead_is_bounded(model, room, most_ahead, batch, monkeypatch):
     decoded, sizes = [], batch_sizes(monkeypatch)
     before_each(monkeypatch, Finder, "decode", lambda *_: decoded.append(1))
     monkeypatch.setattr(Finder, "need", lambda *_: Need(1, 100, 0))
-    monkeypatch.setattr(Shift, "_spare_ram", lambda _: room)
+    monkeypatch.setattr(predictor, "_spare_ram", lambda _: room)
     ahead = [len(decoded) - done for done, _ in enumerate(model.stream(FRAMES * 2))]
     assert (len(ahead), max(ahead), max(sizes)) == (80, most_ahead, batch)
 
@@ -127,7 +126,7 @@ def test_reading_ahead_is_bounded(model, room, most_ahead, batch, monkeypatch):
 def test_tiles_run_singly_where_a_batch_has_no_room(model, monkeypatch):
     sizes, image = batch_sizes(monkeypatch), np.zeros((64, 208, 3), np.uint8)
     model.predict(image, tile=64)
-    monkeypatch.setattr(Shift, "_spare_ram", lambda _: 0)
+    monkeypatch.setattr(predictor, "_spare_ram", lambda _: 0)
     model.predict(image, tile=64)
     assert sizes == [4, 1] + [1] * 5
 
@@ -170,7 +169,7 @@ def raising(error):
 @pytest.mark.parametrize(
     ("owner", "name", "error", "batches"),
     [
-        (batching, "_predict_alike", torch.OutOfMemoryError("CUDA out of memory."), [8, 4, 4, 4]),
+        (batching, "predict_batch", torch.OutOfMemoryError("CUDA out of memory."), [8, 4, 4, 4]),
         (Photo, "decoded", MemoryError(), None),
     ],
 )
@@ -185,11 +184,11 @@ def test_running_out_of_memory_loses_no_image(model, owner, name, error, batches
 @pytest.mark.parametrize(
     ("owner", "name", "fail", "raised", "done"),
     [
-        (batching, "_predict_alike", raising(RuntimeError("lost")), RuntimeError, 24),
+        (batching, "predict_batch", raising(RuntimeError("lost")), RuntimeError, 24),
         (PredictionFiles, "save_picture", raising(OSError(28, "")), steadydet.SteadydetError, 3),
         (
             batching,
-            "_predict_alike",
+            "predict_batch",
             lambda: signal.raise_signal(signal.SIGINT),
             KeyboardInterrupt,
             None,

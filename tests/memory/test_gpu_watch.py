@@ -8,7 +8,8 @@ from unittest.mock import create_autospec
 import psutil
 import pynvml
 import pytest
-from gpu_watch import watch
+
+from benchmarks.tools.gpu_watch import watch
 
 
 def children(size):

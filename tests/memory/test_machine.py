@@ -7,7 +7,7 @@ import pytest
 from notes import Notes
 
 import steadydet
-from steadydet.config.schema import Config
+from steadydet.config.schema import Config, Resources
 from steadydet.core.cores import usable_cores
 from steadydet.core.reporter import SILENT
 from steadydet.core.sizes import GIB, MIB
@@ -17,7 +17,8 @@ from steadydet.memory.machine import Limit, cgroup_limits
 from steadydet.memory.torch_build import TorchBuild, mismatch
 from steadydet.memory.usage import held_bytes
 from steadydet.report.events import Events
-from steadydet.runtime import devices, doctor
+from steadydet.runtime import doctor
+from steadydet.runtime.device_choice import open_device
 from steadydet.runtime.ranks import Ranks
 from steadydet.training.assignment import read_assignment
 
@@ -147,10 +148,10 @@ def test_doctor_and_train_give_the_same_warning(old_gpu_with_a_cpu_wheel):
     (problem,), (card,) = found["problems"], found["gpus"]
     assert (card["usable"], card["users"][0]["bytes"]) == (False, 3 * GIB)
     lines = Notes()
-    assert devices.open_device(devices.Resources(), Ranks(), lines).name == "cpu"
+    assert open_device(Resources(), Ranks(), lines).name == "cpu"
     assert lines == [f"Warning: running on the CPU. {problem}"]
-    with pytest.raises(devices.InputError, match="CPU-only"):
-        devices.open_device(devices.Resources(device="cuda"), Ranks(), SILENT)
+    with pytest.raises(steadydet.InputError, match="CPU-only"):
+        open_device(Resources(device="cuda"), Ranks(), SILENT)
 
 
 def test_a_hidden_gpu_is_explained_and_gets_the_light_model(

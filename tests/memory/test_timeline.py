@@ -12,7 +12,7 @@ from steadydet.memory.machine import Limit
 from steadydet.memory.timeline import Reading, Timeline
 from steadydet.memory.tree import Member
 from steadydet.memory.trend import Trace, growth
-from steadydet.report import monitor_text
+from steadydet.report.monitor import text as monitor_text
 
 LIMIT = Limit("container limit", 8 * GIB, 0)
 # In MiB, over 600 s. `p` is a period, which differs from seed to seed.
@@ -69,10 +69,12 @@ def test_a_burst_counts_when_the_program_was_killed_in_it():
 def verdict_of(members, seconds=300, gpus=lambda t: ()):
     timeline = Timeline()
     for time in range(seconds):
-        own = [
+        processes = [
             Member(role, pid, *(int(n * MIB) for n in sizes)) for role, pid, *sizes in members(time)
         ]
-        timeline.add(Reading(time, own, sum(m.ram for m in own), LIMIT, gpus=gpus(time)))
+        timeline.add(
+            Reading(time, processes, sum(m.ram for m in processes), LIMIT, gpus=gpus(time))
+        )
     return timeline.verdict()
 
 
@@ -106,7 +108,7 @@ def test_a_slow_leak_shows_beside_workers_that_come_and_go():
 @pytest.mark.parametrize(("inherited", "left"), [(2000, None), (9000, (8192 - 1598) / 2)])
 def test_copy_on_write_ends_when_all_is_copied(inherited, left):
     result = verdict_of(lambda t: [("main", 1, 1000), ("w", 2, 2 * t, 0, inherited - 2 * t)])
-    assert [own["cause"] for own in result["growing"]] == ["copy-on-write"]
+    assert [finding["cause"] for finding in result["growing"]] == ["copy-on-write"]
     assert result["memory"]["RAM"]["seconds_to_limit"] == pytest.approx(left)
 
 
@@ -127,7 +129,7 @@ def test_gpu_growth(users, named):
         return [GpuLoad(0, (t + 1) * MIB, GIB, 50, users(t))]
 
     result = verdict_of(lambda t: [("main", 1, 500)], gpus=gpus)
-    assert [own["process"] for own in result["growing"]] == named
+    assert [finding["process"] for finding in result["growing"]] == named
     assert result["memory"]["GPU 0"]["seconds_to_limit"] == pytest.approx(724 if named else None)
 
 

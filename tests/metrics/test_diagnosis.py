@@ -11,8 +11,8 @@ from steadydet.core.geometry.instances import Detections, Objects
 from steadydet.metrics import mistakes
 from steadydet.metrics.diagnosis import Diagnosis, Example
 from steadydet.metrics.scorer import truth_of
-from steadydet.metrics.tally import Found, Tally
-from steadydet.report import tables
+from steadydet.metrics.tally import Predicted, Tally
+from steadydet.report.page import tables
 
 CLASSES = [0, 3, 7, 90]
 
@@ -41,7 +41,9 @@ def streamed(truth, found, protocol="coco", order=list):
         diagnosis.add(Example(row, mistakes.judge(objects, own, protocol), own))
         areas = own.xywh[:, 2] * own.xywh[:, 3]
         tally.add(
-            row, truth_of(objects, "bbox", (0, 0)), Found(own.xywh, own.labels, areas, own.scores)
+            row,
+            truth_of(objects, "bbox", (0, 0)),
+            Predicted(own.xywh, own.labels, areas, own.scores),
         )
     return diagnosis, diagnosis.result({"bbox": tally})
 

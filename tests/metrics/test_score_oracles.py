@@ -9,7 +9,7 @@ from scoring_cases import NAMES, close, naive_voc, pycocotools_scores, random_ca
 import steadydet
 from steadydet import InputError
 from steadydet.config.options import ScoreOptions
-from steadydet.data.dataset import DataOptions
+from steadydet.data.options import DataOptions
 from steadydet.formats.parsing import json_stream
 from steadydet.inference.score_job import score_file
 from steadydet.metrics import overlap

@@ -20,7 +20,7 @@ def group_widths(model):
 
 def test_the_preset_is_a_backbone_with_a_variant():
     preset = parse_name("mask-rcnn-nano")
-    assert preset == ("mask-rcnn-nano", "mask-rcnn", "mobilenetv4_conv_small", "nano")
+    assert (preset.family.name, *preset[2:]) == ("mask-rcnn", "mobilenetv4_conv_small", "nano")
     assert parse_name("faster-rcnn-r18-nano")[2:] == ("resnet18", "nano")
     assert parse_name("fcos-convnext_nano")[2:] == ("convnext_nano", None)
     with pytest.raises(InputError, match="Did you mean mask-rcnn-nano"):
@@ -41,8 +41,10 @@ def test_it_trains_and_its_checkpoint_scores_the_same(model, shapes, tmp_path):
 
 def test_a_checkpoint_that_names_neither_setting_keeps_its_groups_and_its_loss():
     spec = training_spec(parse_name("mask-rcnn-r18"), tiny.CLASSES, None, {"size": (64, 64)})
-    older = ModelSpec.model_validate(spec.model_dump(exclude={"group_width", "dice_weight"}))
-    assert older.dice_weight == 0 < spec.dice_weight
+    stored = spec.model_dump()
+    del stored["group_width"], stored["dice_weight"]
+    older = ModelSpec.model_validate(stored)
+    assert older.rcnn.dice_weight == 0 < spec.rcnn.dice_weight
     assert group_widths(build(older, None, 0, SILENT).roi_heads) == {8}
     assert group_widths(build(spec, None, 0, SILENT).roi_heads) == {16}
 

@@ -7,13 +7,13 @@ from logs import Log
 from steadydet import InputError
 from steadydet.core.sizes import GIB, MIB
 from steadydet.report.history import History
+from steadydet.report.page.verdict import status_of, verdict
 from steadydet.report.series import Series
-from steadydet.report.verdict import status_of, verdict
 
 
 def findings(log):
     history = History(log.run / "events.jsonl")
-    return {own.topic: own for own in verdict(history, {}, status_of(history, is_running=False))}
+    return {f.topic: f for f in verdict(history, {}, status_of(history, is_running=False))}
 
 
 def test_bins_hold_the_mean_and_the_peak_of_their_steps():
@@ -25,7 +25,9 @@ def test_bins_hold_the_mean_and_the_peak_of_their_steps():
     for step, value in values.items():
         bins.setdefault((step - min(values)) // series.width, []).append(value)
     assert 256 <= len(bins) <= 512
-    assert means == pytest.approx([sum(own) / len(own) for own in bins.values()])
+    assert means == pytest.approx(
+        [sum(values_in_bin) / len(values_in_bin) for values_in_bin in bins.values()]
+    )
     assert peaks.tolist() == list(map(max, bins.values()))
 
 

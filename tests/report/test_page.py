@@ -99,4 +99,4 @@ def test_what_is_not_a_run_is_refused(tmp_path):
     with Log(tmp_path) as log:
         log.start()
     refused("ends in .html", tmp_path, out=tmp_path / "events.jsonl")
-    refused("Cannot draw", tmp_path, out=tmp_path / "absent" / "page.html")
+    refused("cannot draw", tmp_path, out=tmp_path / "absent" / "page.html")

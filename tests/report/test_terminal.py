@@ -7,7 +7,8 @@ from PIL import Image
 from steadydet.core.geometry.instances import Detections
 from steadydet.core.geometry.masks import Polygons
 from steadydet.core.sizes import GIB
-from steadydet.report import pictures, text
+from steadydet.report import text
+from steadydet.report.drawing import pictures
 from steadydet.report.events import Events
 from steadydet.report.terminal import write
 

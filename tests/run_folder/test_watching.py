@@ -70,9 +70,9 @@ def test_its_scores_are_the_runs_own_and_the_run_stops_evaluating(shapes, tmp_pa
     settings = tiny.options(shapes / "train", tmp_path / "a", steps=3, eval_every=1, val_split=0.3)
     steadydet.train(**settings | {"out": tmp_path / "b"})
     summary, result = watched(monkeypatch, settings | EVERY_STEP, until_scored)
-    ours, theirs = (tiny.events(tmp_path / name, "evaluation") for name in "ab")
-    assert [event["by"] for event in ours[:2]] == ["watcher", "watcher"]
-    assert [(e["step"], e["metrics"]) for e in ours] == [(e["step"], e["metrics"]) for e in theirs]
+    helped, alone = (tiny.events(tmp_path / name, "evaluation") for name in "ab")
+    assert [event["by"] for event in helped[:2]] == ["watcher", "watcher"]
+    assert [(e["step"], e["metrics"]) for e in helped] == [(e["step"], e["metrics"]) for e in alone]
     assert (result["step"], result["run_status"], summary["evaluations"]) == (3, "completed", 3)
 
 

@@ -20,7 +20,7 @@ from steadydet.core.reporter import SILENT
 from steadydet.core.sizes import GIB, MIB
 from steadydet.data.shapes import write_shapes
 from steadydet.memory import budget
-from steadydet.runtime import devices
+from steadydet.runtime import device_choice
 from steadydet.runtime.forecast import too_little_ram
 from steadydet.runtime.ranks import Ranks
 
@@ -77,11 +77,11 @@ def output(*processes):
 
 
 def assert_learned_the_same(run, reference):
-    ours, theirs = ({e["step"]: e for e in tiny.events(r, "step")} for r in (run, reference))
-    assert ours.keys() == theirs.keys()
-    for step, event in ours.items():
-        assert event["batch_id"] == theirs[step]["batch_id"]
-        assert event["loss"] == pytest.approx(theirs[step]["loss"], rel=1e-4)
+    actual, expected = ({e["step"]: e for e in tiny.events(r, "step")} for r in (run, reference))
+    assert actual.keys() == expected.keys()
+    for step, event in actual.items():
+        assert event["batch_id"] == expected[step]["batch_id"]
+        assert event["loss"] == pytest.approx(expected[step]["loss"], rel=1e-4)
     weights = [
         load_file(max((r / "checkpoints").glob("step-*")) / "model.safetensors")
         for r in (run, reference)
@@ -141,7 +141,7 @@ def test_two_ranks_learn_what_one_does_though_one_runs_out_of_memory(family, alo
 
         def run(self, real=training.Training.run):
             fail_once(learner.Learner, "backward")
-            fail_once(batching, "_predict_alike")
+            fail_once(batching, "predict_batch")
             return real(self)
 
         training.Training.run = run
@@ -162,16 +162,16 @@ def test_two_torchrun_nodes_train_together_with_no_shared_folder(alone, shapes, 
     (settings, reference), port = alone("mask-rcnn", tmp_path / "run"), free_port()
     elsewhere = {"data": shutil.copytree(shapes, tmp_path / "copy"), "out": tmp_path / "unused"}
     nodes = [
-        torchrun(tiny.command("train", own)[1:], nodes=2, node=node, port=port)
-        for node, own in enumerate((settings, settings | elsewhere))
+        torchrun(tiny.command("train", node_settings)[1:], nodes=2, node=node, port=port)
+        for node, node_settings in enumerate((settings, settings | elsewhere))
     ]
     assert output(*nodes)["status"] == "completed"
     assert not (tmp_path / "unused").exists()
-    ours, theirs = (
+    actual, expected = (
         json.loads((run / "diagnostics.json").read_bytes()) for run in (tmp_path / "run", reference)
     )
-    assert ours["by_threshold"]["detections"][0] == theirs["by_threshold"]["detections"][0] > 0
-    assert (ours["objects"], len(ours["worst"])) == (theirs["objects"], 5)
+    assert actual["by_threshold"]["detections"][0] == expected["by_threshold"]["detections"][0] > 0
+    assert (actual["objects"], len(actual["worst"])) == (expected["objects"], 5)
     assert_learned_the_same(tmp_path / "run", reference)
 
 
@@ -258,13 +258,13 @@ def test_ranks_share_what_the_launcher_leaves_and_advice_is_for_the_machine(monk
 
 def test_each_local_rank_takes_a_gpu_of_its_own(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(devices, "cuda_obstacle", lambda index: None)
-    monkeypatch.setattr(devices, "CudaDevice", lambda index, *_: index)
-    assert devices.open_device(Resources(), Ranks(3, 4, 1, 2), SILENT) == 1
+    monkeypatch.setattr(device_choice, "cuda_obstacle", lambda index: None)
+    monkeypatch.setattr(device_choice, "CudaDevice", lambda index, *_: index)
+    assert device_choice.open_device(Resources(), Ranks(3, 4, 1, 2), SILENT) == 1
     with pytest.raises(steadydet.InputError, match="--nproc-per-node 2"):
-        devices.open_device(Resources(), Ranks(0, 3, 0, 3), SILENT)
+        device_choice.open_device(Resources(), Ranks(0, 3, 0, 3), SILENT)
     with pytest.raises(steadydet.InputError, match="CUDA_VISIBLE_DEVICES"):
-        devices.open_device(Resources(device="cuda:1"), Ranks(0, 2, 0, 2), SILENT)
+        device_choice.open_device(Resources(device="cuda:1"), Ranks(0, 2, 0, 2), SILENT)
 
 
 def test_two_ranks_with_live_batch_norm_equal_one_that_splits_the_same_way(shapes, tmp_path):

@@ -19,12 +19,13 @@ from steadydet.cli import tfod_flags
 from steadydet.config.paths import PathFinder
 from steadydet.core import windows_paths
 from steadydet.core.reporter import SILENT
-from steadydet.data.dataset import DataOptions, open_labels, run_sources
+from steadydet.data.dataset import open_labels, run_sources
 from steadydet.data.image_check import CASE_TWINS
 from steadydet.data.indexing import cache
+from steadydet.data.options import DataOptions
 from steadydet.formats.discovery.layout import Layout
 from steadydet.report.prediction_files import PredictionFiles
-from steadydet.report.trackers import _for_mlflow
+from steadydet.report.tracking.trackers import _for_mlflow
 from steadydet.run_folder import folder
 
 DEEP = Path("a" * 100, "b" * 100, "c" * 60)

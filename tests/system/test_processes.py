@@ -17,7 +17,7 @@ from coco_files import coco, picture, write
 import steadydet
 
 if windows.IS_WINDOWS:
-    # A console of its own keeps its events from us.
+    # A separate console keeps the command's events from reaching the tests.
     APART = {"creationflags": subprocess.CREATE_NO_WINDOW}
     STOPS = {
         "Ctrl-C": (windows.CTRL_C, signal.SIGINT),

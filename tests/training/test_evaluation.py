@@ -11,6 +11,7 @@ from notes import Notes
 import steadydet
 from steadydet.cli.main import run
 from steadydet.config.schema import Config
+from steadydet.data.loading.loader import Loader
 from steadydet.data.shapes import write_shapes
 from steadydet.inference.evaluation import Evaluator
 from steadydet.metrics import scoring_job
@@ -133,8 +134,10 @@ def test_workers_do_the_scoring_and_one_that_dies_loses_nothing(trained, monkeyp
     monkeypatch.setattr(scoring_job, "Scorer", lambda *given: here.append(1) or real(*given))
     assert steadydet.evaluate(trained, set={"workers": 2})["metrics"] == expected["metrics"]
     assert not here
-    offload = "steadydet.data.loading.loader.Loader._offload"
-    monkeypatch.setattr(offload, lambda self, _, job, path: self._call(os._exit, 9, path, 1))
+    offload = Loader.offload
+    monkeypatch.setattr(
+        Loader, "offload", lambda self, *given: offload(self, os._exit, 9, given[2])
+    )
     assert steadydet.evaluate(trained, set={"workers": 1})["metrics"] == expected["metrics"]
     assert len(here) == 14
 

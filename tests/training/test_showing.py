@@ -16,8 +16,8 @@ import steadydet
 from steadydet.config.schema import ReportConfig
 from steadydet.core.sizes import MIB
 from steadydet.memory.budget import Budget
-from steadydet.report import pictures
-from steadydet.report.tags import scalars
+from steadydet.report.drawing import pictures
+from steadydet.report.tracking.tags import scalars
 from steadydet.runtime.forecast import Forecast, Workload
 from steadydet.runtime.pace import Pace
 from steadydet.training import showing
@@ -75,7 +75,7 @@ def test_tensorboard_finds_the_tags_of_the_object_detection_api(trained):
         "learning_rate": lambda event: event["lr"],
         "steps_per_sec": lambda event: 1 / event["seconds"],
     }.items():
-        charted = {own.step: own.value for own in found.Scalars(tag)}
+        charted = {point.step: point.value for point in found.Scalars(tag)}
         assert charted == pytest.approx({event["step"]: value(event) for event in steps})
     for tag, (kind, name) in {
         "DetectionBoxes_Precision/mAP": ("bbox", "AP"),
@@ -84,9 +84,9 @@ def test_tensorboard_finds_the_tags_of_the_object_detection_api(trained):
         "DetectionMasks_Precision/mAP@.75IOU": ("segm", "AP75"),
     }.items():
         scores = {e["step"]: e["metrics"][kind][name] for e in tiny.events(trained, "evaluation")}
-        assert {own.step: own.value for own in found.Scalars(tag)} == pytest.approx(scores)
+        assert {point.step: point.value for point in found.Scalars(tag)} == pytest.approx(scores)
     for tag, at in (("eval_side_by_side_0_0", [60, 120]), ("train_input_images/0", [1])):
-        assert [own.step for own in found.Images(tag)] == at
+        assert [point.step for point in found.Images(tag)] == at
         last = found.Images(tag)[-1]
         assert Image.open(io.BytesIO(last.encoded_image_string)).size == (last.width, last.height)
 
@@ -106,10 +106,10 @@ def test_the_diagnostics_agree_with_the_best_score(trained):
         json.loads((trained / name).read_bytes()) for name in ("diagnostics.json", "summary.json")
     )
     assert (found["step"], found["names"]) == (summary["best_step"], ["disc", "square", "triangle"])
-    assert found["objects"] == sum(own["objects"] for own in summary["per_class"])
+    assert found["objects"] == sum(entry["objects"] for entry in summary["per_class"])
     for kind, curves in found["curves"].items():
         assert sum(curves["mean"]) / 101 == pytest.approx(summary["metrics"][kind]["AP50"])
-    pictures = [Image.open(io.BytesIO(base64.b64decode(own["jpeg"]))) for own in found["worst"]]
+    pictures = [Image.open(io.BytesIO(base64.b64decode(entry["jpeg"]))) for entry in found["worst"]]
     assert [picture.size for picture in pictures] == [(902, 448)] * 8
 
 
@@ -135,7 +135,7 @@ def test_a_crash_leaves_a_page_and_after_the_resume_each_step_is_charted_once(
     (tmp_path / "diagnostics.json.7.partial").touch()
     assert steadydet.train(**settings)["weights_sha256"] == plain
     assert not list(tmp_path.glob("*.partial"))
-    assert [own.step for own in board(tmp_path).Scalars("Loss/total_loss")] == [1, 2, 3, 4]
+    assert [point.step for point in board(tmp_path).Scalars("Loss/total_loss")] == [1, 2, 3, 4]
 
 
 def test_mlflow_and_wandb_get_the_run_and_its_resume(shapes, tmp_path, monkeypatch):
@@ -158,17 +158,17 @@ def test_mlflow_and_wandb_get_the_run_and_its_resume(shapes, tmp_path, monkeypat
     client = mlflow.MlflowClient()
     (stored,) = client.search_runs([client.get_experiment_by_name("steadydet").experiment_id])
     history = client.get_metric_history(stored.info.run_id, "Loss/total_loss")
-    assert [(own.step, own.value) for own in history] == losses
+    assert [(point.step, point.value) for point in history] == losses
     assert (stored.info.status, stored.data.params["rcnn.rois"]) == ("FINISHED", "32")
     last = tiny.events(run, "evaluation")[-1]["metrics"]["segm"]["AP50"]
     assert stored.data.metrics["DetectionMasks_Precision/mAP_at_.50IOU"] == last
     by_class = [name for name in stored.data.metrics if "Boxes_PerformanceByCategory" in name]
-    assert len(by_class) == sum(bool(own["objects"]) for own in summary["per_class"]) > 1
+    assert len(by_class) == sum(bool(entry["objects"]) for entry in summary["per_class"]) > 1
 
     calls = list(map(json.loads, (run / "trackers" / "calls").read_text().splitlines()))
     first, second = (keywords["id"] for name, _, keywords in calls if name == "init")
-    logged = [own[0] for name, own, _ in calls if name == "log" and "learning_rate" in own[0]]
-    assert [(own["global_step"], own["Loss/total_loss"]) for own in logged] == losses
+    logged = [args[0] for name, args, _ in calls if name == "log" and "learning_rate" in args[0]]
+    assert [(entry["global_step"], entry["Loss/total_loss"]) for entry in logged] == losses
     assert first == second and calls[-1] == ["finish", [], {"exit_code": 0}]
 
 
@@ -255,7 +255,7 @@ def test_a_stop_does_not_wait_for_a_drawing(shapes, tmp_path, monkeypatch):
 
 def test_only_detections_are_captioned_with_a_score(shapes, tmp_path, monkeypatch):
     captions = set()
-    monkeypatch.setattr(pictures, "_tag", lambda picture, text, *_: captions.add(text))
+    monkeypatch.setattr(pictures, "_caption", lambda picture, text, *_: captions.add(text))
     options = tiny.options(shapes, tmp_path, steps=1, workers=0, report={"html": False})
-    names = {own["name"] for own in steadydet.train(**options)["per_class"]}
+    names = {entry["name"] for entry in steadydet.train(**options)["per_class"]}
     assert names & captions and not any(text.endswith(" 1.00") for text in captions)

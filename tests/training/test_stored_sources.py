@@ -6,8 +6,9 @@ from tf_records import features, write_records
 
 from steadydet.config.load import load_config, save_config
 from steadydet.config.options import EvalOptions
-from steadydet.data.dataset import DataOptions
-from steadydet.formats.discovery.layout import Layout, format_name
+from steadydet.data.options import DataOptions
+from steadydet.formats.discovery.layout import Layout
+from steadydet.formats.table import format_of
 from steadydet.inference.eval_request import read_request
 from steadydet.report.events import Events
 from steadydet.run_folder.folder import Record, RunFolder
@@ -55,11 +56,11 @@ def test_resuming_and_eval_read_what_the_run_began_on(tmp_path, role, began_on):
     config = load_config(None, {"model": "faster-rcnn-r18", "data": other} | {role: folder})
     record = stored(config, run)
     add_xml(folder)
-    assert format_name(Layout(folder).training_file()) == "voc"
+    assert format_of(Layout(folder).training_file()).name == "voc"
     assert assigned(config, record).data_digests() == record.data_digests
     for data in (None, Layout(folder)):
         split = read_request(str(run), data, DataOptions(), EvalOptions()).split
-        assert (format_name(split.source), split.store.digest) == (
+        assert (format_of(split.source).name, split.store.digest) == (
             began_on,
             record.data_digests["val"],
         )

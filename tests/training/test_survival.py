@@ -66,7 +66,7 @@ def undisturbed(request, shapes, tmp_path_factory):
         pytest.param(torch, "_foreach_lerp_", {2}, CUDA_OOM, False, id="ema"),
         pytest.param(sample, "decode", {3}, MemoryError(), False, id="loading"),
         pytest.param(training, "gives_finite_losses", {1}, CUDA_OOM, False, id="saving"),
-        pytest.param(batching, "_predict_alike", {2}, MemoryError(), False, id="evaluation"),
+        pytest.param(batching, "predict_batch", {2}, MemoryError(), False, id="evaluation"),
     ],
 )
 def test_running_out_of_memory_changes_only_rounding(
@@ -76,11 +76,11 @@ def test_running_out_of_memory_changes_only_rounding(
     fail_calls(monkeypatch, owner, name, numbers, error, after=after)
     summary = steadydet.train(**tiny.options(shapes, tmp_path, family, **STABLE))
     assert len(tiny.events(tmp_path, "memory")) == len(numbers)
-    for ours, theirs in zip(
+    for event, expected_event in zip(
         *(tiny.events(run, "step") for run in (tmp_path, reference)), strict=True
     ):
-        assert ours["batch_id"] == theirs["batch_id"]
-        assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-4)
+        assert event["batch_id"] == expected_event["batch_id"]
+        assert event["loss"] == pytest.approx(expected_event["loss"], rel=1e-4)
     torch.testing.assert_close(last_weights(tmp_path), last_weights(reference), atol=2e-5, rtol=0)
     assert summary["metrics"]["bbox"] == pytest.approx(expected["metrics"]["bbox"], abs=1e-3)
 

@@ -1,4 +1,4 @@
-"""From the arguments of the public verbs to configs, data options and budgets."""
+"""Turn the arguments of the public functions into configs, data options and budgets."""
 
 import importlib.util
 import os
@@ -13,9 +13,9 @@ from steadydet.config.translation import Translation
 from steadydet.core.errors import InputError
 from steadydet.core.reporter import SILENT
 from steadydet.core.urls import is_url
-from steadydet.data.dataset import DataOptions
 from steadydet.data.indexing.cache import cache_folder
 from steadydet.data.indexing.record_files import local_copy
+from steadydet.data.options import DataOptions
 from steadydet.formats.discovery.layout import PathLike
 from steadydet.formats.remote import Url
 from steadydet.memory.allocator import make_allocation_predictable
@@ -43,7 +43,7 @@ def data_options(
 
 
 def budget_of(resources: Resources, ranks: Ranks, events: Events) -> Budget:
-    """Where torch fits in it, this also readies the allocator and joins the other ranks."""
+    """The RAM budget. If torch fits in it, also set up the allocator and join the other ranks."""
     ram = ram_budget(resources.ram, events, ranks.local_size)
     if torch_fits(ram):
         make_allocation_predictable()
@@ -69,7 +69,7 @@ def config_of(
         files[""] = local_copy(Url(file), cache, SILENT)
     elif file is not None:
         files[""] = Path(file).expanduser()
-    for part in options.pop("config_part", None) or ():  # The old train.py's three files.
+    for part in options.pop("config_part", None) or ():  # TensorFlow 1 allows a file per block.
         files[part.partition("=")[0]] = Path(part.partition("=")[2]).expanduser()
     as_written = bool(options.pop("as_written", False))
     updates = options.pop("update", None) or ()
@@ -85,11 +85,12 @@ def config_of(
 def runnable_config(
     file: PathLike | None, options: Mapping[str, Any], settings: Settings, events: Events
 ) -> Config:
+    """Like `config_of`, but refuse a translation's problems and report what it changed."""
     config, translation = config_of(file, options, settings)
     if translation:
         if translation.problems:
             raise InputError("\n".join(translation.problems))
-        heading = "Of the config, these fields are not as written (`steadydet config` lists all):"
+        heading = "These config fields are not used as written (`steadydet config` lists all):"
         events.note("\n".join([heading, *translation.summary()]))
         for note in translation.notes:
             events.note(note)

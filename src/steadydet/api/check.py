@@ -1,7 +1,5 @@
 """`steadydet.check`: what a data set holds, and what is wrong with it."""
 
-from __future__ import annotations
-
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,17 +13,25 @@ from steadydet.config.schema import Section
 from steadydet.config.value_types import Size
 from steadydet.core.problems import Problems
 from steadydet.core.reporter import NotesTo
-from steadydet.data.dataset import DataOptions, Split, open_split
+from steadydet.data.dataset import Split, open_split
 from steadydet.data.image_survey import find_shared, survey_images
 from steadydet.data.label_survey import ObjectSizes, survey_labels
+from steadydet.data.options import DataOptions
 from steadydet.families.names import parse_name
-from steadydet.formats.discovery.layout import Data, Layout, PathLike, Source, format_name
+from steadydet.formats.discovery.layout import Data, Layout, PathLike
+from steadydet.formats.sources import Source
 from steadydet.formats.split_names import UNNAMED
+from steadydet.formats.table import format_of
 from steadydet.report.events import Events
 
 
+class _WithoutProblems(NotesTo):
+    def problem(self, message: str) -> None:
+        """Problems are not shown as notes, because the result lists them."""
+
+
 class _Resolution(Section):
-    model: str = "faster-rcnn-r18"  # What `train` picks with no GPU, as far as sizes go.
+    model: str = "faster-rcnn-r18"  # This has the image size that `train` defaults to with no GPU.
     size: Size | None = None
 
 
@@ -43,12 +49,12 @@ def check(
 ) -> dict[str, Any]:
     """Count every split of `data`, list its problems, and draw a contact sheet.
 
-    Object sizes are those at which `model` would train, or else at `size`. Needs neither the
-    images nor torch.
+    Object sizes are measured after resizing to `size`, or else to `model`'s default size. Neither
+    the images nor torch are required.
     """
-    chosen = read_options(_Resolution, {"model": model, "size": size})
-    name = parse_name(chosen.model)
-    resize = name.resizing(chosen.size or name.default_size, None)
+    resolution = read_options(_Resolution, {"model": model, "size": size})
+    model_name = parse_name(resolution.model)
+    resize = model_name.resizing(resolution.size or model_name.default_size, None)
     if sheet_file := arguments.optional_path(sheet):
         check_sheet.require_free(sheet_file)
     with Events(quiet=quiet) as events:
@@ -57,29 +63,29 @@ def check(
         if list(sources) == [UNNAMED]:
             sources = {"all": sources[UNNAMED]}
         splits = {key: _open(source, options) for key, source in sources.items()}
-        found, sizes, surveys = {key: Problems() for key in splits}, ObjectSizes(), {}
+        survey_problems, sizes, surveys = {key: Problems() for key in splits}, ObjectSizes(), {}
         for key, split in splits.items():
-            survey_labels(split, resize, sizes, found[key], events)
-            surveys[key] = survey_images(split, found[key], events)
+            survey_labels(split, resize, sizes, survey_problems[key], events)
+            surveys[key] = survey_images(split, survey_problems[key], events)
         for earlier, later in combinations(splits, 2):
-            find_shared(surveys[later], surveys[earlier], earlier, found[later])
+            find_shared(surveys[later], surveys[earlier], earlier, survey_problems[later])
         sheet_file = check_sheet.save_sheet(surveys, sheet_file, options.cache_dir)
     counts = {key: _counts(split) for key, split in splits.items()}
     classes: Counter[str] = Counter()
-    for own in counts.values():
-        classes.update(own["classes"])
-    _check_classes(counts, classes, found)
-    problems, problem_counts = _listed(splits, found)
+    for split_counts in counts.values():
+        classes.update(split_counts["classes"])
+    _check_classes(counts, classes, survey_problems)
+    problems, problem_counts = _list_problems(splits, survey_problems)
     return {
-        "format": format_name(next(iter(sources.values()))),
+        "format": format_of(next(iter(sources.values()))).name,
         **{
-            key: sum(own[key] for own in counts.values())
+            key: sum(split_counts[key] for split_counts in counts.values())
             for key in ("images", "objects", "masks", "crowds", "images_without_objects")
         },
         "classes": dict(classes),
         "splits": counts,
         "object_sizes": {"size": list(resize.size), "resize": resize.mode} | sizes.summary(),
-        "most_crowded": max(_most_crowded(splits), key=lambda own: own["objects"]),
+        "most_crowded": max(_most_crowded(splits), key=lambda image: image["objects"]),
         "problems": problems,
         "problem_counts": problem_counts,
         "sheet": sheet_file and str(sheet_file),
@@ -87,27 +93,16 @@ def check(
 
 
 def _open(source: Source, options: DataOptions) -> Split:
-    """Notes are said, but not the problems: the result has those."""
-    lines: list[str] = []
-    reported: list[str] = []
-    held_back = NotesTo(lines.append, options.reporter)
-    try:
-        options.reporter.progress(f"Reading {source}")
-        split = open_split(source, replace(options, reporter=held_back), tolerant=True)
-        for problems in (split.store.problems, split.problems):
-            problems.report(source, NotesTo(reported.append))
-    finally:
-        for line in lines:
-            if line not in reported:
-                options.reporter.note(line)
-    return split
+    options.reporter.progress(f"Reading {source}")
+    reporter = _WithoutProblems(options.reporter.note, options.reporter)
+    return open_split(source, replace(options, reporter=reporter), tolerant=True)
 
 
 def _counts(split: Split) -> dict[str, Any]:
     store = split.store
     classes: Counter[str] = Counter()
     for name, count in store.listed_counts.items():
-        classes[unicodedata.normalize("NFC", name)] += count  # As classes are matched.
+        classes[unicodedata.normalize("NFC", name)] += count  # The same form as in `match_classes`.
     return {
         "source": str(split.source),
         "images": len(store),
@@ -120,29 +115,29 @@ def _counts(split: Split) -> dict[str, Any]:
 
 
 def _check_classes(
-    counts: Mapping[str, Any], classes: Mapping[str, int], found: Mapping[str, Problems]
+    counts: Mapping[str, Any], classes: Mapping[str, int], survey_problems: Mapping[str, Problems]
 ) -> None:
     spellings: dict[str, str] = {}
     for name in classes:
         if (first := spellings.setdefault(name.strip().casefold(), name)) != name:
-            key = next(key for key, own in counts.items() if name in own["classes"])
+            key = next(key for key in counts if name in counts[key]["classes"])
             kind = "class names that differ only in case or spaces are separate classes"
-            found[key].add(kind, f"{first!r} and {name!r}")
+            survey_problems[key].add(kind, f"{first!r} and {name!r}")
     if "train" in counts:
-        for key, own in counts.items():
-            for name, count in own["classes"].items():
+        for key, split_counts in counts.items():
+            for name, count in split_counts["classes"].items():
                 if count and not counts["train"]["classes"].get(name):
                     kind = "classes with no object in the train split cannot be learned"
-                    found[key].add(kind, f"class {name!r}")
+                    survey_problems[key].add(kind, f"class {name!r}")
 
 
-def _listed(
-    splits: Mapping[str, Split], found: Mapping[str, Problems]
+def _list_problems(
+    splits: Mapping[str, Split], survey_problems: Mapping[str, Problems]
 ) -> tuple[list[dict[str, str]], dict[str, int]]:
     listed: list[dict[str, str]] = []
     counts: Counter[str] = Counter()
     for key, split in splits.items():
-        for problems in (split.store.problems, split.problems, found[key]):
+        for problems in (split.store.problems, split.problems, survey_problems[key]):
             counts.update(problems.counts)
             listed += [
                 {"kind": kind, "split": key, "file": str(split.source), "place": place}

@@ -1,4 +1,4 @@
-"""Whether one model is really better than another, on the same images."""
+"""`steadydet.compare`: test whether one model is really better than another."""
 
 import gc
 import os
@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from steadydet.api import arguments
-from steadydet.api.arguments import budget_of
-from steadydet.config.load import validate
 from steadydet.config.options import (
     CompareOptions,
     EvalOptions,
@@ -19,7 +17,7 @@ from steadydet.config.options import (
 )
 from steadydet.core.errors import InputError
 from steadydet.core.reporter import Reporter
-from steadydet.data.dataset import DataOptions
+from steadydet.data.options import DataOptions
 from steadydet.formats.discovery.layout import Data, Layout, PathLike
 from steadydet.inference.early_check import checkpoint_spec
 from steadydet.inference.eval_request import EvalRequest, read_request
@@ -31,7 +29,7 @@ from steadydet.run_folder.folder import RunFolder
 from steadydet.run_folder.standings import full_metric
 from steadydet.runtime.ranks import Ranks
 
-_LEVEL = 0.05
+_SIGNIFICANCE_LEVEL = 0.05
 _FEW_IMAGES = 30
 _Scored = tuple[dict[str, Any], Scorer]  # A result, and the matches behind it.
 
@@ -51,26 +49,26 @@ def compare(
 ) -> dict[str, Any]:
     """Test whether `b` scores better than `a` on `data` by more than the choice of images explains.
 
-    Each is a model, or a `.json` file of COCO results. `options` are the command's: `metric`,
-    `max_dets`, `protocol`, `iou_type`, `ram`, `vram`, `device` and `precision`.
+    `a` and `b` are each a model, or a `.json` file of COCO results. `options` are the command's:
+    `metric`, `max_dets`, `protocol`, `iou_type`, `ram`, `vram`, `device` and `precision`.
     """
     Ranks.from_environment().refuse_several("compare")
-    chosen = read_options(CompareOptions, options, set)
+    checked = read_options(CompareOptions, options, set)
     sides = {"a": os.fspath(a), "b": os.fspath(b)}
     with Events(quiet=quiet) as events:
-        where = arguments.data_options(images, remap, cache_dir, labels, events)
+        data_options = arguments.data_options(images, remap, cache_dir, labels, events)
         layout = Layout(data) if data else None
-        return sides | _compare(list(sides.values()), layout, where, chosen, events)
+        return sides | _compare(list(sides.values()), layout, data_options, checked, events)
 
 
 def _compare(
     sides: Sequence[str],
     data: Layout | None,
-    where: DataOptions,
+    data_options: DataOptions,
     options: CompareOptions,
     events: Events,
 ) -> dict[str, Any]:
-    """Both are scored by the same rules. Where two runs differ in those, the wider one holds."""
+    """Score both sides by the same rules. If two runs have different rules, use the wider one."""
     models = [side for side in sides if not side.lower().endswith(".json")]
     caps = [spec.max_dets for spec in map(checkpoint_spec, models) if spec]
     records = list(filter(None, (RunFolder(Path(model).expanduser()).read() for model in models)))
@@ -78,21 +76,23 @@ def _compare(
     share_a_split = len(records) == 2 and len(splits) == 1
     if data is None and not share_a_split:
         raise InputError("These are not two runs with one validation set, so give --data.")
-    uncrowd = options.crowds_are_objects
-    if uncrowd is None:
-        uncrowd = any(record.resolved["crowds_are_objects"] for record in records)
+    count_crowds = options.crowds_are_objects
+    if count_crowds is None:
+        count_crowds = any(record.resolved["crowds_are_objects"] for record in records)
     protocols = {record.resolved["protocol"] for record in records}
     protocol = options.protocol or (protocols.pop() if len(protocols) == 1 else "coco")
     rules: dict[str, Any] = {"protocol": protocol}
     if cap := options.max_dets or max(caps, default=ScoreOptions().max_dets if models else None):
         rules["max_dets"] = cap
-    full_metric(options.metric, ("bbox", "segm"), protocol)  # Before any long work.
+    full_metric(options.metric, ("bbox", "segm"), protocol)  # Refuses a bad metric before scoring.
     scored = {}
-    for side in sorted(set(sides), key=lambda side: (side in models, side)):  # Quick ones first.
+    for side in sorted(set(sides), key=lambda side: (side in models, side)):  # Files come first.
         if side in models:
             resources = options.model_dump(exclude={"iou_type", "metric"})
-            settings = validate(EvalOptions, resources | rules | {"crowds_are_objects": uncrowd})
-            request = read_request(side, data, where, settings, held_out=share_a_split)
+            settings = read_options(
+                EvalOptions, resources | rules | {"crowds_are_objects": count_crowds}
+            )
+            request = read_request(side, data, data_options, settings, held_out=share_a_split)
             scored[side] = _score_model(request, events)
         else:
             assert data
@@ -100,40 +100,44 @@ def _compare(
                 data.scoring_file(),
                 Path(side).expanduser(),
                 ScoreOptions(iou_type=options.iou_type, **rules),
-                replace(where, crowds_are_objects=uncrowd),
+                replace(data_options, crowds_are_objects=count_crowds),
             )
             scored[side] = scorer.result(), scorer
-    return _test(scored[sides[0]], scored[sides[1]], options, where.reporter)
+    return _test_difference(scored[sides[0]], scored[sides[1]], options, data_options.reporter)
 
 
 def _score_model(request: EvalRequest, events: Events) -> _Scored:
-    gc.collect()  # The first model makes room for the second.
-    budget = budget_of(request.options, Ranks(), events)
+    gc.collect()  # Free the first model before the second is loaded.
+    budget = arguments.budget_of(request.options, Ranks(), events)
     request.refuse_unless_torch_fits(budget)
     from steadydet.inference import eval_job
 
     return eval_job.evaluate(request, None, budget, Ranks(), events)
 
 
-def _test(
+def _test_difference(
     first: _Scored, second: _Scored, options: CompareOptions, reporter: Reporter
 ) -> dict[str, Any]:
-    (ours, a), (theirs, b) = first, second
+    (result_a, a), (result_b, b) = first, second
     kinds = [kind for kind in a.tallies if kind in b.tallies and options.iou_type in (None, kind)]
     if not kinds:
-        raise InputError("One of the two lacks boxes, or masks. Use --iou-type bbox.")
+        raise InputError("One side lacks the boxes or masks to compare. Use --iou-type bbox.")
     if not options.iou_type and len(kinds) < max(len(a.tallies), len(b.tallies)):
-        reporter.note(f"Only {kinds[0]} is compared, which both have.")
-    kind, figure = full_metric(options.metric, kinds, ours["protocol"])
+        reporter.note(f"Only {kinds[0]} is compared, since one side has nothing else.")
+    kind, figure = full_metric(options.metric, kinds, result_a["protocol"])
     tests = {
-        k: paired_test(a.tallies[k], b.tallies[k], ours["metrics"][k], theirs["metrics"][k])
+        k: paired_test(a.tallies[k], b.tallies[k], result_a["metrics"][k], result_b["metrics"][k])
         for k in kinds
     }
-    if ours["images"] < _FEW_IMAGES:
+    if result_a["images"] < _FEW_IMAGES:
         reporter.note(f"With under {_FEW_IMAGES} images, the intervals and p-values are rough.")
     test = tests[kind][figure]
-    return {key: ours[key] for key in ("images", "protocol", "max_dets")} | {
+    return {key: result_a[key] for key in ("images", "protocol", "max_dets")} | {
         "metric": f"{kind}.{figure}",
-        "better": None if test["p_value"] >= _LEVEL else "b" if test["difference"] > 0 else "a",
+        "better": None
+        if test["p_value"] >= _SIGNIFICANCE_LEVEL
+        else "b"
+        if test["difference"] > 0
+        else "a",
         "metrics": tests,
     }

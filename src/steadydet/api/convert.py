@@ -1,7 +1,5 @@
 """`steadydet.convert`: write every split of a data set in another format."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,40 +7,33 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import IO, Any
 
 from steadydet.api import arguments
 from steadydet.core.classes import Category, Id
-from steadydet.core.errors import InputError, did_you_mean, plural
+from steadydet.core.errors import InputError, did_you_mean, explained, plural
 from steadydet.core.files import make_folder, rename, sync_tree, write_fix
 from steadydet.core.geometry.instances import Ints
 from steadydet.core.problems import Problems
 from steadydet.core.reporter import Reporter
 from steadydet.core.windows_paths import length_advice
-from steadydet.data.dataset import DataOptions, Split, open_split
+from steadydet.data.dataset import Split, open_split
 from steadydet.data.image_check import MISSING
 from steadydet.data.joined_classes import join_classes
-from steadydet.data.pixels.decode import UnreadableImageError
+from steadydet.data.options import DataOptions
+from steadydet.data.pixels.decode import naming_image
 from steadydet.data.pixels.image_copy import ImageCopy, plan_copy
 from steadydet.data.store import Store
 from steadydet.formats.discovery.layout import Data, Layout, PathLike
 from steadydet.formats.records import id_key
 from steadydet.formats.sources import Source
 from steadydet.formats.split_names import UNNAMED, split_of, split_words
+from steadydet.formats.table import WRITERS
 from steadydet.formats.writers.base import Labelled, Writer
-from steadydet.formats.writers.coco import CocoWriter
 from steadydet.formats.writers.file_names import FileNames, last_part
-from steadydet.formats.writers.tfrecord import RecordWriter
-from steadydet.formats.writers.voc import VocWriter
-from steadydet.formats.writers.yolo import YoloWriter
 from steadydet.report.events import Events
 
-_WRITERS: dict[str, type[Writer]] = {
-    "coco": CocoWriter,
-    "voc": VocWriter,
-    "yolo": YoloWriter,
-    "tfrecord": RecordWriter,
-}
 _UNFINISHED = "unfinished.partial"
 
 
@@ -64,23 +55,24 @@ def convert(
     over as it was.
     """
     to, folder = str(to).lower(), Path(out).expanduser()
-    if to not in _WRITERS:
+    if to not in WRITERS:
         raise InputError(
-            f"--to {to}: no such format.{did_you_mean(to, _WRITERS)} "
-            f"Choose from {', '.join(_WRITERS)}."
+            f"--to {to}: no such format.{did_you_mean(to, WRITERS)} "
+            f"Choose from {', '.join(WRITERS)}."
         )
+    writer_class: type[Writer] = resolve_name(WRITERS[to])
     _require_empty(folder)
     with Events(quiet=quiet) as events:
         options = arguments.data_options(images, remap, cache_dir, labels, events)
         options = replace(options, crowds_are_objects=crowds_are_objects)
         sources = _named(Layout(data).splits())
-        splits = {name: _open(source, to, options) for name, source in sources.items()}
+        splits = {name: _open(source, writer_class, options) for name, source in sources.items()}
         classes, places = join_classes(split.store.classes for split in splits.values())
         if not classes:
             raise InputError(f"{data} has no classes, so it has no labels to convert.")
         changes, counts = Problems(), {}
         with _filling(folder) as scratch:
-            writer, names = _WRITERS[to](scratch, classes, changes), FileNames()
+            writer, names = writer_class(scratch, classes, changes), FileNames()
             for (name, split), numbers in zip(splits.items(), places, strict=True):
                 _note_other_labels(name, split, [classes[n] for n in numbers], changes)
                 names, before = names if writer.mixes_splits else FileNames(), writer.objects
@@ -90,7 +82,7 @@ def convert(
     return {
         "format": to,
         "out": str(folder),
-        "images": sum(own["images"] for own in counts.values()),
+        "images": sum(count["images"] for count in counts.values()),
         "objects": writer.objects,
         "masks": writer.masks,
         "splits": counts,
@@ -102,7 +94,7 @@ def convert(
 
 
 def _named(sources: Mapping[str, Source]) -> dict[str, Source]:
-    """Every split gets a name. A lone file's own may tell it."""
+    """Names every unnamed split. A lone source is named after its file, if that says which."""
     named: dict[str, Source] = {}
     for name, source in sources.items():
         if name == UNNAMED:
@@ -113,7 +105,7 @@ def _named(sources: Mapping[str, Source]) -> dict[str, Source]:
 
 
 def _told_split(path: Path) -> str:
-    """A folder tells only by its whole name: my-test-data is no test split."""
+    """The split that a path names. A folder's whole name must match: my-test-data is no split."""
     if os.path.isfile(path):
         if (told := split_of(path.name)) != UNNAMED:
             return told
@@ -122,19 +114,19 @@ def _told_split(path: Path) -> str:
     return told if path.name.lower() in split_words(told) else UNNAMED
 
 
-def _open(source: Source, to: str, options: DataOptions) -> Split:
-    """With every image, or with none: a set that lacks a few would pass for a whole one."""
+def _open(source: Source, writer_class: type[Writer], options: DataOptions) -> Split:
+    """Needs all images or none, since a copy that lacks a few would pass for a whole one."""
     split = open_split(source, options, tolerant=True)
     store = split.store
     if len(split) == len(store):
         return split
     if options.images or split.problems.counts.get(MISSING) != len(store):
         return open_split(source, options.without_notes())  # It raises, with the fix.
-    if (store.has_shares or _WRITERS[to].needs_sizes) and not store.sizes.all():
+    if (store.has_shares or writer_class.needs_sizes) and not store.sizes.all():
         image = int(store.sizes[:, 0].argmin())
         raise InputError(
             f"{source}, {store.image_place(image)}: the image is missing and the labels do not "
-            f"give its size, which writing {to} needs. Name the image folder with --images DIR."
+            f"give its size, which the new format needs. Name the image folder with --images DIR."
         )
     return split
 
@@ -142,10 +134,10 @@ def _open(source: Source, to: str, options: DataOptions) -> Split:
 def _note_other_labels(
     name: str, split: Split, classes: Sequence[Category], changes: Problems
 ) -> None:
-    for own, joined in zip(split.store.classes, classes, strict=True):
-        if own.id != joined.id:
+    for original, joined in zip(split.store.classes, classes, strict=True):
+        if original.id != joined.id:
             kind = "class ids that differ between splits are made alike"
-            changes.add(kind, f"{own.name} in {name}: {own.id} to {joined.id}")
+            changes.add(kind, f"{original.name} in {name}: {original.id} to {joined.id}")
     for _ in range(sum(split.store.listed_counts.values()) - split.store.object_count):
         changes.add("objects that cannot be read, which `check` lists, are left out", name)
 
@@ -160,7 +152,7 @@ def _images(
         size, copy = store.declared_size(image) or (0, 0), None
         if len(split):
             size, orientation = split.size(image), int(split.frames[image, 2])
-            with _naming(split.path(image)):
+            with naming_image(split.path(image)):
                 copy = plan_copy(split.path(image), size, orientation, writer.codecs)
         name = names.claim(
             wanted, copy.suffix if copy else ".jpg", force_suffix=bool(copy and copy.encodes)
@@ -181,37 +173,23 @@ def _image_ids(store: Store, writer: Writer) -> Iterator[Id]:
     keys = (id_key(store.image_id(image)) for image in range(len(store)))
     keeps = not writer.needs_numbers or all(type(key) is int and abs(key) < 2**63 for key in keys)
     for image in range(len(store)):
-        own = id_key(store.image_id(image))
+        image_id = id_key(store.image_id(image))
         if not keeps:
             kind = "images are numbered from 1, since COCO tools need numbers as ids"
-            writer.losses.add(kind, f"{own} to {image + 1}")
-        yield own if keeps else image + 1
+            writer.losses.add(kind, f"{image_id} to {image + 1}")
+        yield image_id if keeps else image + 1
 
 
 def _write(copy: ImageCopy, target: IO[bytes]) -> None:
-    with _naming(copy.file):
+    with naming_image(copy.file):
         copy.write(target)
-
-
-@contextmanager
-def _naming(file: object) -> Iterator[None]:
-    try:
-        yield
-    except UnreadableImageError as error:
-        raise InputError(
-            f"Cannot read the image {file}: {error}. Replace it, or remove its entry."
-        ) from None
 
 
 def _require_empty(folder: Path) -> None:
     if not os.path.lexists(folder):
         return
-    try:
+    with explained(folder, "cannot write here", "Name a folder."):
         names = [entry.name for entry in folder.iterdir()]
-    except OSError as error:
-        raise InputError(
-            f"{folder}: cannot write here ({error.strerror}). Name a folder."
-        ) from None
     if _UNFINISHED in names:
         raise InputError(
             f"{folder} holds a conversion that is running or was stopped. "
@@ -226,7 +204,7 @@ def _require_empty(folder: Path) -> None:
 
 @contextmanager
 def _filling(folder: Path) -> Iterator[Path]:
-    """A place inside `folder`, hidden from readers. What is in it moves up once it is complete."""
+    """Yields a hidden folder inside `folder`, whose contents move up once they are complete."""
     _require_empty(folder)
     is_new, unfinished = not os.path.exists(folder), folder / _UNFINISHED
     make_folder(folder, "another OUT")

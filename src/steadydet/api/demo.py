@@ -12,7 +12,7 @@ from steadydet.api.train import checked_assignment
 from steadydet.core.files import make_folder
 from steadydet.core.reporter import Reporter
 from steadydet.data.dataset import Split
-from steadydet.data.loading.batches import plain_job
+from steadydet.data.loading.batches import plain_plan
 from steadydet.data.loading.sample import load_sample
 from steadydet.data.pixels.decode import decode
 from steadydet.data.pixels.warp import Warp
@@ -92,21 +92,22 @@ def with_available_weights(assignment: Assignment, reporter: Reporter) -> Assign
 
 
 def save_pictures(run: Path, split: Split, reporter: Reporter) -> Path:
-    from steadydet.inference.batching import predict
+    from steadydet.inference.batching import predict_batch
     from steadydet.inference.stored_model import find_weights
     from steadydet.models.build import build, spec_of
-    from steadydet.report.pictures import draw
+    from steadydet.report.drawing.pictures import draw
     from steadydet.runtime.devices import Device
 
     weights = find_weights(str(run), reporter)
     model = build(spec_of(weights), weights, 0, reporter)
-    names = [str(category.name) for category in model.spec.classes]
+    names = list(map(str, model.spec.classes))
     folder = run / "predictions"
     folder.mkdir(exist_ok=True)
     for image in split.images[:_PICTURES].tolist():
-        job = plain_job(split, image, model.spec.resizing)
-        found = predict(model, Device("cpu", "fp32"), load_sample(job)).pasted()
-        picture = decode(job.path, 1, Warp(job.warp.window, SIDE * _ZOOM, SIDE * _ZOOM))
-        draw(picture, _ZOOM, found.select(np.flatnonzero(found.scores >= _SHOWN_SCORE)), names)
-        picture.save(folder / f"{job.path.stem}.png")
+        plan = plain_plan(split, image, model.spec.resizing)
+        detections = predict_batch(model, Device("cpu", "fp32"), [load_sample(plan)])[0].pasted()
+        shown = detections.select(np.flatnonzero(detections.scores >= _SHOWN_SCORE))
+        picture = decode(split.path(image), 1, Warp((0, 0, SIDE, SIDE), SIDE * _ZOOM, SIDE * _ZOOM))
+        draw(picture, _ZOOM, shown, names)
+        picture.save(folder / f"{split.path(image).stem}.png")
     return folder

@@ -12,7 +12,7 @@ from steadydet.memory.machine import ram_limits
 
 
 def doctor() -> dict[str, Any]:
-    """RAM and its limits, GPUs and their users, and whether this torch build can drive them."""
+    """Describe RAM and its limits, GPUs and their users, and whether torch can use the GPUs."""
     import torch
 
     from steadydet.runtime.doctor import gpu_problems, installed_build

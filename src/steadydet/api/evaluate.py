@@ -1,4 +1,4 @@
-"""`steadydet.evaluate`, up to the point where it needs torch."""
+"""`steadydet.evaluate`: check the options and the budget, then hand over to `eval_job`."""
 
 import os
 from collections.abc import Sequence
@@ -40,27 +40,27 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a run folder, a checkpoint or a hub model on `data`, at the original resolution.
 
-    A run folder's own validation images are the default. With `watch`, each newest checkpoint of
-    a run is scored until the run ends.
+    For a run folder, `data` defaults to the run's validation images. With `watch`, each newest
+    checkpoint of the run is scored until the run ends.
     """
     given: dict[str, Any] = {"ram": ram, "vram": vram, "device": device, "precision": precision}
     given |= {"max_dets": max_dets, "size": size, "protocol": protocol, "subset": subset}
     given |= {"interval": interval or None, "tile": tile}
     options, ranks = read_options(EvalOptions, given, set), Ranks.from_environment()
     with Events(quiet=quiet or not ranks.leads) as events:
-        where = arguments.data_options(images, remap, cache_dir, labels, events)
+        data_options = arguments.data_options(images, remap, cache_dir, labels, events)
         run = record = None
         if watch:
             ranks.refuse_several("eval --watch")
             if save_detections:
                 raise InputError("--watch scores many checkpoints. Leave out --save-detections.")
             if options.tile:
-                raise InputError("--watch scores as the run itself does. Leave out --tile.")
+                raise InputError("--watch scores whole images, as the run does. Leave out --tile.")
             run = Watch(Path(model).expanduser(), events)
             record = run.wait_for_start()
         budget = arguments.budget_of(options, ranks, events)
         layout = Layout(data) if data else None
-        request = read_request(os.fspath(model), layout, where, options, watch=watch)
+        request = read_request(os.fspath(model), layout, data_options, options, watch=watch)
         request.refuse_unless_torch_fits(budget, record.model if record else None)
         from steadydet.inference import eval_job
 

@@ -1,4 +1,4 @@
-"""The `export` verb. torch is imported only after the options and the budget have been checked."""
+"""`steadydet.export`: check the options and the budget, then hand over to `export_job`."""
 
 import os
 import re
@@ -10,14 +10,15 @@ from steadydet.config.options import ExportOptions, Settings, read_options
 from steadydet.core.errors import InputError
 from steadydet.core.files import make_folder
 from steadydet.formats.discovery.layout import PathLike
-from steadydet.inference.early_check import assumed_spec, checkpoint_spec
-from steadydet.inference.export_budget import refuse_before_torch
+from steadydet.inference.early_check import assumed_spec, checkpoint_spec, refuse_before_torch
+from steadydet.inference.export_budget import rough_needs
 from steadydet.memory.allocator import make_allocation_predictable
 from steadydet.memory.budget import ram_budget
 from steadydet.report.events import Events
 from steadydet.runtime.ranks import Ranks
 
-_OUR_HEADER = re.compile(rb"\x08.\x12\x09steadydet", re.DOTALL)  # The IR version, and the producer.
+# An ONNX file starts with its IR version and the name of the program that wrote it.
+_OUR_HEADER = re.compile(rb"\x08.\x12\x09steadydet", re.DOTALL)
 
 
 def export(
@@ -35,8 +36,8 @@ def export(
 ) -> dict[str, Any]:
     """Write a run folder, a checkpoint or a hub model as one ONNX file, for images of any size.
 
-    The file appears only if onnxruntime gives PyTorch's detections from it. It may replace an
-    earlier export, and nothing else.
+    The file appears only if onnxruntime and PyTorch give the same detections. An earlier export
+    at `out` is replaced, but any other file there is refused.
     """
     Ranks.from_environment().refuse_several("export")
     given: dict[str, Any] = {"size": size, "max_dets": max_dets, "threshold": threshold}
@@ -51,8 +52,8 @@ def export(
         if options.device not in ("auto", "cpu") or options.vram:
             events.note("Exporting uses no GPU. The file is the same for every device.")
         budget = ram_budget(options.ram, events)
-        spec = assumed_spec(checkpoint_spec(os.fspath(model)), options, "mask-rcnn-r50")
-        refuse_before_torch(budget, spec)
+        spec = assumed_spec(checkpoint_spec(os.fspath(model)), options)
+        refuse_before_torch(budget, rough_needs(spec))
         make_allocation_predictable()
         from steadydet.inference.export_job import write_onnx
 

@@ -12,13 +12,18 @@ from steadydet.core.errors import DoesNotFitError, InputError
 from steadydet.core.reporter import SILENT
 from steadydet.data.pixels.image_inputs import Images, Input, Inputs, OneImage
 from steadydet.formats.discovery.layout import PathLike
-from steadydet.inference.detections import Detections, class_name, published
-from steadydet.inference.early_check import assumed_spec, checkpoint_spec
+from steadydet.inference.detections import Detections, published
+from steadydet.inference.early_check import (
+    assumed_spec,
+    checkpoint_spec,
+    early_parts,
+    refuse_before_torch,
+)
 from steadydet.memory.allocator import make_allocation_predictable
 from steadydet.memory.budget import Budget, ram_budget
 from steadydet.report.events import Events
 from steadydet.report.prediction_files import holds_pictures
-from steadydet.runtime.forecast import refuse_unless_torch_fits, worst_workload
+from steadydet.runtime.forecast import worst_workload
 from steadydet.runtime.stop import StopRequest
 
 if TYPE_CHECKING:
@@ -26,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class Model:
-    """Made by `steadydet.load`."""
+    """A trained model that is ready to predict. `steadydet.load` makes one."""
 
     def __init__(self, predictor: "Predictor", quiet: bool) -> None:
         self._predictor, self._spec, self._quiet = predictor, predictor.spec, quiet
@@ -44,18 +49,18 @@ class Model:
 
     @property
     def classes(self) -> dict[Id, str]:
-        """The names by their ids in the training data."""
-        return {category.id: class_name(category) for category in self._spec.classes}
+        """The class names, keyed by their ids in the training data."""
+        return {category.id: str(category) for category in self._spec.classes}
 
     @property
     def preprocessing(self) -> dict[str, Any]:
-        """What is done to an image. `mean` and `std` are for RGB from 0 to 1."""
+        """How images are resized and normalised. `mean` and `std` are for RGB from 0 to 1."""
         spec = self._spec
         return {"size": spec.size, "resize": spec.resizing.mode, "mean": spec.mean, "std": spec.std}
 
     @property
     def config(self) -> dict[str, Any] | None:
-        """The settings that it was trained with, as `--set` names them, if its file has them."""
+        """The training settings, as `--set` names them, or None if the weights file has none."""
         return self._predictor.recipe
 
     def predict(
@@ -63,13 +68,13 @@ class Model:
     ) -> Detections:
         """The objects in one file, PIL image, or uint8 array of shape (height, width, 3) in RGB.
 
-        Raises InputError if it cannot be read, and DoesNotFitError if it is too large.
+        Raises InputError if the image cannot be read, and DoesNotFitError if it is too large.
         """
         inputs = Inputs(image, SILENT, holds_pictures)
         if inputs.total != 1:
             raise InputError("Model.predict takes one image. For several, use Model.stream.")
-        (found,) = self._results(inputs, self._options(threshold, tile), strict=True)
-        return found
+        (detections,) = self._results(inputs, self._options(threshold, tile), strict=True)
+        return detections
 
     def stream(
         self, images: Images, *, threshold: float | None = None, tile: int | None = None
@@ -77,7 +82,7 @@ class Model:
         """One result for each image, in order. Folders, patterns and generators work too.
 
         An image that cannot be read, or is too large, gives an empty result with `error` set.
-        A GPU works ahead in a list, a folder or a pattern. A generator is never read ahead.
+        On a GPU, lists, folders and patterns are read ahead. A generator never is.
         """
         inputs = Inputs(images, Events(quiet=self._quiet), holds_pictures)
         return self._results(inputs, self._options(threshold, tile), strict=False)
@@ -102,16 +107,14 @@ class Model:
         ram, told_of_cap = ram_budget(options.ram, SILENT), False
         with (
             Events(quiet=self._quiet) as events,
-            self._predictor.working(ram, events, StopRequest()) as shift,
-            closing(shift.outcomes(inputs, options, events.progress)) as outcomes,
+            self._predictor.working(ram, events, StopRequest()) as session,
+            closing(session.outcomes(inputs, options, events.progress)) as outcomes,
         ):
-            for image, photo, found, error, capped, notes, _ in outcomes:
-                for note in notes:
-                    events.line(note)
+            for image, photo, detections, error, capped, notes, _ in outcomes:
                 if error and strict:
                     raise _refusal(image, error)
-                if error:
-                    events.line(f"No result for {image.name}: {error}.")
+                for note in notes:
+                    events.line(note)
                 if capped and not told_of_cap:
                     told_of_cap = True
                     events.line(
@@ -121,7 +124,7 @@ class Model:
                 events.terminal.clear()
                 size = photo.size if photo else (0, 0)
                 yield published(
-                    image.name, size, found, self._spec.classes, str(error) if error else None
+                    image.name, size, detections, self._spec.classes, str(error) if error else None
                 )
 
 
@@ -141,7 +144,7 @@ def load(
 ) -> Model:
     """Load a run folder's best checkpoint, a checkpoint, a weights file or a hub model.
 
-    A local one needs neither its data nor the network. The options are those of `predict`.
+    A local model needs neither its data nor the network. The options are those of `predict`.
     """
     given: dict[str, Any] = {"threshold": threshold, "tile": tile, "size": size, "ram": ram}
     given |= {"max_dets": max_dets, "vram": vram, "device": device, "precision": precision}
@@ -160,7 +163,7 @@ def _refusal(image: Input, error: Exception) -> Exception:
 
 def open_predictor(model: str, options: PredictOptions, ram: Budget, events: Events) -> "Predictor":
     spec = assumed_spec(checkpoint_spec(model), options)
-    refuse_unless_torch_fits(ram, spec.parsed_name, worst_workload(spec.resizing), copies=0)
+    refuse_before_torch(ram, early_parts(spec.parsed_name, worst_workload(spec.resizing), copies=0))
     make_allocation_predictable()
     from steadydet.inference.predictor import Predictor
 

@@ -13,25 +13,28 @@ from pathlib import Path
 from typing import Any
 
 from steadydet.api.signal_relay import SignalRelay
-from steadydet.core.errors import InputError, brief, first_line
+from steadydet.core.errors import InputError, brief, explained, first_line
 from steadydet.core.files import make_folder, write_json
 from steadydet.core.reporter import Reporter
 from steadydet.core.sizes import MIB, parse_bytes
-from steadydet.memory.gpus import GpuMeter
+from steadydet.memory.gpus import GpuMeter, gpu_load
 from steadydet.memory.machine import Limit, tightest_limit
 from steadydet.memory.timeline import SHM, Reading, Timeline
 from steadydet.memory.tree import ProcessTree
-from steadydet.report import monitor_files, monitor_text
 from steadydet.report.events import Events
+from steadydet.report.monitor import files as monitor_files
+from steadydet.report.monitor import text as monitor_text
 
 _FILES = _ROWS, _PICTURE, _SUMMARY = "timeline.csv", "timeline.png", "summary.json"
 _SHORTEST_PAUSE, _USUAL_PAUSE = 0.1, 1.0
-# Reading a large process's page tables takes time. A short run needs its readings more.
+# Reading a large process's page tables is slow, so readings get only a share of a core. The share
+# is larger at first, so that a short run gets enough readings.
 _SHARE_OF_A_CORE, _EARLY_SHARE, _EARLY_SECONDS = 0.05, 0.15, 60
-_ROWS_IN_A_DOUBLING = 700  # Of the run's length, so that the file of a month stays small.
+# The CSV gets this many readings each time the run's length doubles, so a month's file is small.
+_ROWS_IN_A_DOUBLING = 700
 _REFRESH_SECONDS = 120.0
 _STANDARD_ERROR = 2
-_KILLED = 137  # By SIGKILL, as a shell says it too.
+_KILLED = 137  # The exit status that a shell reports after SIGKILL.
 
 
 def monitor(
@@ -60,16 +63,12 @@ def monitor(
         )
     recorder = _Recorder(_new_folder(out), words, Events(quiet=quiet))
     with SignalRelay() as relay, contextlib.closing(GpuMeter()) as gpus:
-        try:
+        with explained(words[0], "cannot be run", "Put its interpreter before it."):
             child = subprocess.Popen(
                 [program, *words[1:]] if sys.platform == "win32" else words,
                 stdout=_STANDARD_ERROR if stdout_to_stderr else None,
-                close_fds=False,  # The shell may have opened files for it.
+                close_fds=False,  # The shell may have opened files for the command.
             )
-        except OSError as error:
-            raise InputError(
-                f"{words[0]} cannot be run ({error.strerror}). Put its interpreter before it."
-            ) from error
         for reading in _readings(child, relay, gpus, limit_bytes):
             recorder.add(reading)
         return recorder.finish(child.returncode)
@@ -85,7 +84,8 @@ def _readings(
             spent = time.thread_time()
             members, held = tree.read()
             if members and held:
-                yield Reading(now, members, held, _ram_limit(limit, held), _shm(), gpus.read())
+                ram_limit = _ram_limit(limit, held)
+                yield Reading(now, members, held, ram_limit, _shm(), gpus.read(gpu_load))
             pause = min(max(now / 300, _SHORTEST_PAUSE), _USUAL_PAUSE)
             share = _EARLY_SHARE if now < _EARLY_SECONDS else _SHARE_OF_A_CORE
             due = now + max(pause, min((time.thread_time() - spent) / share, 10))
@@ -93,7 +93,7 @@ def _readings(
 
 
 class _Recorder:
-    """The files are kept fresh, since what kills the command may kill us too."""
+    """Keeps the files up to date, since whatever kills the command may kill the monitor too."""
 
     def __init__(self, folder: Path, command: list[str], reporter: Reporter) -> None:
         self._folder, self._command, self._reporter = folder, command, reporter
@@ -119,7 +119,8 @@ class _Recorder:
         self._write_rows()
         if status >= 0:
             return self._write_verdict({"exit_status": status, "signal": None})
-        name = next((own.name for own in signal.Signals if own == -status), f"signal {-status}")
+        names = {number.value: number.name for number in signal.Signals}
+        name = names.get(-status, f"signal {-status}")
         return self._write_verdict({"exit_status": 128 - status, "signal": name})
 
     def _write_rows(self) -> None:
@@ -134,13 +135,13 @@ class _Recorder:
         with self._writing():
             write_json(self._folder / _SUMMARY, result | ending | verdict)
             if verdict["memory"]:
-                growing = {own["process"] for own in verdict["growing"]}
+                growing = {finding["process"] for finding in verdict["growing"]}
                 monitor_files.draw(self._folder / _PICTURE, self._timeline, growing)
         return result | ending | verdict
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
-        """Neither a full disk nor a broken matplotlib may take the monitor from its command."""
+        """A full disk or a broken matplotlib must not end the monitor while its command runs."""
         try:
             yield
         except Exception as error:

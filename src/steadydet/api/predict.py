@@ -6,32 +6,30 @@ import os
 import time
 from collections import Counter
 from contextlib import closing
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steadydet.api.arguments import optional_path
 from steadydet.api.load import open_predictor
 from steadydet.config.options import PredictOptions, Settings, read_options
-from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError, first_line, plural
-from steadydet.core.files import write_fix
+from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError, plural
+from steadydet.core.files import unwritable_folder
 from steadydet.data.pixels.decode import UnreadableImageError
 from steadydet.data.pixels.image_inputs import Images, Input, Inputs
 from steadydet.data.pixels.photo import Photo
 from steadydet.formats.discovery.layout import PathLike
-from steadydet.inference.detections import class_name
 from steadydet.memory.budget import ram_budget
+from steadydet.report.drawing.pictures import draw
 from steadydet.report.events import Events
-from steadydet.report.pictures import draw
 from steadydet.report.prediction_files import IMAGES, PredictionFiles, choose_folder, holds_pictures
 from steadydet.report.text import duration
 from steadydet.runtime.ranks import Ranks
 from steadydet.runtime.stop import StopRequest
 
 if TYPE_CHECKING:
-    from steadydet.inference.predictor import Outcome, Predictor, Shift
+    from steadydet.inference.predictor import Outcome, PredictionSession, Predictor
 
-_PICTURE_SIDE, _TILED_PICTURE_SIDE = 2048, 4096  # At most.
-_PICTURE_BYTES_PER_PIXEL = 12  # Itself, a turned copy, and a mask's cells.
+_PICTURE_SIDE, _TILED_PICTURE_SIDE = 2048, 4096  # The longest side that is drawn.
+_PICTURE_BYTES_PER_PIXEL = 12  # For the picture, a turned copy of it, and one mask.
 
 
 def predict(
@@ -65,7 +63,7 @@ def predict(
         inputs = Inputs(images, events, holds_pictures)
         if inputs.total == 0:
             raise InputError("No images were given. Name an image, a folder or a pattern.")
-        choose_folder(optional_path(out), overwrite, inputs.paths)  # Before the long wait.
+        choose_folder(optional_path(out), overwrite, inputs.paths)  # Refuse before the slow load.
         budget = ram_budget(options.ram, events)
         predictor = open_predictor(os.fspath(model), options, budget, events)
         folder = choose_folder(optional_path(out), overwrite, inputs.paths)
@@ -76,73 +74,66 @@ def predict(
         try:
             with (
                 StopRequest() as stop,
-                predictor.working(budget, events, stop) as shift,
+                predictor.working(budget, events, stop) as session,
                 files.writing(),
             ):
-                ending = job.run(inputs, shift)
+                ending = job.run(inputs, session)
             ending = ending or job.shortfall(str(folder / IMAGES))
             status = "interrupted" if isinstance(ending, KeyboardInterrupt) else "failed"
             summary = job.summary(status if ending else "completed", str(folder))
             files.summarise(summary)
         except OSError as error:
-            raise _unwritable(folder, error) from error
-        job.remark()
+            raise unwritable_folder(folder, error) from error
+        job.report_limits()
         if ending:
             events.note(f"{folder} has the results of {plural(summary['images'], 'image')}.")
             raise ending
         return summary
 
 
-def _unwritable(folder: Path, error: OSError) -> SteadydetError:
-    return SteadydetError(
-        f"Cannot write in {folder} ({error.strerror or first_line(error)}). "
-        f"{write_fix(error)}, or choose another --out."
-    )
-
-
 class _Job:
+    """Runs the model over the inputs, saves each outcome, and counts them for the summary."""
+
     def __init__(
         self, predictor: Predictor, files: PredictionFiles, events: Events, pictures: bool
     ) -> None:
         self._predictor, self._files, self._events = predictor, files, events
         self._options, self._pictures = predictor.options, pictures
-        self._names = list(map(class_name, predictor.spec.classes))
+        self._names = list(map(str, predictor.spec.classes))
         self._by_label: Counter[int] = Counter()
         self._done = self._empty = self._capped = self._unreadable = self._too_large = 0
         self._largest: DoesNotFitError | None = None
-        self._place = ""
+        self._position = ""  # Such as "image 3/20", for the live line.
 
-    def run(self, inputs: Inputs, shift: Shift) -> BaseException | None:
-        """Returns what ended it early, so that the files can be finished first."""
+    def run(self, inputs: Inputs, session: PredictionSession) -> BaseException | None:
+        """Returns the error that ended the run early, so the caller can finish the files first."""
+        start, total = time.perf_counter(), inputs.total
+
+        def begin(image: Input) -> None:
+            done = image.number - 1
+            self._position = f"image {image.number:,}" + (f"/{total:,}" if total else "")
+            if total and done:
+                left = (time.perf_counter() - start) / done * (total - done)
+                self._events.progress(f"{self._position}  {duration(left)} left")
+            elif done:
+                self._events.progress(self._position)
+
+        painter = _Painter(session, self._files, self._names, bool(self._options.tile))
+        outcomes = session.outcomes(
+            inputs, self._options, self._progress, begin, painter if self._pictures else None
+        )
         try:
-            self._predict_all(inputs, shift)
-        except (Exception, KeyboardInterrupt) as error:  # The caller's own generator's, too.
+            with closing(outcomes):
+                for outcome in outcomes:
+                    self._record(outcome)
+        except (Exception, KeyboardInterrupt) as error:  # Also from a user's generator of images.
             if self._files.is_torn:
                 raise
             return error
         return None
 
-    def _predict_all(self, inputs: Inputs, shift: Shift) -> None:
-        start, total = time.perf_counter(), inputs.total
-
-        def begin(image: Input) -> None:
-            done = image.number - 1
-            self._place = f"image {image.number:,}" + (f"/{total:,}" if total else "")
-            if total and done:
-                left = (time.perf_counter() - start) / done * (total - done)
-                self._events.progress(f"{self._place}  {duration(left)} left")
-            elif done:
-                self._events.progress(self._place)
-
-        painter = _Painter(shift, self._files, self._names, bool(self._options.tile))
-        outcomes = shift.outcomes(
-            inputs, self._options, self._progress, begin, painter if self._pictures else None
-        )
-        with closing(outcomes):
-            for outcome in outcomes:
-                self._record(outcome)
-
     def shortfall(self, listing: str) -> SteadydetError | None:
+        """The error to end with if an image was too large, or if none could be read."""
         if self._largest:
             return DoesNotFitError(
                 f"Not enough RAM for {plural(self._too_large, 'image')}, named in {listing}. "
@@ -173,7 +164,7 @@ class _Job:
             "peak_ram_bytes": self._predictor.peak_ram_bytes,
         }
 
-    def remark(self) -> None:
+    def report_limits(self) -> None:
         if self._capped:
             where = " in a tile" * bool(self._options.tile)
             self._events.line(
@@ -182,41 +173,42 @@ class _Job:
             )
         if self._files.renamed:
             self._events.line(
-                f"Some images share a name, so the image's id was added to that of "
+                f"Some images share a name, so the image's id was added to the name of "
                 f"{plural(self._files.renamed, 'picture')}. {IMAGES} says which is which."
             )
 
     def _progress(self, detail: str) -> None:
-        self._events.progress(f"{self._place}  {detail}")
+        self._events.progress(f"{self._position}  {detail}")
 
     def _record(self, outcome: Outcome) -> None:
-        image, photo, found, error, capped, notes, picture = outcome
+        image, photo, detections, error, capped, notes, picture = outcome
         for note in notes:
             self._events.line(note)
         facts: dict[str, Any] = {"width": photo.size[0], "height": photo.size[1]} if photo else {}
         if error:
             facts["error"] = str(error)
-            self._events.line(f"No result for {image.name}: {error}.")
             if isinstance(error, DoesNotFitError):
                 self._too_large += 1
                 both = (self._largest or error, error)
-                self._largest = max(both, key=lambda one: one.facts["ram_bytes"])
+                self._largest = max(both, key=lambda refusal: refusal.facts["ram_bytes"])
             else:
                 self._unreadable += 1
         else:
             if picture:
                 facts["picture"] = picture
             self._done, self._capped = self._done + 1, self._capped + capped
-            self._empty += not len(found)
-            self._by_label.update(found.labels.tolist())
-        self._files.add(image.number, image.name, found, facts)
+            self._empty += not len(detections)
+            self._by_label.update(detections.labels.tolist())
+        self._files.add(image.number, image.name, detections, facts)
 
 
 class _Painter:
     """Draws and saves each image's picture."""
 
-    def __init__(self, shift: Shift, files: PredictionFiles, names: list[str], tiled: bool) -> None:
-        self._shift, self._files, self._names = shift, files, names
+    def __init__(
+        self, session: PredictionSession, files: PredictionFiles, names: list[str], tiled: bool
+    ) -> None:
+        self._session, self._files, self._names = session, files, names
         self._longest = _TILED_PICTURE_SIDE if tiled else _PICTURE_SIDE
 
     def peak_bytes(self, photo: Photo) -> int:
@@ -227,19 +219,19 @@ class _Painter:
         assert photo
         for side in (self._longest, self._longest // 2, self._longest // 4):
             zoom, (width, height), need = _picture_within(photo, side)
-            if self._shift.has_room(need):
+            if self._session.has_room(need):
                 break
         try:
-            self._shift.check_room(photo, need)
+            self._session.check_room(photo, need)
             if side < self._longest:
                 notes.append(f"To fit in RAM, {image.name} is drawn at {width:,} x {height:,}.")
             picture = photo.decoded(zoom).view((0, 0, *photo.size), (width, height))
-            draw(picture, zoom, outcome.found, self._names)
+            draw(picture, zoom, outcome.detections, self._names)
             path = self._files.save_picture(image.number, image.name, picture)
         except (UnreadableImageError, DoesNotFitError) as fault:
             notes.append(f"No picture of {image.name}: {fault}.")
         except OSError as fault:
-            raise _unwritable(self._files.folder, fault) from fault
+            raise unwritable_folder(self._files.folder, fault) from fault
         return outcome._replace(notes=tuple(notes), picture=path)
 
 

@@ -28,8 +28,8 @@ def score(
     options = read_options(ScoreOptions, given)
     with Events(quiet=quiet) as events:
         source = Layout(data).scoring_file()
-        where = arguments.data_options(None, None, cache_dir, labels, events)
+        data_options = arguments.data_options(None, None, cache_dir, labels, events)
         if isinstance(data, str | os.PathLike) and os.path.isdir(data):
             events.note(f"Scoring against {source}.")
-        scorer = score_file(source, Path(detections).expanduser(), options, where)
+        scorer = score_file(source, Path(detections).expanduser(), options, data_options)
         return scorer.result(interval=interval)

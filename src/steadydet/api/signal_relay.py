@@ -1,4 +1,4 @@
-"""Outlive the signals that are meant for a child, and see that it gets each of them once."""
+"""Survive the signals meant for a monitored command, and see that it gets each exactly once."""
 
 from __future__ import annotations
 
@@ -6,36 +6,38 @@ import signal
 import subprocess
 import sys
 import threading
-from typing import Any
+from contextlib import ExitStack
+
+from steadydet.runtime.stop import catch_signal
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGBREAK")
 _WITNESS_SECONDS = 0.3
 
 
 class SignalRelay:
-    """Ctrl-C goes to the whole process group, and `kill` or `docker stop` to us alone.
+    """Passes on only those signals that the child has not received itself.
 
-    A handler cannot tell which, and to many trainers a second Ctrl-C means "do not save". So an
-    idle process in our group is the witness: if the signal ends it, the child has had it too.
+    Ctrl-C reaches the whole process group, while `kill` and `docker stop` reach only this process.
+    A handler cannot tell which happened, and to many trainers a second Ctrl-C means "do not save".
+    So an idle process in the group is a witness: if the signal ends it, the child got it too.
     """
 
     def __init__(self) -> None:
         self._received: list[int] = []
-        self._previous: dict[int, Any] = {}
+        self._handlers = ExitStack()
         self._witness: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> SignalRelay:
         if threading.current_thread() is threading.main_thread():
             for number in (getattr(signal, name) for name in _NAMES if hasattr(signal, name)):
-                if signal.getsignal(number) != signal.SIG_IGN:  # nohup's choice is inherited.
-                    self._previous[number] = signal.signal(number, self._note)
-            if sys.platform != "win32":  # There the console tells all its processes.
+                if signal.getsignal(number) != signal.SIG_IGN:  # Leave alone what nohup ignores.
+                    catch_signal(number, self._note, self._handlers)
+            if sys.platform != "win32":  # A Windows console signals all its processes.
                 self._witness = _idle_process()
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._handlers.close()
         if self._witness:
             self._witness.communicate()
 

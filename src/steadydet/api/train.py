@@ -1,4 +1,4 @@
-"""`steadydet.train` and `steadydet.plan`, up to the point where they need torch."""
+"""`steadydet.train` and `steadydet.plan`: check the input, then hand over to `training.job`."""
 
 import time
 from contextlib import nullcontext
@@ -8,11 +8,12 @@ from steadydet.api import arguments
 from steadydet.config.options import Settings
 from steadydet.config.schema import Config
 from steadydet.formats.discovery.layout import PathLike
+from steadydet.inference.early_check import early_parts, refuse_before_torch
 from steadydet.memory.allocator import shrink_kernel_caches
 from steadydet.memory.budget import Budget
 from steadydet.report.events import Events
 from steadydet.run_folder.folder import RunFolder
-from steadydet.runtime.forecast import refuse_unless_torch_fits, torch_fits
+from steadydet.runtime.forecast import torch_fits
 from steadydet.runtime.ranks import Ranks
 from steadydet.training.assignment import (
     Assignment,
@@ -27,11 +28,11 @@ def train(
 ) -> dict[str, Any]:
     """Train a model, or resume the run in `out`.
 
-    `config` is our YAML, a pipeline.config or RT-DETR's YAML. `options` override it, and are the
+    `config` is our YAML, a pipeline.config or RT-DETR's YAML. `options` override it; they are the
     command's options by their Python names: `data`, `val`, `model`, `weights`, `size`, `batch`,
     `steps`, `ram`, `out` and so on. `set` reaches nested settings: `{"optimizer.lr": 1e-4}`.
 
-    Raises InputError or DoesNotFitError. On Ctrl-C it saves, then raises KeyboardInterrupt.
+    Raises InputError or DoesNotFitError. Ctrl-C saves the run, then raises KeyboardInterrupt.
     """
     started, ranks = time.perf_counter(), Ranks.from_environment()
     with Events(quiet=quiet or not ranks.leads) as events:
@@ -70,6 +71,7 @@ def checked_assignment(
     record = folder.read() if folder and ranks.leads else None
     record = ranks.from_leader(record) if torch_fits(ram) else record
     assignment = read_assignment(config, record, ranks, events)
-    refuse_unless_torch_fits(ram, assignment.name, assignment.workload(), assignment.weight_copies)
+    parts = early_parts(assignment.name, assignment.workload(), assignment.weight_copies)
+    refuse_before_torch(ram, parts)
     refuse_unlike_ranks(assignment)
     return assignment, ram

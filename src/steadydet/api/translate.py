@@ -11,9 +11,9 @@ from steadydet.formats.discovery.layout import PathLike
 def translate(
     config: PathLike | None = None, *, set: Settings = None, **options: Any
 ) -> dict[str, Any]:
-    """The settings that `train` would take from the same arguments, and each field's fate."""
+    """Return the settings that `train` would use, and what became of each field of `config`."""
     settings, translation = arguments.config_of(config, options, set)
-    translation = translation or Translation()
+    translation = translation or Translation(overrides={})
     return {
         "config": settings.model_dump(mode="json"),
         "fields": [

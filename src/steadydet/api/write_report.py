@@ -1,18 +1,18 @@
-"""The verb that draws a run folder. Imports no torch."""
+"""`steadydet.write_report`: draw a run folder as one page, without torch."""
 
 import os
 from pathlib import Path
 from typing import Any
 
-from steadydet.core.errors import InputError
+from steadydet.core.errors import InputError, explained
 from steadydet.core.files import is_held
-from steadydet.report.page import write_page
+from steadydet.report.page.write import write_page
 
 
 def write_report(
     run: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None
 ) -> dict[str, Any]:
-    """Draw a run that is going, has ended or was killed, as `out` or else `run/report.html`."""
+    """Draw a live, finished or killed run as one page: `out`, or by default `run/report.html`."""
     folder = Path(os.path.expanduser(run))
     if not os.path.isfile(folder / "events.jsonl"):
         cause = "has no events.jsonl" if os.path.exists(folder) else "does not exist"
@@ -21,9 +21,5 @@ def write_report(
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {page}: name a file that ends in .html.")
     lock = folder / ".lock"
-    try:
+    with explained(page, f"cannot draw {folder} here", "Choose another file with --out."):
         return write_page(folder, page, is_running=lock.exists() and is_held(lock))
-    except OSError as error:
-        raise InputError(
-            f"Cannot draw {folder} as {page} ({error.strerror}). Choose another file with --out."
-        ) from error

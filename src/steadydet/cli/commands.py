@@ -1,182 +1,211 @@
-"""The commands. Each passes its options to the public function of the same name."""
+"""Every command: its name, its summary, the public function that it calls, and its parameters."""
 
-from typing import Annotated
+import sys
+from typing import Any
 
 import typer
 
 import steadydet
 from steadydet.cli import options as shared
 from steadydet.cli import results
-from steadydet.cli.app import run_verb, verb_command
-from steadydet.cli.options import DATA, EVALUATION, MODEL, RUN, Text, option, switch
+from steadydet.cli.app import add_command, calls, print_result
+from steadydet.cli.options import DATA, EVALUATION, MODEL, RUN, argument, option, switch
+from steadydet.report import data_text, text
+from steadydet.report.terminal import write
 
-_FLAGS = (
+_OUTPUT = "Output"
+_FOREIGN_FLAGS = (
     "The flags of the TF Object Detection API's scripts and of RT-DETR's tools/train.py work too: "
     "see docs/tensorflow.md and docs/rtdetr.md."
 )
+_SUBSET = "Estimate the scores from this many images, or from this share of them."
+_FOR_TRAINING = (
+    argument("config", "CONFIG", "Our YAML, a pipeline.config, or RT-DETR's YAML.", default=None),
+    option("--data DATA", "A label file, a folder or a pattern, in any format.", DATA, list[str]),
+    option("--val DATA", "The validation set, if --data has none.", DATA, list[str]),
+    option(
+        "--val-split SHARE", "Held out if there is no validation set. Default: 0.1.", DATA, float
+    ),
+    *shared.FOR_READING_DATA,
+    option("--model NAME", "mask-rcnn-nano, faster-rcnn-r50, rtdetr-r18, ...", MODEL),
+    option("--weights W", "coco, imagenet, none, a file, a run or a hub name.", MODEL),
+    switch("--as-written", "Build the architecture that a pipeline.config describes.", MODEL),
+    option("--config-part BLOCK=FILE", "", None, list[str]),  # Written by tfod_flags.
+    option("--update KEY=VALUE", "", None, list[str]),  # Written by rtdetr_flags.
+    shared.SIZE,
+    option("--batch N", "Images in a step. Default: 4.", RUN, int),
+    option("--steps N", "The run's length in steps.", RUN, int),
+    option("--epochs N", "The run's length in epochs.", RUN, int),
+    option("--seed N", "The random seed. Default: 0.", RUN, int),
+    option("--out RUN", "The run folder. Default: runs/DATA-MODEL.", RUN),
+    option(
+        "--eval-share SHARE",
+        "The most of a run's time to spend evaluating. Default: 0.1.",
+        EVALUATION,
+        float,
+    ),
+    option("--eval-every STEPS|epoch", "A fixed interval, in place of --eval-share.", EVALUATION),
+    option("--patience N", "Stop after N evaluations with no gain.", EVALUATION, int),
+    shared.METRIC,
+    option("--eval-subset N|SHARE", _SUBSET, EVALUATION, float),
+    *shared.FOR_SCORING,
+    *shared.FOR_RUNNING_A_MODEL,
+    shared.SET,
+)
 
 
-@verb_command()
-def demo(
-    out: Annotated[Text, option("RUN", "The run folder. Default: runs/demo.")] = None,
-    cache_dir: shared.CacheDir = None,
-    ram: shared.Ram = None,
-    vram: shared.Vram = None,
-    device: shared.Device = None,
-    as_json: shared.Json = False,
-) -> None:
-    """Generate a small data set, train on it, and save pictures of the predictions."""
-    run_verb(steadydet.demo, locals(), results.training)
+def _monitor(as_json: bool, **arguments: Any) -> None:
+    from steadydet.report.monitor.text import describe
+
+    result = steadydet.monitor(**arguments, stdout_to_stderr=as_json)
+    if as_json:
+        print_result(result, describe, as_json)
+    else:  # Standard output belongs to the monitored command.
+        write(sys.stderr, f"\n{describe(result)}\n")
+    raise typer.Exit(result["exit_status"])
 
 
-@verb_command("config", help="Show how a config is translated, field by field.")
-@verb_command("plan", help="Say what `train` will need in memory and time, before it runs.")
-@verb_command("train", help="Train a model. The same command again resumes its run.", epilog=_FLAGS)
-def train(
-    context: typer.Context,
-    config: Annotated[
-        Text,
-        typer.Argument(metavar="CONFIG", help="Our YAML, a pipeline.config, or RT-DETR's YAML."),
-    ] = None,
-    data: Annotated[
-        list[str] | None,
-        option("DATA", "A label file, a folder or a pattern, in any format.", DATA, "--data"),
-    ] = None,
-    val: Annotated[
-        list[str] | None, option("DATA", "The validation set, if not in --data.", DATA)
-    ] = None,
-    labels: shared.Labels = None,
-    val_split: Annotated[
-        float | None, option("SHARE", "Held out if there is no validation set. Default: 0.1.", DATA)
-    ] = None,
-    images: shared.Images = None,
-    remap: shared.Remap = None,
-    cache_dir: shared.CacheDir = None,
-    model: Annotated[
-        Text, option("NAME", "mask-rcnn-nano, faster-rcnn-r50, rtdetr-r18, ...", MODEL)
-    ] = None,
-    weights: Annotated[
-        Text, option("W", "coco, imagenet, none, a file, a run or a hub name.", MODEL)
-    ] = None,
-    as_written: Annotated[
-        bool, switch("--as-written", "Build a pipeline.config's own architecture.", MODEL)
-    ] = False,
-    config_part: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
-    update: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
-    size: shared.Size = None,
-    batch: Annotated[int | None, option("N", "Images in a step. Default: 4.", RUN)] = None,
-    steps: Annotated[int | None, option("N", "The run's length in steps.", RUN)] = None,
-    epochs: Annotated[int | None, option("N", "The run's length in epochs.", RUN)] = None,
-    seed: Annotated[int | None, option("N", "Default: 0.", RUN)] = None,
-    out: Annotated[Text, option("RUN", "The run folder. Default: runs/DATA-MODEL.", RUN)] = None,
-    eval_share: Annotated[
-        float | None, option("SHARE", "Of the clock, at most. Default: 0.1.", EVALUATION)
-    ] = None,
-    eval_every: Annotated[
-        Text, option("STEPS|epoch", "A fixed interval, in place of the share.", EVALUATION)
-    ] = None,
-    patience: Annotated[
-        int | None, option("N", "Stop after N evaluations with no gain.", EVALUATION)
-    ] = None,
-    metric: Annotated[
-        Text, option("NAME", "Picks the best checkpoint, like bbox.AP50. Default: AP.", EVALUATION)
-    ] = None,
-    protocol: shared.Protocol = None,
-    eval_subset: shared.Subset = None,
-    max_dets: shared.MaxDets = None,
-    ram: shared.Ram = None,
-    vram: shared.Vram = None,
-    device: shared.Device = None,
-    precision: shared.Precision = None,
-    set: shared.Set = None,
-    as_json: shared.Json = False,
-) -> None:
-    if context.info_name == "plan":
-        run_verb(steadydet.plan, locals(), results.plan, on_ranks=True)
-    elif context.info_name == "config":
-        run_verb(steadydet.translate, locals(), results.translation)
-    else:
-        run_verb(steadydet.train, locals(), results.training, on_ranks=True)
-
-
-@verb_command("eval", epilog=_FLAGS)
-def evaluate(
-    model: shared.Model,
-    data: Annotated[
-        list[str] | None, option("DATA", "Default: a run's validation images.", DATA, "--data")
-    ] = None,
-    labels: shared.Labels = None,
-    images: shared.Images = None,
-    remap: shared.Remap = None,
-    cache_dir: shared.CacheDir = None,
-    size: shared.Size = None,
-    tile: shared.Tile = None,
-    watch: Annotated[
-        bool, switch("--watch", "Score a run's newest checkpoint until it ends.", EVALUATION)
-    ] = False,
-    subset: shared.Subset = None,
-    interval: shared.Interval = False,
-    protocol: shared.Protocol = None,
-    save_detections: Annotated[
-        Text, option("FILE", "Write the detections as COCO results.", EVALUATION)
-    ] = None,
-    max_dets: shared.MaxDets = None,
-    ram: shared.Ram = None,
-    vram: shared.Vram = None,
-    device: shared.Device = None,
-    precision: shared.Precision = None,
-    set: shared.Set = None,
-    as_json: shared.Json = False,
-) -> None:
-    """Score a model on a data set: COCO box and mask AP at the original resolution."""
-    run_verb(steadydet.evaluate, locals(), results.scores, on_ranks=True)
-
-
-@verb_command()
-def score(
-    data: Annotated[str, typer.Argument(metavar="DATA", help="The labels. No images are needed.")],
-    detections: Annotated[str, typer.Argument(metavar="DETECTIONS", help="COCO results JSON.")],
-    labels: shared.Labels = None,
-    iou_type: shared.IouType = None,
-    max_dets: shared.MaxDets = None,
-    protocol: shared.Protocol = None,
-    interval: shared.Interval = False,
-    cache_dir: shared.CacheDir = None,
-    as_json: shared.Json = False,
-) -> None:
-    """Score a file of detections."""
-    run_verb(steadydet.score, locals(), results.scores)
-
-
-@verb_command()
-def compare(
-    a: Annotated[str, typer.Argument(metavar="A", help="A model, or a COCO results .json file.")],
-    b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
-    data: Annotated[
-        Text, option("DATA", "Default: two runs' validation images.", DATA, "--data")
-    ] = None,
-    labels: shared.Labels = None,
-    images: shared.Images = None,
-    remap: shared.Remap = None,
-    cache_dir: shared.CacheDir = None,
-    metric: Annotated[
-        Text, option("NAME", "The verdict's figure, like bbox.AP50. Default: AP.", EVALUATION)
-    ] = None,
-    iou_type: shared.IouType = None,
-    protocol: shared.Protocol = None,
-    max_dets: shared.MaxDets = None,
-    ram: shared.Ram = None,
-    vram: shared.Vram = None,
-    device: shared.Device = None,
-    precision: shared.Precision = None,
-    set: shared.Set = None,
-    as_json: shared.Json = False,
-) -> None:
-    """Test whether one model is really better than another, on the same images."""
-    run_verb(steadydet.compare, locals(), results.comparison)
-
-
-@verb_command()
-def doctor(as_json: shared.Json = False) -> None:
-    """Show RAM, limits and GPUs, and whether this torch build can drive them."""
-    run_verb(steadydet.doctor, locals(), results.machine)
+add_command(
+    "demo",
+    "Generate a small data set, train on it, and save pictures of the predictions.",
+    calls("demo", results.training),
+    option("--out RUN", "The run folder. Default: runs/demo."),
+    shared.CACHE_DIR,
+    shared.RAM,
+    shared.VRAM,
+    shared.DEVICE,
+)
+add_command(
+    "train",
+    "Train a model. The same command again resumes its run.",
+    calls("train", results.training, on_ranks=True),
+    *_FOR_TRAINING,
+    epilog=_FOREIGN_FLAGS,
+)
+add_command(
+    "plan",
+    "Say what `train` will need in memory and time, before it runs.",
+    calls("plan", text.plan, on_ranks=True),
+    *_FOR_TRAINING,
+)
+add_command(
+    "config",
+    "Show how a config is translated, field by field.",
+    calls("translate", results.translation),
+    *_FOR_TRAINING,
+)
+add_command(
+    "eval",
+    "Score a model on a data set: COCO box and mask AP at the original resolution.",
+    calls("evaluate", results.scores, on_ranks=True),
+    shared.TRAINED_MODEL,
+    option("--data DATA", "Default: the run's validation images.", DATA, list[str]),
+    *shared.FOR_READING_DATA,
+    shared.SIZE,
+    shared.TILE,
+    switch("--watch", "Score each newest checkpoint until the run ends.", EVALUATION),
+    option("--subset N|SHARE", _SUBSET, EVALUATION, float),
+    shared.INTERVAL,
+    option("--save-detections FILE", "Write the detections as COCO results.", EVALUATION),
+    *shared.FOR_SCORING,
+    *shared.FOR_RUNNING_A_MODEL,
+    shared.SET,
+    epilog=_FOREIGN_FLAGS,
+)
+add_command(
+    "score",
+    "Score a file of detections.",
+    calls("score", results.scores),
+    argument("data", "DATA", "The labels. No images are needed."),
+    argument("detections", "DETECTIONS", "A COCO results .json file."),
+    shared.LABELS,
+    shared.CACHE_DIR,
+    shared.IOU_TYPE,
+    *shared.FOR_SCORING,
+    shared.INTERVAL,
+)
+add_command(
+    "compare",
+    "Test whether one model is really better than another, on the same images.",
+    calls("compare", results.comparison),
+    argument("a", "A", "A model, or a COCO results .json file."),
+    argument("b", "B", "The model or the results to compare with A."),
+    option("--data DATA", "Default: the validation images that two runs share.", DATA),
+    *shared.FOR_READING_DATA,
+    shared.METRIC,
+    shared.IOU_TYPE,
+    *shared.FOR_SCORING,
+    *shared.FOR_RUNNING_A_MODEL,
+    shared.SET,
+)
+add_command(
+    "doctor",
+    "Show RAM, limits and GPUs, and whether this torch build can use the GPUs.",
+    calls("doctor", results.machine),
+)
+add_command(
+    "check",
+    "Count a data set, list its problems, and draw some of its labels.",
+    calls("check", data_text.check),
+    shared.DATA_SET,
+    *shared.FOR_READING_DATA,
+    option("--model NAME", "Give object sizes at this model's resolution.", MODEL),
+    shared.SIZE,
+    option("--sheet FILE.png", "Where the pictures go. Default: the cache."),
+)
+add_command(
+    "convert",
+    "Write a data set, with its images, in another format.",
+    calls("convert", data_text.conversion),
+    shared.DATA_SET,
+    argument("out", "OUT", "A new or empty folder."),
+    option("--to coco|voc|yolo|tfrecord", "The format to write.", default=...),
+    *shared.FOR_READING_DATA,
+    switch("--crowds-are-objects", "Write crowds as ordinary objects.", DATA),
+)
+add_command(
+    "export",
+    "Write a model as one ONNX file for images of any size, and check it in onnxruntime.",
+    calls("export", results.export),
+    shared.TRAINED_MODEL,
+    argument("out", "OUT.onnx", "The file to write."),
+    shared.SIZE,
+    option("--max-dets N", "The most detections in an image. Default: the model's.", MODEL, int),
+    option("--threshold T", "The lowest score that is kept. Default: as in `eval`.", MODEL, float),
+    shared.RAM,
+    option("--vram SIZE", ""),  # Accepted but hidden, since exporting uses no GPU.
+    option("--device NAME", ""),
+    shared.SET_FOR_PTH,
+)
+add_command(
+    "predict",
+    "Find objects in images, and save pictures, COCO results and a CSV table.",
+    calls("predict", results.predictions),
+    shared.TRAINED_MODEL,
+    argument("images", "IMAGE_OR_FOLDER...", "Files, folders or patterns.", list[str]),
+    option("--out DIR", "Default: predictions, or predictions-2 and so on.", _OUTPUT),
+    switch("--overwrite", "Replace earlier predictions in that folder.", _OUTPUT),
+    switch("--pictures/--no-pictures", "Draw the objects over each image.", _OUTPUT, default=True),
+    option("--threshold T", "The lowest score that is kept. Default: 0.5.", MODEL, float),
+    shared.TILE,
+    shared.SIZE,
+    option("--max-dets N", "The most detections in an image, or in each tile.", MODEL, int),
+    *shared.FOR_RUNNING_A_MODEL,
+    shared.SET_FOR_PTH,
+)
+add_command(
+    "monitor",
+    "Run any command, and say which process's memory grows, how fast, and when it will run out.",
+    _monitor,
+    argument("command", "-- COMMAND...", "Such as: -- python train.py", list[str]),
+    option("--out DIR", "The folder for the timeline. Default: runs/monitor-TIME."),
+    option("--limit SIZE", "The RAM to forecast against. Default: what is available."),
+    context_settings={"allow_interspersed_args": False},
+)
+add_command(
+    "report",
+    "Draw a run as one offline page, also while it runs or after a crash.",
+    calls("write_report", results.report),
+    argument("run", "RUN", "A run folder."),
+    option("--out FILE", "The page to write. Default: RUN/report.html."),
+)

@@ -1,4 +1,4 @@
-"""Taking flags out of a command line, for the modules that rewrite other programs' flags."""
+"""Take flags out of a command line, for the modules that rewrite other programs' flags."""
 
 from collections import deque
 from collections.abc import Container, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from steadydet.config.options import EvalOptions
 from steadydet.core.errors import InputError
 
-VERBS = ("train", "plan", "eval", "config")  # Those that take other programs' flags.
+VERBS = ("train", "plan", "eval", "config")  # The commands that take other programs' flags.
 _ONLY_FOR_TRAINING = (
     *("--data", "--val", "--val-split", "--model", "--weights", "--batch", "--steps", "--epochs"),
     *("--seed", "--out", "--eval-share", "--eval-every", "--patience", "--metric", "--eval-subset"),
@@ -21,7 +21,7 @@ def take(
     *,
     listing: Container[str] = (),
 ) -> tuple[list[tuple[str, str]], list[str]]:
-    """These flags with their values, in order, and the other arguments.
+    """Split `arguments` into the named flags, each with its value, and all other arguments.
 
     A switch has a value only after `=`. A flag in `listing` also takes each KEY=VALUE after it.
     """
@@ -50,11 +50,17 @@ def value_of(arguments: Sequence[str], option: str) -> str | None:
     return next(iter(values_of(arguments, option)), None)
 
 
-def for_eval(arguments: Sequence[str], scored: str) -> list[str]:
-    """`train`'s options as `eval`'s. Those that are left out are already in the run folder."""
+def take_positional(arguments: list[str], default: str | None) -> tuple[str | None, list[str]]:
+    """The first argument, unless that is a flag, and the remaining arguments."""
+    if arguments and not arguments[0].startswith("-"):
+        return arguments[0], arguments[1:]
+    return default, arguments
 
+
+def for_eval(arguments: Sequence[str], scored_option: str) -> list[str]:
+    """Rewrite `train`'s options for `eval`, dropping the settings that a run folder stores."""
     taken, rest = take(arguments, _ONLY_FOR_TRAINING, ["--as-written"])
-    renamed = {scored: "--data", "--eval-subset": "--subset"}
+    renamed = {scored_option: "--data", "--eval-subset": "--subset"}
     return rest + [
         f"{renamed.get(option, option)}={value}"
         for option, value in taken

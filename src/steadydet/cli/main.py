@@ -10,18 +10,9 @@ from typing import Any
 
 import typer
 
-from steadydet.cli import (  # noqa: F401 (importing a module adds its commands)
-    commands,
-    data_commands,
-    export_command,
-    model_commands,
-    monitor_command,
-    report_command,
-    results,
-    rtdetr_flags,
-    tfod_flags,
-)
-from steadydet.cli.app import app
+from steadydet.cli import commands as commands  # Importing this module adds the commands.
+from steadydet.cli import results, rtdetr_flags, tfod_flags
+from steadydet.cli.app import app, print_result
 from steadydet.core.errors import DoesNotFitError, SteadydetError
 from steadydet.report.events import Events
 from steadydet.report.terminal import write
@@ -36,7 +27,7 @@ def run(arguments: Sequence[str]) -> int:
     command = typer.main.get_command(app)
     try:
         leads = Ranks.from_environment().leads
-        as_json &= leads  # Other ranks leave standard output to the first.
+        as_json &= leads  # Only the first rank writes to standard output.
         reporter = Events(quiet=not leads)
         arguments = tfod_flags.rewrite(rtdetr_flags.rewrite(arguments, reporter), reporter)
         with command.make_context("steadydet", arguments) as context:
@@ -54,10 +45,8 @@ def run(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt as interruption:
         if not isinstance(interruption, Interrupted) or interruption.summary is None:
             return _fail("Interrupted.", 130, as_json, {"status": "interrupted"})
-        summary = interruption.summary
         if leads:
-            text = json.dumps(summary) if as_json else results.training(summary)
-            write(sys.stdout, text + "\n")
+            print_result(interruption.summary, results.training, as_json)
         return interruption.exit_status
     return 0
 
@@ -79,7 +68,7 @@ def _write_utf8() -> None:
 
 
 def _drop_unwritable_output() -> None:
-    """Or Python would try it again as it ends, complain, and change the exit status."""
+    """Python flushes again at exit, and a failure there would change the exit status."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

@@ -1,61 +1,73 @@
-"""Options that several commands share. Their values are checked by the verbs, not here."""
+"""How a command's parameters are declared, and the parameters that several commands share.
 
-from typing import Annotated, Any
+Typer only converts the values. The public functions check them, for Python callers too.
+"""
+
+from inspect import Parameter
+from typing import Any
 
 import typer
 
-
-def option(metavar: str, help_text: str, panel: str | None = None, *names: str) -> Any:
-    return typer.Option(
-        *names, metavar=metavar, help=help_text, rich_help_panel=panel, show_default=False
-    )
-
-
-def switch(name: str, help_text: str, panel: str | None = None) -> Any:
-    return typer.Option(name, help=help_text, rich_help_panel=panel)
-
-
+# The headings of `--help`.
 DATA, MODEL, RUN, EVALUATION, RESOURCES = "Data", "Model", "Run", "Evaluation", "Resources"
-Text = str | None
 
-Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A run folder, a checkpoint or a hub name.")
-]
-Images = Annotated[Text, option("DIR", "Where the images are, if they are not found.", DATA)]
-Labels = Annotated[
-    Text, option("FILE", "Class names: a label map, classes.txt or data.yaml.", DATA)
-]
-Remap = Annotated[list[str] | None, option("OLD=NEW", "Rewrite paths from another machine.", DATA)]
-CacheDir = Annotated[
-    Text, option("DIR", "Where label indexes are kept; also STEADYDET_CACHE.", DATA)
-]
-Size = Annotated[Text, option("MIN[,MAX]", "Short side, and the limit of the long side.", MODEL)]
-Tile = Annotated[
-    int | None, option("N", "Look at N x N pixels at a time, for small objects.", MODEL)
-]
-Subset = Annotated[
-    float | None, option("N|SHARE", "Estimate from a part of the images.", EVALUATION)
-]
-MaxDets = Annotated[
-    int | None, option("N", "Detections kept and scored in an image. Default: 100.", EVALUATION)
-]
-Protocol = Annotated[Text, option("coco|voc07|voc", "Default: coco.", EVALUATION)]
-IouType = Annotated[Text, option("bbox|segm", "Default: all that the detections hold.", EVALUATION)]
-Interval = Annotated[bool, switch("--interval", "Add 95% bootstrap intervals.", EVALUATION)]
-Ram = Annotated[
-    Text, option("SIZE", "RAM budget, like 4G. Default: 80% of what is free.", RESOURCES)
-]
-Vram = Annotated[
-    Text, option("SIZE", "GPU memory budget. Default: most of what is free.", RESOURCES)
-]
-Device = Annotated[Text, option("NAME", "auto, cpu, cuda, cuda:N or mps.", RESOURCES)]
-Precision = Annotated[Text, option("P", "auto, fp32, bf16 or fp16.", RESOURCES)]
-Set = Annotated[
-    list[str] | None,
-    option("KEY=VALUE", "Any other setting, like optimizer.lr=1e-4.", None, "--set"),
-]
-FileSettings = Annotated[
-    list[str] | None,
-    option("KEY=VALUE", "What a .pth file leaves open, like detr.class_ids=raw.", None, "--set"),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+
+def argument(name: str, metavar: str, help_text: str, kind: Any = str, **more: Any) -> Parameter:
+    return _parameter(name, kind, typer.Argument(metavar=metavar, help=help_text, **more))
+
+
+def option(
+    usage: str, help_text: str, heading: str | None = None, kind: Any = str, default: Any = None
+) -> Parameter:
+    """`usage` is like "--out DIR". An empty `help_text` hides it; `default=...` requires it."""
+    flag, metavar = usage.split()
+    shown: dict[str, Any] = {"metavar": metavar, "hidden": not help_text, "show_default": False}
+    declared = typer.Option(default, flag, help=help_text, rich_help_panel=heading, **shown)
+    return _parameter(flag, kind, declared)
+
+
+def switch(
+    flags: str, help_text: str, heading: str | None = None, *, default: bool = False
+) -> Parameter:
+    declared = typer.Option(default, flags, help=help_text, rich_help_panel=heading)
+    return _parameter(flags.partition("/")[0], bool, declared)
+
+
+def _parameter(flag: str, kind: Any, declared: Any) -> Parameter:
+    name = flag.removeprefix("--").replace("-", "_")
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=declared, annotation=kind)
+
+
+TRAINED_MODEL = argument("model", "MODEL", "A run folder, a checkpoint or a hub name.")
+DATA_SET = argument("data", "DATA", "A label file, a folder or a pattern.")
+LABELS = option("--labels FILE", "Class names: a label map, classes.txt or data.yaml.", DATA)
+CACHE_DIR = option("--cache-dir DIR", "Where label indexes are kept; also STEADYDET_CACHE.", DATA)
+FOR_READING_DATA = (
+    LABELS,
+    option("--images DIR", "Where the images are, if they are not found.", DATA),
+    option("--remap OLD=NEW", "Rewrite paths from another machine.", DATA, list[str]),
+    CACHE_DIR,
+)
+SIZE = option("--size MIN[,MAX]", "The short side, and the limit of the long side.", MODEL)
+TILE = option("--tile N", "Look at N x N pixels at a time, to find small objects.", MODEL, int)
+METRIC = option("--metric NAME", "The deciding figure, like bbox.AP50. Default: AP.", EVALUATION)
+IOU_TYPE = option("--iou-type bbox|segm", "Default: each that the detections have.", EVALUATION)
+INTERVAL = switch("--interval", "Add 95% bootstrap intervals.", EVALUATION)
+FOR_SCORING = (
+    option("--protocol coco|voc07|voc", "How AP is computed. Default: coco.", EVALUATION),
+    option("--max-dets N", "The most detections in an image. Default: 100.", EVALUATION, int),
+)
+RAM = option("--ram SIZE", "RAM budget, like 4G. Default: 80% of what is free.", RESOURCES)
+VRAM = option("--vram SIZE", "GPU memory budget. Default: most of what is free.", RESOURCES)
+DEVICE = option("--device NAME", "auto, cpu, cuda, cuda:N or mps.", RESOURCES)
+FOR_RUNNING_A_MODEL = (
+    RAM,
+    VRAM,
+    DEVICE,
+    option("--precision P", "auto, fp32, bf16 or fp16.", RESOURCES),
+)
+SET = option("--set KEY=VALUE", "Any other setting, like optimizer.lr=1e-4.", None, list[str])
+SET_FOR_PTH = option(
+    "--set KEY=VALUE", "A setting that a .pth file lacks, like detr.class_ids=raw.", None, list[str]
+)
+JSON = switch("--json", "Print one JSON object on standard output.").replace(name="as_json")

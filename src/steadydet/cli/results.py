@@ -4,11 +4,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from steadydet.config.load import flatten
 from steadydet.core.errors import plural
 from steadydet.core.sizes import format_bytes
 from steadydet.report import text
 
-plan = text.plan
+_CLASSES_SHOWN = 30
 
 
 def scores(result: dict[str, Any]) -> str:
@@ -27,31 +28,24 @@ def comparison(result: dict[str, Any]) -> str:
             p_value = f"{test['p_value']:.3f}" if test["p_value"] >= 0.001 else "< 0.001"
             sides = (text.figure(test[side]) for side in "ab")
             gap = f"{test['difference']:+.3f}", f"{low:+.3f} to {high:+.3f}"
-            rows.append([f"{text.KINDS[kind]} {name}", *sides, *gap, p_value])
+            rows.append([f"{text.IOU_LABELS[kind]} {name}", *sides, *gap, p_value])
     kind, _, name = result["metric"].partition(".")
-    basis = f"{text.KINDS[kind]} {name}, on {plural(result['images'], 'image')}"
-    verdict = f"Neither is clearly better in {basis}: other images could turn the order."
+    basis = f"{text.IOU_LABELS[kind]} {name}, on {plural(result['images'], 'image')}"
+    verdict = f"Neither is clearly better in {basis}: other images could reverse the order."
     if result["better"]:
         verdict = f"{result['better'].upper()} is better in {basis}."
-    legend = text.printable(f"A: {result['a']}\nB: {result['b']}")
-    return f"{legend}\n\n{text.table(rows)}\n\n{verdict}"
+    return f"A: {result['a']}\nB: {result['b']}\n\n{text.table(rows)}\n\n{verdict}"
 
 
 def translation(result: dict[str, Any]) -> str:
     fields, config = result["fields"], result["config"]
-    lines = [f"{own['status']:<12} {own['path']}: {own['note']}" for own in fields]
-    counts = Counter(own["status"] for own in fields)
+    lines = [f"{field['status']:<12} {field['path']}: {field['note']}" for field in fields]
+    counts = Counter(field["status"] for field in fields)
     lines += ["", ", ".join(f"{count} {status}" for status, count in counts.items())] * bool(fields)
-    lines += ["", "The settings, less those that the model or the data will decide:"]
-    for key, value in config.items():
-        members = value.items() if isinstance(value, dict) else [("", value)]
-        lines += [
-            f"  {key}{'.' * bool(name)}{name}: {own}"
-            for name, own in members
-            if own not in (None, [])
-        ]
+    lines += ["", "The settings, except those that the model or the data will decide:"]
+    lines += [f"  {key}: {value}" for key, value in flatten(config) if value not in (None, [])]
     ending = [*result["notes"], *(f"Problem: {problem}" for problem in result["problems"])]
-    return text.printable("\n".join(lines + [""] * bool(ending) + ending)).strip()
+    return "\n".join([*lines, "", *ending]).strip()
 
 
 def training(summary: dict[str, Any]) -> str:
@@ -66,40 +60,78 @@ def training(summary: dict[str, Any]) -> str:
             lines.append(f"events.jsonl names {plural(summary[key], noun)}.")
     if summary["status"] == "interrupted":
         saved = summary["saved_step"] or 0
-        return text.printable("\n".join([*lines, f"The same command resumes from step {saved:,}."]))
+        return "\n".join([*lines, f"The same command resumes from step {saved:,}."])
     best = f" (step {summary['best_step']:,}, scored above)" if summary["best_step"] else ""
     lines.append(f"The model{best}: {summary['run']}")
     if (page := Path(summary["run"], "report.html")).exists():
         lines.append(f"The report: {page}")
     if "pictures" in summary:
         lines.append(f"Pictures of its predictions: {summary['pictures']}")
-    return f"{text.scores(summary)}\n\n{text.printable(chr(10).join(lines))}".lstrip("\n")
+    return "\n".join([text.scores(summary), "", *lines]).lstrip("\n")
 
 
-def machine(found: dict[str, Any]) -> str:
-    torch = found["torch"]
+def machine(result: dict[str, Any]) -> str:
+    torch = result["torch"]
     build = f"CUDA {torch['cuda']}" if torch["cuda"] else "no CUDA"
     lines = [
-        f"steadydet {found['steadydet']}, Python {found['python']}, "
+        f"steadydet {result['steadydet']}, Python {result['python']}, "
         f"torch {torch['version']} ({build})",
-        f"{found['system']}, {plural(found['cores'], 'core')}",
-        *(f"{_capital(limit['name'])}: {_free(limit)}" for limit in found["ram_limits"]),
-        f"Default RAM budget: {format_bytes(found['default_ram_bytes'])}",
+        f"{result['system']}, {plural(result['cores'], 'core')}",
+        *(f"{text.capitalised(limit['name'])}: {_free(limit)}" for limit in result["ram_limits"]),
+        f"Default RAM budget: {format_bytes(result['default_ram_bytes'])}",
     ]
-    for gpu in found["gpus"]:
+    for gpu in result["gpus"]:
         lines.append(f"GPU {gpu['index']}, {gpu['name']}: {_free(gpu)}")
         for user in gpu["users"]:
             size = f": {format_bytes(user['bytes'])}" if user["bytes"] else ""
             lines.append(f"  used by {user['name']} (pid {user['pid']}){size}")
-    if not found["gpus"]:
-        lines.append("Apple GPU (MPS)" if found["mps"] else "No NVIDIA GPU or driver was found.")
-    lines += [f"Problem: {problem}" for problem in found["problems"]] or ["No problems found."]
-    return text.printable("\n".join(lines))
+    if not result["gpus"]:
+        lines.append("Apple GPU (MPS)" if result["mps"] else "No NVIDIA GPU or driver was found.")
+    lines += [f"Problem: {problem}" for problem in result["problems"]] or ["No problems found."]
+    return "\n".join(lines)
+
+
+def predictions(result: dict[str, Any]) -> str:
+    classes, lines = result["per_class"], []
+    if classes:
+        rows = [[entry["name"], f"{entry['detections']:,}"] for entry in classes[:_CLASSES_SHOWN]]
+        if rest := classes[_CLASSES_SHOWN:]:
+            rows.append([f"{len(rest):,} more", f"{sum(entry['detections'] for entry in rest):,}"])
+        lines += [text.table([["class", "objects"], *rows]), ""]
+    lines.append(
+        f"Found {plural(result['detections'], 'object')} in {plural(result['images'], 'image')}, "
+        f"at scores of {result['threshold']:g} or more."
+    )
+    if not classes and result["threshold"]:
+        lines.append(
+            "A lower --threshold keeps less certain objects (a run's report.html names the best "
+            "threshold), and --tile finds smaller ones."
+        )
+    if unreadable := result["unreadable_images"]:
+        lines.append(f"images.json names {plural(unreadable, 'unreadable image')}.")
+    kinds = "Pictures, COCO results" if result["pictures"] else "COCO results"
+    return "\n".join([*lines, f"{kinds} and a CSV table: {result['out']}"])
+
+
+def export(result: dict[str, Any]) -> str:
+    trials = result["check"]
+    agreeing, count = (sum(trial[key] for trial in trials) for key in ("agreeing", "detections"))
+    replacing = ", in place of an earlier export" * result["replaced"]
+    return (
+        f"Wrote {result['file']} ({format_bytes(result['bytes'])}){replacing}: {result['model']}, "
+        f"{plural(len(result['classes']), 'class')}.\n"
+        f"In: image, uint8 RGB [height, width, 3]. Out: {', '.join(result['outputs'])}.\n"
+        f"On {len(trials)} pictures of different sizes, onnxruntime gives {agreeing:,} of "
+        f"PyTorch's {count:,} detections, within "
+        f"{max(trial['box_error'] for trial in trials):.2g} pixels and "
+        f"{max(trial['score_error'] for trial in trials):.1g} in score."
+    )
+
+
+def report(result: dict[str, Any]) -> str:
+    lines = [f"{row['topic']}: {row['answer']}. {row['detail']}" for row in result["verdict"]]
+    return "\n".join([*lines, "", f"The report: {result['report']}"])
 
 
 def _free(memory: dict[str, Any]) -> str:
     return f"{format_bytes(memory['free_bytes'])} left of {format_bytes(memory['total_bytes'])}"
-
-
-def _capital(words: str) -> str:
-    return words[:1].upper() + words[1:]

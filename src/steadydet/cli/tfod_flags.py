@@ -1,18 +1,17 @@
 """The flags of the TensorFlow Object Detection API's four scripts, rewritten as our options.
 
-They come in absl's spellings: --a=v, --a v, -a v, --flag, --noflag and --flag=false.
+The flags come in absl's spellings: --a=v, --a v, -a v, --flag, --noflag and --flag=false.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import steadydet
-from steadydet.cli.flags import VERBS, for_eval, take, value_of, values_of
+from steadydet.cli.flags import VERBS, for_eval, take, take_positional, value_of, values_of
 from steadydet.core.errors import InputError
 from steadydet.core.reporter import Reporter
 from steadydet.core.urls import is_url
 
-_PARTS = {
+_BLOCK_FLAGS = {
     "model_config_path": "model",
     "train_config_path": "train_config",
     "input_config_path": "train_input_reader",
@@ -20,8 +19,7 @@ _PARTS = {
 }
 _RANKS = "several GPUs or machines are started with torchrun"
 _LOGS = "progress always goes to standard error, and to the run's events.jsonl"
-_ENDS = "watching ends when the run does"
-_NO_EFFECT = {  # The reason, and the value at which there is nothing to say.
+_NO_EFFECT = {  # Each flag's reason, and the default value that needs no note.
     "master": (_RANKS, ""),
     "task": (_RANKS, "0"),
     "ps_tasks": (_RANKS, "0"),
@@ -29,15 +27,12 @@ _NO_EFFECT = {  # The reason, and the value at which there is nothing to say.
     "worker_replicas": (_RANKS, "1"),
     "num_workers": (_RANKS, "1"),
     "tpu_name": ("there is no TPU support", ""),
-    "eval_dir": (
-        "scores are printed, and those of a live run also go to RUN/tensorboard",
-        "",
-    ),
-    "eval_timeout": (_ENDS, None),
+    "eval_dir": ("scores are printed, and a live run's also go to RUN/tensorboard", ""),
+    "eval_timeout": ("watching ends when the run does", None),
     "max_eval_retries": ("an evaluation that runs out of memory is redone", "0"),
     "hparams_overrides": ("use --set key=value", ""),
     "num_eval_steps": ("every evaluation covers every image", ""),
-    "throttle_secs": ("evaluation takes a share of the clock; see --eval-share", ""),
+    "throttle_secs": ("evaluation takes a share of the run's time; see --eval-share", ""),
     **dict.fromkeys(("v", "verbosity", "stderrthreshold"), (_LOGS, None)),
     "log_dir": (_LOGS, ""),
     "logtostderr": (_LOGS, "true"),
@@ -50,7 +45,7 @@ _SWITCHES = {
 _VALUED = {
     *("pipeline_config_path", "model_dir", "train_dir", "checkpoint_dir", "num_train_steps"),
     *("checkpoint_every_n", "sample_1_of_n_eval_examples", "sample_1_of_n_eval_on_train_examples"),
-    *_PARTS,
+    *_BLOCK_FLAGS,
     *_NO_EFFECT.keys() - _SWITCHES,
 }
 _TRUTH = dict.fromkeys(("true", "t", "1"), "true") | dict.fromkeys(("false", "f", "0"), "false")
@@ -73,12 +68,12 @@ def rewrite(arguments: Sequence[str], reporter: Reporter) -> list[str]:
         rest.append("--set=report.tensorboard=false")
     flags = {name: value for name, value in flags.items() if value not in ("", "false")}
     if verb == "eval" or (verb == "train" and "checkpoint_dir" in flags):
-        verb, ours = "eval", _evaluating(flags, rest, reporter, from_train=verb == "train")
+        verb, options = "eval", _eval_arguments(verb, flags, rest, reporter)
     else:
-        ours = [*_training(flags), *rest]
+        options = [*_train_arguments(flags), *rest]
     for name in flags:
         reporter.note(f"--{name} has no effect on `{verb}`.")
-    return [verb, *ours]
+    return [verb, *options]
 
 
 def _split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
@@ -95,7 +90,7 @@ def _split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
         elif truth := _TRUTH.get((value or "true").lower()):
             flags[name] = truth
         else:
-            raise InputError(f"{flag}={value}: this flag is true or false.")
+            raise InputError(f"{flag}={value}: this flag must be true or false.")
     return flags, rest
 
 
@@ -103,46 +98,46 @@ def _spellings(names: Iterable[str]) -> set[str]:
     return {dashes + name for name in names for dashes in ("-", "--")}
 
 
-def _training(flags: dict[str, str]) -> list[str]:
-    """Takes the flags that it uses out of `flags`."""
+def _train_arguments(flags: dict[str, str]) -> list[str]:
+    """Removes the flags that it uses from `flags`."""
     forms = {"pipeline_config_path": "{}", "model_dir": "--out={}", "train_dir": "--out={}"}
     forms |= {"num_train_steps": "--steps={}", "checkpoint_every_n": "--set=checkpoint.steps={}"}
     if "pipeline_config_path" not in flags:
-        forms |= {flag: f"--config-part={block}={{}}" for flag, block in _PARTS.items()}
-    ours = [form.format(flags.pop(flag)) for flag, form in forms.items() if flag in flags]
-    return ours + _subset("--eval-subset", flags, "sample_1_of_n_eval_examples", 1)
+        forms |= {flag: f"--config-part={block}={{}}" for flag, block in _BLOCK_FLAGS.items()}
+    options = [form.format(flags.pop(flag)) for flag, form in forms.items() if flag in flags]
+    return options + _subset("--eval-subset", flags, "sample_1_of_n_eval_examples", 1)
 
 
-def _evaluating(
-    flags: dict[str, str], rest: list[str], reporter: Reporter, *, from_train: bool
+def _eval_arguments(
+    verb: str, flags: dict[str, str], rest: list[str], reporter: Reporter
 ) -> list[str]:
+    """Removes the flags that it uses from `flags`."""
     on_training = flags.pop("eval_training_data", "") + flags.pop("eval_on_train_data", "")
     config, names_data = flags.pop("pipeline_config_path", None), False
-    if from_train:  # The same line as for training, with one more flag.
-        if rest and not rest[0].startswith("-"):
-            config, *rest = rest
+    if verb == "train":  # TensorFlow evaluates when --checkpoint_dir is added to a training line.
+        config, rest = take_positional(rest, config)
         names_data = bool(value_of(rest, "--data"))
         rest = for_eval(rest, "--data" if on_training else "--val")
     has_data = bool(value_of(rest, "--data"))
     folder, model_dir = flags.pop("checkpoint_dir", None), flags.pop("model_dir", None)
     if is_url(folder):
         raise InputError(f"--checkpoint_dir {folder}: a run folder must be on this machine.")
-    ours = [folder] + ["--watch"] * (not flags.pop("run_once", None)) if folder else []
-    ours = ours or ([model_dir] if model_dir else [])
+    options = [folder] + ["--watch"] * (not flags.pop("run_once", None)) if folder else []
+    options = options or ([model_dir] if model_dir else [])
     if on_training:
         if not (config or has_data):
             raise InputError("To score the training images, give --pipeline_config_path or --data.")
-        ours += _subset("--subset", flags, "sample_1_of_n_eval_on_train_examples", 5)
+        options += _subset("--subset", flags, "sample_1_of_n_eval_on_train_examples", 5)
     else:
-        ours += _subset("--subset", flags, "sample_1_of_n_eval_examples", 1)
-    if config and not (has_data or names_data):  # Else the run knows its validation set.
-        ours += _data_of(config, rest, "data" if on_training else "val", reporter)
-    return ours + rest
+        options += _subset("--subset", flags, "sample_1_of_n_eval_examples", 1)
+    if config and not (has_data or names_data):  # Otherwise `eval` finds the data by itself.
+        options += _data_options(config, rest, "data" if on_training else "val", reporter)
+    return options + rest
 
 
-def _data_of(config: str, rest: list[str], split: str, reporter: Reporter) -> list[str]:
+def _data_options(config: str, rest: list[str], split: str, reporter: Reporter) -> list[str]:
     translated = steadydet.translate(config, remap=values_of(rest, "--remap"))
-    settings: dict[str, Any] = translated["config"]
+    settings = translated["config"]
     if translated["problems"] or not settings[split]:
         if split == "data":
             raise InputError("\n".join(translated["problems"]))
@@ -158,5 +153,5 @@ def _data_of(config: str, rest: list[str], split: str, reporter: Reporter) -> li
 def _subset(option: str, flags: dict[str, str], name: str, default: int) -> list[str]:
     every = flags.pop(name, str(default))
     if not (every.isdecimal() and int(every)):
-        raise InputError(f"--{name}={every}: this is a whole number, from 1.")
+        raise InputError(f"--{name}={every}: this must be a whole number, 1 or more.")
     return [f"{option}={1 / int(every)}"] if int(every) > 1 else []

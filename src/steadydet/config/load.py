@@ -1,4 +1,4 @@
-"""Defaults, then one config file, then options: checked, with errors that name the setting."""
+"""Build a checked Config from the defaults, then one config file, then the options."""
 
 import json
 import os
@@ -25,7 +25,7 @@ _LENGTHS = ("steps", "epochs")
 
 
 def load_config(file: Path | None, overrides: Mapping[str, Any]) -> Config:
-    """From our own YAML. `overrides` has dotted keys, such as "optimizer.lr"."""
+    """Load steadydet's YAML. `overrides` has dotted keys, such as "optimizer.lr"."""
     settings = _read_yaml(file) if file else {}
     return _merged(settings, dict.fromkeys(settings, f"{file}: "), overrides)
 
@@ -38,7 +38,7 @@ def load_any_config(
     updates: Sequence[str] = (),
     ranks: int = 1,
 ) -> tuple[Config, Translation | None]:
-    """`files` has the config under "", or else its parts; see `translate_pipeline`."""
+    """`files` maps "" to a whole config, or the names of pipeline.config blocks to their files."""
     for_tensorflow = bool(files) and (files.keys() != {""} or is_pipeline(files[""]))
     for_rtdetr = bool(files) and not for_tensorflow and is_rtdetr_yaml(files[""])
     if as_written and not for_tensorflow:
@@ -58,7 +58,7 @@ def load_any_config(
 
 
 def save_config(config: Config, file: Path) -> None:
-    """`out` is the file's own folder, wherever that moves. Other paths are written absolute."""
+    """`out` is saved as ".", so that a run folder can be moved. Other paths become absolute."""
     paths = {key: _each_path(getattr(config, key), os.path.abspath) for key in _PATH_KEYS}
     settings = config.model_dump(mode="json") | paths | {"out": "."}
     settings["remap"] = [_remap_from(Path.cwd(), rule) for rule in config.remap]
@@ -76,18 +76,18 @@ def _merged(
     merged = {**settings, **given}
     for key in merged.keys() & _PATH_KEYS:
         merged[key] = _each_path(merged[key], partial(_path, setting=key))
-    return validate(Config, merged, {key: at for key, at in origins.items() if key not in given})
+    return validate(Config, merged, {key: origins[key] for key in origins.keys() - given})
 
 
 def _each_path(value: Any, change: Callable[[Any], Any]) -> Any:
-    """What is not a local path, or a list of them, stays as it is."""
+    """Apply `change` to a local path or to each one in a list. Other values stay as they are."""
     if isinstance(value, list | tuple):
         return [_each_path(member, change) for member in value]
     return change(value) if isinstance(value, str | os.PathLike) and not is_url(value) else value
 
 
 def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
-    """`--set key=value`. A value stays text for the schema to convert, unless it is JSON."""
+    """Parse `--set key=value`. Only a JSON list or null is converted; the schema does the rest."""
     settings = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
@@ -113,12 +113,13 @@ def flatten(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 def validate(
     schema: type[Settings], flat: Mapping[str, Any], origins: Mapping[str, str] | None = None
 ) -> Settings:
+    """Check settings with dotted keys. `origins` says where each was written, for errors."""
     origins = origins or {}
     known = list(_keys(schema))
     nested: dict[str, Any] = {}
     for key, value in flat.items():
         if value is None and any(name.startswith(f"{key}.") for name in known):
-            continue  # An empty section.
+            continue  # The key names a section, and the section is empty.
         if key not in known:
             inside = [name for name in known if key in name.split(".")]
             hint = f" Did you mean {inside[0]}?" if inside else did_you_mean(key, known)
@@ -150,8 +151,8 @@ def _explain(error: ValidationError, flat: Mapping[str, Any], origins: Mapping[s
         cause = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
         causes.setdefault(key, []).append(cause[0].lower() + cause[1:])
     lines = []
-    for key, found in causes.items():
-        cause = ", or ".join(dict.fromkeys(found))
+    for key, alternatives in causes.items():
+        cause = ", or ".join(dict.fromkeys(alternatives))
         if key in flat:
             lines.append(f"{origins.get(key, '')}{key} = {brief(flat[key])}: {cause}.")
         elif inside := [name for name in flat if name.startswith(f"{key}.")]:
@@ -164,7 +165,7 @@ def _explain(error: ValidationError, flat: Mapping[str, Any], origins: Mapping[s
 def _read_yaml(file: Path) -> dict[str, Any]:
     document = parse_yaml(file, lambda text: yaml.load(text, _StrictLoader))
     if not isinstance(document, dict | None):
-        raise InputError(f"{file} must hold a few settings, one `key: value` a line.")
+        raise InputError(f"{file} must hold settings, one `key: value` a line.")
     settings: dict[str, Any] = {}
     for key, value in flatten(document or {}):
         if key in settings:
@@ -210,13 +211,13 @@ def _path(value: str | os.PathLike[str], setting: str) -> Path:
 
 def _remap_from(folder: Path, rule: Any) -> Any:
     if not isinstance(rule, str) or "=" not in rule or is_url(rule.partition("=")[2]):
-        return rule  # Refused later, with the reason.
+        return rule  # A URL needs no folder, and a malformed rule is refused later.
     old, _, new = rule.partition("=")
     return f"{old}={folder / os.path.expanduser(new)}"
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """Leaves values as text for the schema: YAML would make 010 eight, and `batch: yes` one."""
+    """Leaves values as text for the schema, since YAML reads 010 as 8 and `batch: yes` as 1."""
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         kind = node.tag.removeprefix("tag:yaml.org,2002:")
@@ -227,7 +228,7 @@ class _StrictLoader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
-            if str(key.value) in seen:  # PyYAML would keep the last one without a word.
+            if str(key.value) in seen:  # PyYAML would silently keep the last value.
                 problem = f"{brief(key.value)} is set twice"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(str(key.value))

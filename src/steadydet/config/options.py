@@ -1,7 +1,7 @@
 """The options of the commands other than `train`, whose options are a whole `Config`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from pydantic import NonNegativeFloat
 
@@ -11,17 +11,17 @@ from steadydet.config.schema import Config, DetrConfig, Resources, Section
 from steadydet.config.value_types import Amount, MaxDets, Protocol, Share, Side, Size, TestedMetric
 from steadydet.core.errors import InputError
 from steadydet.core.geometry.resize import Mode
-from steadydet.families.names import ModelName
+from steadydet.families.family import HeadKind, ModelName
 
 Options = TypeVar("Options", bound=Section)
 Settings = Mapping[str, Any] | Sequence[str] | None  # What `--set` and `set=` take.
 
 
 class ModelOptions(Resources):
-    """What every command that runs a trained model may change about it."""
+    """The settings of a trained model that `eval`, `predict` and `export` can change."""
 
     size: Size | None = None
-    max_dets: MaxDets | None = None  # In an image, or in each tile.
+    max_dets: MaxDets | None = None  # The limit applies to an image, or to each tile.
     resize: Mode | None = None
     detr: DetrConfig = DetrConfig()  # For settings that a .pth file does not store.
 
@@ -37,7 +37,7 @@ class EvalOptions(ModelOptions):
     tile: Side | None = None
     subset: Amount | None = None
     interval: bool = False
-    # These three default to the run's own settings. The pause is for --watch.
+    # The next three default to the run's settings. Only --watch uses the pause.
     eval_pause: NonNegativeFloat | None = None
     protocol: Protocol | None = None
     crowds_are_objects: bool | None = None
@@ -79,6 +79,7 @@ def read_options(
 
 
 def overrides(options: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    """Merge keyword options and `--set` settings into one dict with dotted keys."""
     if not isinstance(settings, Mapping):
         settings = parse_assignments([settings] if isinstance(settings, str) else settings or ())
     given = {key: value for key, value in flatten(options) if value is not None}
@@ -90,15 +91,15 @@ def overrides(options: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
 
 def refuse_foreign_settings(config: Config | ModelOptions, name: ModelName) -> None:
     heeded = heeded_settings(name)
-    for section in sorted({"rcnn", "one_stage", "detr"} & type(config).model_fields.keys()):
+    for section in sorted({*get_args(HeadKind)} & type(config).model_fields.keys()):
         for key in getattr(config, section).model_dump(exclude_none=True):
             if f"{section}.{key}" not in heeded:
-                twin = f"{name.section}.{key}"
+                twin = f"{name.family.section}.{key}"
                 fix = (
                     f"Set {twin} instead."
                     if twin in heeded and isinstance(config, Config)
                     else "Remove it."
                 )
                 raise InputError(f"{name.text} has no setting {section}.{key}. {fix}")
-    if not name.pads and config.resize == "fit":
+    if not name.family.pads and config.resize == "fit":
         raise InputError(f"{name.text} needs images of one shape. Use resize=stretch.")

@@ -1,32 +1,47 @@
-"""What another framework's config becomes: our settings, and an account of each of its fields."""
+"""What another framework's config becomes: our settings, and a verdict on each of its fields."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 Status = Literal["kept", "translated", "substituted", "not-needed", "unsupported"]
+# Our defaults augment a little, but another framework makes only the changes that its config lists.
+NO_AUGMENTATION: dict[str, Any] = {"augment.scale": (1.0, 1.0)} | {
+    f"augment.{name}": 0.0 for name in ("flip", "brightness", "contrast", "saturation", "hue")
+}
 
 
 class Field(NamedTuple):
     path: str
     status: Status
     note: str
-    subject: str  # The block that it was judged with, which stands for it in a summary.
+    subject: str  # The field or block that the verdict was given to. The summary lists this name.
 
 
-@dataclass
 class Translation:
-    settings: dict[str, Any] = field(default_factory=dict)  # By dotted key.
-    origins: dict[str, str] = field(default_factory=dict)  # Where each came from, for errors.
-    fields: list[Field] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)  # Any of them stops a run.
+    """Filled in by `Block`s while a config is read. `overrides` are the user's options."""
+
+    def __init__(self, overrides: Mapping[str, Any]) -> None:
+        self.overrides = overrides
+        self.settings = dict(NO_AUGMENTATION)  # The keys are dotted.
+        self.origins: dict[str, str] = {}  # The place that each setting came from, for errors.
+        self.fields: list[Field] = []
+        self.notes: list[str] = []
+        self.problems: list[str] = []  # Any problem keeps a run from starting.
+        # The next three identify a parsed entry by its id().
+        self.read: set[int] = set()
+        self.verdicts: dict[int, Field] = {}
+        self.fallback_verdicts: dict[int, Field] = {}
+
+    def add_absent(self, path: str, note: str) -> None:
+        """Report a field that the config leaves out, and whose default we do not follow."""
+        self.fields.append(Field(path, "substituted", note, path.rpartition(".")[2]))
 
     def summary(self) -> list[str]:
-        """Lines for all that is not done as it was written."""
+        """One line for each group of fields that are not used as written."""
         groups: dict[tuple[str, str], dict[str, None]] = {}
-        for own in self.fields:
-            if own.status in ("substituted", "unsupported"):
-                groups.setdefault((own.status, own.note), {})[own.subject] = None
+        for field in self.fields:
+            if field.status in ("substituted", "unsupported"):
+                groups.setdefault((field.status, field.note), {})[field.subject] = None
         return [
             f"  {status}: {', '.join(subjects)}: {note}"
             for (status, note), subjects in sorted(groups.items(), key=lambda group: group[0][0])

@@ -1,17 +1,15 @@
 """The kinds of value that settings take, and how each is read from text."""
 
-from __future__ import annotations
-
 import os
 import re
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    NonNegativeFloat,
     PlainSerializer,
     PlainValidator,
     PositiveFloat,
@@ -20,6 +18,8 @@ from pydantic import (
 
 from steadydet.core.sizes import parse_bytes
 from steadydet.core.urls import is_url
+
+Item = TypeVar("Item")
 
 
 def _bytes(value: Any) -> Any:
@@ -30,13 +30,10 @@ def _list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _numbers(value: Any) -> Any:
-    return re.split(r"\s*,\s*", value.strip()) if isinstance(value, str) else _list(value)
-
-
-def _pair(value: Any) -> Any:
-    parts = _numbers(value)
-    return [parts[0], parts[0]] if len(parts) == 1 else parts
+def _split_at_commas(value: Any, repeats: int = 1) -> Any:
+    """A single item is repeated, so that one number can stand for a pair or a triple."""
+    items = re.split(r"\s*,\s*", value.strip()) if isinstance(value, str) else _list(value)
+    return items * repeats if len(items) == 1 else items
 
 
 def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
@@ -51,21 +48,10 @@ def _metric(value: str) -> str:
     return value
 
 
-def _at_most_one(pair: tuple[float, float]) -> tuple[float, float]:
-    if pair[1] > 1:
-        raise ValueError("these are shares, so at most 1")
-    return pair
-
-
-def _at_least_one(pair: tuple[float, float]) -> tuple[float, float]:
-    if pair[0] < 1 or pair[1] > 64:
-        raise ValueError("these are multiples of the image's sides, from 1 to 64")
-    return pair
-
-
-def _triple(value: Any) -> Any:
-    parts = _numbers(value)
-    return [parts[0]] * 3 if len(parts) == 1 else parts
+def _tested_metric(value: str) -> str:
+    if not re.fullmatch(r"(bbox\.|segm\.)?AP(50|75)?", value):
+        raise ValueError("name AP, AP50 or AP75; bbox. or segm. may precede it")
+    return value
 
 
 def _pattern(value: str) -> str:
@@ -73,12 +59,6 @@ def _pattern(value: str) -> str:
         re.compile(value)
     except re.error as error:
         raise ValueError(f"this is not a regular expression ({error})") from None
-    return value
-
-
-def _tested_metric(value: str) -> str:
-    if not re.fullmatch(r"(bbox\.|segm\.)?AP(50|75)?", value):
-        raise ValueError("name AP, AP50 or AP75; bbox. or segm. may precede it")
     return value
 
 
@@ -119,43 +99,28 @@ LocalPath = Annotated[Path, BeforeValidator(_local)]
 _AS_TEXT = PlainSerializer(_as_text, when_used="json")
 Location = Annotated[Path | str, PlainValidator(_location), _AS_TEXT]
 Locations = Annotated[Path | str | tuple[Path | str, ...], PlainValidator(_locations), _AS_TEXT]
+OneOrMany = Annotated[tuple[Item, ...], BeforeValidator(_list)]
+CommaList = Annotated[tuple[Item, ...], BeforeValidator(_split_at_commas)]
+_AS_PAIR = BeforeValidator(partial(_split_at_commas, repeats=2))
+Range = Annotated[tuple[Item, Item], _AS_PAIR, AfterValidator(_ascending)]
+Triple = Annotated[tuple[Item, Item, Item], BeforeValidator(partial(_split_at_commas, repeats=3))]
+
 Bytes = Annotated[PositiveInt, BeforeValidator(_bytes)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Shares = Annotated[tuple[Share, ...], BeforeValidator(_numbers)]
+PositiveShare = Annotated[float, Field(gt=0, le=1)]
 Count = Annotated[int, Field(ge=0)]
 Side = Annotated[int, Field(ge=32, le=16_384)]
-Size = Annotated[tuple[Side, Side], BeforeValidator(_pair), AfterValidator(_ascending)]
-Range = Annotated[
-    tuple[PositiveFloat, PositiveFloat], BeforeValidator(_pair), AfterValidator(_ascending)
-]
+Size = Range[Side]
 Width = Annotated[int, Field(ge=8, le=4096, multiple_of=8)]
-Factors = Annotated[
-    tuple[PositiveFloat, ...], BeforeValidator(_numbers), Field(min_length=1, max_length=16)
-]
+Factors = Annotated[CommaList[PositiveFloat], Field(min_length=1, max_length=16)]
 Levels = Annotated[
-    tuple[Annotated[int, Field(ge=2, le=5)], Annotated[int, Field(ge=5, le=7)]],
-    BeforeValidator(_pair),
+    tuple[Annotated[int, Field(ge=2, le=5)], Annotated[int, Field(ge=5, le=7)]], _AS_PAIR
 ]
 Pattern = Annotated[str, AfterValidator(_pattern)]
-Level = Annotated[int, Field(ge=0, le=255)]
 Layers = Annotated[int, Field(ge=1, le=32)]
-BatchScale = Annotated[float, Field(ge=0.1, le=4)]
-Stoppable = Literal["colour", "zoom_out", "iou_crop", "flip"]
 MaxDets = Annotated[int, Field(ge=1, le=65_535)]
 Protocol = Literal["coco", "voc07", "voc"]
 MetricName = Annotated[str, AfterValidator(_metric)]
-Amount = Annotated[PositiveFloat, AfterValidator(_amount)]
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
-Counts = Annotated[tuple[Count, ...], BeforeValidator(_numbers)]
-Rates = Annotated[tuple[NonNegativeFloat, ...], BeforeValidator(_numbers)]
-ShareRange = Annotated[Range, AfterValidator(_at_most_one)]
-ZoomRange = Annotated[Range, AfterValidator(_at_least_one)]
-Colour = Annotated[tuple[Level, Level, Level], BeforeValidator(_triple)]
-Stoppables = Annotated[tuple[Stoppable, ...], BeforeValidator(_numbers)]
-BatchScales = Annotated[tuple[BatchScale, ...], BeforeValidator(_numbers)]
-Means = Annotated[tuple[float, float, float], BeforeValidator(_triple)]
-Deviations = Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], BeforeValidator(_triple)]
-Texts = Annotated[tuple[str, ...], BeforeValidator(_list)]
+Amount = Annotated[PositiveFloat, AfterValidator(_amount)]  # A number of images, or a share.
 Text = Annotated[str, BeforeValidator(_text)]
-Patterns = Annotated[tuple[Pattern, ...], BeforeValidator(_list)]
 TestedMetric = Annotated[str, AfterValidator(_tested_metric)]

@@ -1,4 +1,4 @@
-"""Read a small YAML file, with errors that give the place and the fix."""
+"""Read a config file and parse YAML, with errors that give the place and the fix."""
 
 import re
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import yaml
 
-from steadydet.core.errors import InputError, first_line
+from steadydet.core.errors import InputError, first_line, reading
 from steadydet.core.sizes import MIB
 from steadydet.core.text import decoded
 from steadydet.core.yaml_limits import TOO_DEEP, within_limits
@@ -16,20 +16,22 @@ Parsed = TypeVar("Parsed")
 MAX_VALUES = 10_000  # Aliases can make a small file huge.
 WINDOWS_PATHS = "In YAML, a Windows path goes in single quotes, or has / in place of each \\."
 _PLAIN_SPACES = "Text copied from a web page often has no-break spaces; type plain ones instead."
-# YAML takes these for a part of the key, and so reads other settings than the eye does.
-_FALSE_SPACE = re.compile(r"^[ -]*([\w.]+:)?\xa0", re.MULTILINE)
+# YAML reads a no-break space in these places as part of the key, which changes the settings.
+_NO_BREAK_SPACE = re.compile(r"^[ -]*([\w.]+:)?\xa0", re.MULTILINE)
+
+
+def read_config_file(file: Path) -> bytes:
+    with reading(file):
+        if file.is_dir() or file.stat().st_size > MIB:
+            raise InputError(
+                f"{file} is not a config file (text, at most 1 MiB). A data set goes after --data."
+            )
+        return file.read_bytes()
 
 
 def parse_yaml(file: Path, parse: Callable[[str], Parsed]) -> Parsed:
     try:
-        if file.is_dir() or file.stat().st_size > MIB:
-            raise InputError(
-                f"{file} is not a config file (YAML, at most 1 MiB). A data set goes after --data."
-            )
-        stored = file.read_bytes()
-        return parse_yaml_text(decoded(stored), file, parse)
-    except OSError as error:
-        raise InputError(f"{file}: cannot read it ({error.strerror}). Check the path.") from error
+        return parse_yaml_text(decoded(read_config_file(file)), file, parse)
     except UnicodeError as error:
         raise _not_text(file, error) from None
 
@@ -38,8 +40,8 @@ def parse_yaml_text(text: str, source: object, parse: Callable[[str], Parsed]) -
     def refusal(cause: str) -> InputError:
         return InputError(f"{source}: {cause}. Look for stray brackets, or an alias that repeats.")
 
-    if found := _FALSE_SPACE.search(text):
-        line = text.count("\n", 0, found.start()) + 1
+    if match := _NO_BREAK_SPACE.search(text):
+        line = text.count("\n", 0, match.start()) + 1
         raise InputError(
             f"{source}, line {line}: YAML cannot use a no-break space. {_PLAIN_SPACES}"
         )
@@ -48,7 +50,7 @@ def parse_yaml_text(text: str, source: object, parse: Callable[[str], Parsed]) -
             pass
         return parse(text)
     except yaml.MarkedYAMLError as error:
-        if "nesting" in str(error.problem):  # Newer parsers stop first.
+        if "nesting" in str(error.problem):  # Newer versions of PyYAML have a depth limit too.
             raise refusal(TOO_DEEP) from None
         mark = error.problem_mark
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""

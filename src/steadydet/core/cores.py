@@ -7,8 +7,8 @@ from pathlib import Path, PurePosixPath
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores, less those that affinity or a container's quota withholds."""
-    import psutil  # Here, since loader workers import this module and count no cores.
+    """The number of physical cores, capped by CPU affinity and by a container's quota."""
+    import psutil  # Imported late: loader workers import this module but never count cores.
 
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if sys.platform == "linux":
@@ -25,6 +25,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def cgroup_folders(root: Path, controller: str) -> Iterator[tuple[int, Path]]:
+    """Each folder that may hold a limit on this process, with its cgroup version."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

@@ -1,7 +1,10 @@
 """The errors that users are meant to read, each with its exit status."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+
+from steadydet.core.windows_paths import length_advice
 
 
 class SteadydetError(Exception):
@@ -17,13 +20,27 @@ class InputError(SteadydetError):
 
 
 class DoesNotFitError(SteadydetError):
-    """The work cannot be done inside the memory budget. `facts` has the figures, where known."""
+    """The work cannot be done inside the memory budget. `facts` holds any known figures."""
 
     exit_status = 3
 
     def __init__(self, message: str, facts: dict[str, int] | None = None) -> None:
         super().__init__(message)
         self.facts = facts or {}
+
+
+@contextmanager
+def explained(place: object, failure: str, fix: str) -> Iterator[None]:
+    """Turn an OSError in the block into an InputError: "place: failure (cause). fix"."""
+    try:
+        yield
+    except OSError as error:
+        cause, advice = error.strerror or first_line(error), length_advice(error.filename)
+        raise InputError(f"{place}: {failure} ({cause}). {fix}{advice}") from error
+
+
+def reading(place: object) -> AbstractContextManager[None]:
+    return explained(place, "cannot read it", "Check the path.")
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
@@ -36,6 +53,10 @@ def brief(value: object, limit: int = 80) -> str:
     """A value from a user's file, short enough to quote."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def listing(items: Sequence[object], limit: int = 4) -> str:
+    return ", ".join(map(str, items[:limit])) + (", ..." if len(items) > limit else "")
 
 
 def first_line(error: BaseException) -> str:

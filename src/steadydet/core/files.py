@@ -1,4 +1,4 @@
-"""Files that appear whole: write, sync, rename."""
+"""Write files so that they appear whole or not at all: write, sync, rename."""
 
 import json
 import os
@@ -10,24 +10,27 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
-from steadydet.core.errors import InputError
+from steadydet.core.errors import InputError, SteadydetError, explained, first_line, reading
 from steadydet.core.windows_paths import length_advice
 
 Result = TypeVar("Result")
 _PATIENCE_SECONDS, _RETRY_SECONDS = 10.0, 0.05
-_FOLDER_PATIENCE_SHARE = 0.1  # A folder can be copied instead, and a closing console allows 5 s.
+# A folder gets a shorter wait: it can be copied instead, and a closing console allows only 5 s.
+_FOLDER_PATIENCE_SHARE = 0.1
 
 
 class FileInUseError(PermissionError):
     """Another program has had the file open for longer than we wait."""
 
 
-def _patiently(path: Path, work: Callable[[], Result], share: float = 1.0) -> Result:
-    """On Windows a virus scanner or a reader that has `path` open blocks `work`, mostly briefly."""
-    deadline = time.monotonic() + share * _PATIENCE_SECONDS
+def _retry_if_in_use(
+    path: Path, operation: Callable[[], Result], wait_share: float = 1.0
+) -> Result:
+    """On Windows, a virus scanner or a reader can block access to `path`, usually briefly."""
+    deadline = time.monotonic() + wait_share * _PATIENCE_SECONDS
     while True:
         try:
-            return work()
+            return operation()
         except PermissionError as error:
             if sys.platform != "win32":
                 raise
@@ -41,7 +44,7 @@ def sync(path: Path) -> None:
     """Flush a file, or a folder's list of names, to the disk."""
     if not path.is_dir():
         # Binary mode: opening in text mode makes Microsoft's C runtime remove a last byte of 0x1A.
-        with _patiently(path, lambda: path.open("r+b")) as file:
+        with _retry_if_in_use(path, lambda: path.open("r+b")) as file:
             os.fsync(file.fileno())
     elif sys.platform != "win32":  # Windows cannot open a folder, and journals renames itself.
         descriptor = os.open(path, os.O_RDONLY)
@@ -57,11 +60,11 @@ def sync_tree(folder: Path) -> None:
 
 
 def rename(source: Path, target: Path) -> None:
-    """Windows renames no folder that has an open file. Such a one is copied, and left behind."""
+    """Windows cannot rename a folder with an open file, so then it is copied and `source` stays."""
     is_folder = source.is_dir()
-    share = _FOLDER_PATIENCE_SHARE if is_folder else 1.0
+    wait_share = _FOLDER_PATIENCE_SHARE if is_folder else 1.0
     try:
-        _patiently(target, lambda: source.replace(target), share)
+        _retry_if_in_use(target, lambda: source.replace(target), wait_share)
     except FileInUseError:
         if not is_folder:
             raise
@@ -70,11 +73,11 @@ def rename(source: Path, target: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    _patiently(path, lambda: path.unlink(missing_ok=True))
+    _retry_if_in_use(path, lambda: path.unlink(missing_ok=True))
 
 
 def _copy_folder(source: Path, target: Path) -> None:
-    """All of it or nothing. Each copy is synced before another program can open it."""
+    """A failed copy leaves nothing. Each file is synced before another program can open it."""
 
     def copy_file(original: str, copy: str) -> None:
         with Path(original).open("rb") as reader, Path(copy).open("wb") as writer:
@@ -98,8 +101,8 @@ def write_fix(error: BaseException) -> str:
 def whole_path(path: Path, partial_name: str = "", *, durable: bool = True) -> Iterator[Path]:
     """Yields a temporary path to write, which replaces `path` if the block succeeds.
 
-    A sole writer may give a fixed `partial_name`, so that it overwrites what a kill left behind.
-    A file that is not `durable` skips the sync, which can wait long behind other writes.
+    A sole writer may give a fixed `partial_name`, to overwrite the leftover of a killed process.
+    `durable=False` skips the sync, which can wait long behind other writes.
     """
     partial = path.with_name(partial_name or f"{path.name}.{os.getpid()}.partial")
     try:
@@ -147,14 +150,12 @@ def write_json(path: Path, value: object) -> None:
 
 
 def read_versioned_json(path: Path, version: int) -> dict[str, Any]:
-    try:
-        return parse_versioned_json(_patiently(path, path.read_bytes), path, version)
-    except OSError as error:
-        raise InputError(f"{path}: cannot read it ({error.strerror}).") from error
+    with reading(path):
+        return parse_versioned_json(_retry_if_in_use(path, path.read_bytes), path, version)
 
 
 def parse_versioned_json(text: str | bytes, origin: Path, version: int) -> dict[str, Any]:
-    """Parse one of our own stored objects, refusing those of a later release."""
+    """Parse JSON that steadydet wrote. A format version above `version` is refused."""
     try:
         stored = json.loads(text)
         newer = stored["version"] > version
@@ -169,23 +170,27 @@ def parse_versioned_json(text: str | bytes, origin: Path, version: int) -> dict[
 
 
 def is_held(lock: Path) -> bool:
-    """It is taken for a moment to find out, so whoever wants it should wait that long."""
-    from filelock import FileLock, Timeout  # It brings asyncio, which workers can do without.
+    """Tests the lock by briefly acquiring it, so other callers need a short timeout."""
+    from filelock import FileLock, Timeout  # Imported late, to keep asyncio out of workers.
 
     try:
         with FileLock(lock, blocking=False):
             return False
-    except OSError as error:  # In a read-only folder there is no telling.
+    except OSError as error:  # A lock in a read-only folder cannot be tested, and counts as free.
         return isinstance(error, Timeout)
 
 
 def make_folder(path: Path, option: str, inner_length: int = 0) -> None:
-    """`inner_length` is that of the longest path inside it, so that no later write fails on it."""
+    """Refuses a folder so deep that Windows has no room for `inner_length` more characters."""
     if advice := length_advice(path, inner_length):
         raise InputError(f"{path}: this folder is too deep for {option}.{advice}")
-    try:
+    with explained(path, "cannot make this folder", f"Choose another with {option}."):
         path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(
-            f"{path}: cannot make this folder ({error.strerror}). Choose another with {option}."
-        ) from error
+
+
+def unwritable_folder(folder: Path, error: OSError) -> SteadydetError:
+    """The error to raise after a failed write in the folder that --out names."""
+    return SteadydetError(
+        f"Cannot write in {folder} ({error.strerror or first_line(error)}). "
+        f"{write_fix(error)}, or choose another --out."
+    )

@@ -7,7 +7,7 @@ MAX_OBJECTS_PER_IMAGE = 100_000
 MAX_RECORD_CHARACTERS = 16 * MIB  # Of a line, a JSON element or an XML element.
 MAX_RECORD_PARTS = 500_000  # Elements in an XML element; lists and objects in a JSON one.
 MAX_DEPTH = 64
-MAX_DECODED_PIXELS = 178_956_970  # Pillow's own.
+MAX_DECODED_PIXELS = 178_956_970  # The same as Pillow's limit.
 
 
 def too_many_objects(place: object) -> InputError:

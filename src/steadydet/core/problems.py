@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
+from steadydet.core.errors import listing
 from steadydet.core.reporter import Reporter
 
 _PLACES_KEPT = 100
@@ -26,7 +27,5 @@ class Problems:
 
     def report(self, origin: object, reporter: Reporter) -> None:
         for kind, count in self.counts.items():
-            shown = ", ".join(self.places[kind][:_PLACES_SHOWN])
-            reporter.note(
-                f"{origin}: {kind} ({count:,}: {shown}{', ...' * (count > _PLACES_SHOWN)})."
-            )
+            examples = listing(self.places[kind], _PLACES_SHOWN)
+            reporter.problem(f"{origin}: {kind} ({count:,}: {examples}).")

@@ -1,4 +1,4 @@
-"""Start helper processes: loader workers, trackers, and the drawing of the report."""
+"""Start helper processes, which load samples, feed trackers and draw the report."""
 
 import os
 import subprocess

@@ -11,6 +11,10 @@ class Reporter:
         """Show a message on the terminal, and keep it in the run's log."""
         self.emit("note", message=message)
 
+    def problem(self, message: str) -> None:
+        """A note that sums up one kind of fault in the data. `check` lists faults separately."""
+        self.note(message)
+
     def line(self, message: str) -> None:
         """Show a message on the terminal only. Use it where the number of messages has no limit."""
 
@@ -18,7 +22,7 @@ class Reporter:
         """Replace the terminal's live line. It is cheap enough to call for every image."""
 
     def emit(self, kind: str, **fields: Any) -> None:
-        """Record an event. One with a `message` field is also shown."""
+        """Record an event. Its `message` field, if it has one, is also shown."""
 
 
 SILENT = Reporter()

@@ -14,7 +14,7 @@ def decoded(content: bytes, errors: str = "strict") -> str:
 
 
 def file_head(path: Path, byte_count: int = 1 << 16) -> str | None:
-    """The start of a file, to recognise its format by. None if it cannot be read."""
+    """The start of a file, for recognising its format. None if the file cannot be read."""
     try:
         with path.open("rb") as file:
             return decoded(file.read(byte_count), "ignore")

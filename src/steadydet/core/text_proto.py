@@ -29,22 +29,22 @@ _CLOSING = {"{": "}", "<": ">"}
 
 
 class Scalar(NamedTuple):
-    raw: str  # As written, less any quotes. A Windows path is meant this way.
+    raw: str  # Without its quotes, and with backslashes as written, which a Windows path needs.
     quoted: bool
 
     @property
     def text(self) -> str:
-        """With its escapes undone. Raises ValueError if they do not spell UTF-8."""
+        """The value with its escapes decoded. Raises ValueError if the result is not UTF-8."""
         return _ESCAPE.sub(_unescaped, self.raw.encode()).decode()
 
 
 class Entry(NamedTuple):
-    """A list, `a: [1, 2]`, is an entry for each member."""
+    """One field. A list such as `a: [1, 2]` becomes one entry for each member."""
 
     name: str
     value: Scalar | list[Entry]
     line: int
-    file: object = None  # Where one config is merged from several YAML files.
+    file: object = None  # Set only when a config is merged from several YAML files.
 
 
 class _Token(NamedTuple):
@@ -75,7 +75,7 @@ class _Parser:
     def entries(self, opening: _Token | None, depth: int) -> list[Entry]:
         if depth > MAX_DEPTH:
             raise self._broken(f"blocks are nested over {MAX_DEPTH} deep, which is the limit")
-        found: list[Entry] = []
+        entries: list[Entry] = []
         while not (opening and self._accept(_CLOSING[opening.text])):
             if self._next.kind == "end" and opening:
                 raise self._broken(f"the {opening.text} of line {opening.line:,} is never closed")
@@ -86,16 +86,16 @@ class _Parser:
             name, has_colon = self._take(), self._accept(":")
             if self._accept("["):
                 while not self._accept("]"):
-                    found.append(Entry(name.text, self._value(depth), name.line))
+                    entries.append(Entry(name.text, self._value(depth), name.line))
                     if self._next.text != "]" and not self._accept(","):
                         raise self._unexpected('"," or "]"')
             elif has_colon or self._next.text in _CLOSING:
-                found.append(Entry(name.text, self._value(depth), name.line))
+                entries.append(Entry(name.text, self._value(depth), name.line))
             else:
                 raise self._unexpected(f'":" or "{{" after {name.text}')
             if not self._accept(","):
                 self._accept(";")
-        return found
+        return entries
 
     def _value(self, depth: int) -> Scalar | list[Entry]:
         if self._next.text in _CLOSING:
@@ -105,7 +105,7 @@ class _Parser:
         if self._next.kind != "quoted":
             raise self._unexpected("a value")
         parts = []
-        while self._next.kind == "quoted":  # Neighbouring strings are one.
+        while self._next.kind == "quoted":  # Adjacent strings are joined.
             parts.append(self._take().text[1:-1])
         return Scalar("".join(parts), quoted=True)
 

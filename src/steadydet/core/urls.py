@@ -7,5 +7,5 @@ _SCHEME = re.compile(r"[A-Za-z][\w+.-]+://")  # One letter would be a Windows dr
 
 
 def is_url(value: object) -> TypeGuard[str]:
-    """A Path would lose one of its two slashes."""
+    """Only a string can be a URL, because a Path collapses the two slashes."""
     return isinstance(value, str) and bool(_SCHEME.match(value))

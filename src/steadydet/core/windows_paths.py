@@ -6,7 +6,7 @@ import sys
 
 DEVICE_NAME = re.compile(r"(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\.|$)", re.I)
 _FORBIDDEN = re.compile(r'[<>:"|?*]')
-_LONGEST_PATH = 259  # MAX_PATH, less the closing null.
+_LONGEST_PATH = 259  # MAX_PATH, without the closing null.
 _UNLIMITED_PREFIX = "\\\\?\\"
 
 
@@ -27,23 +27,24 @@ def limits_length() -> bool:
 def length_advice(path: object, inner_length: int = 0) -> str:
     """A sentence to append to a message, or nothing if the path is short enough.
 
-    `inner_length` is that of the longest name that will be made inside it. Windows reports a path
-    that is too long as one that does not exist.
+    `inner_length` is the length of the longest path to be made inside `path`. Without this advice,
+    the user would see only "not found", which is how Windows reports a path that is too long.
     """
     if not isinstance(path, str | os.PathLike) or not limits_length():
         return ""
-    whole = os.path.abspath(path)
-    if len(whole) + inner_length <= _LONGEST_PATH or whole.startswith(_UNLIMITED_PREFIX):
+    absolute = os.path.abspath(path)
+    if len(absolute) + inner_length <= _LONGEST_PATH or absolute.startswith(_UNLIMITED_PREFIX):
         return ""
     subject = "Paths in this folder reach" if inner_length else "The path has"
+    length = len(absolute) + inner_length
     return (
-        f" {subject} {len(whole) + inner_length} characters, and Windows allows {_LONGEST_PATH}. "
+        f" {subject} {length} characters, and Windows allows {_LONGEST_PATH}. "
         "Use a shorter folder, or turn on LongPathsEnabled as docs/windows.md shows."
     )
 
 
 def not_a_device(name: str) -> str:
-    """On Windows, `aux` and its like name devices and not files."""
+    """Prefix a name such as `aux`, which Windows takes for a device and not a file."""
     return f"_{name}" if sys.platform == "win32" and DEVICE_NAME.match(name) else name
 
 

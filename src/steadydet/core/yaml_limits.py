@@ -1,4 +1,4 @@
-"""Hold a YAML text to its limits while it is parsed, before anything is built from it."""
+"""Limit a YAML text's size and depth while it is parsed, before any value is built."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -18,30 +18,30 @@ class _Extent:
 def within_limits(
     events: Iterable[Any], max_values: int, refusal: Callable[[str], Exception]
 ) -> Iterator[Any]:
-    """PyYAML's parser events. An alias counts as all that it stands for.
+    """Check PyYAML's parser events and pass them on. An alias counts as its expanded value.
 
-    Events are told apart by name, since loader workers import this layer and need no YAML.
+    Events are told apart by class name, so that loader workers need not import PyYAML.
     """
     anchors: dict[str | None, _Extent] = {}
-    opened, total = [(_Extent(), 0)], 0  # Each with the total at its start.
+    open_collections, total = [(_Extent(), 0)], 0  # Each is paired with the total at its start.
     for event in events:
-        kind, own = type(event).__name__, _Extent()
+        kind, added = type(event).__name__, _Extent()
         if kind in ("SequenceStartEvent", "MappingStartEvent"):
-            # Until it ends, an alias of it is inside it, and so has no end.
+            # An alias to a collection that is still open is recursive, so it counts as too large.
             anchors[event.anchor] = endless = _Extent(max_values + 1)
-            opened.append((endless, total))
+            open_collections.append((endless, total))
         elif kind in ("SequenceEndEvent", "MappingEndEvent"):
-            ended, start = opened.pop()
+            ended, start = open_collections.pop()
             ended.values, ended.depth = total - start, ended.depth + 1
-            own = _Extent(0, ended.depth)
+            added = _Extent(0, ended.depth)
         elif kind == "AliasEvent":
-            own = anchors.get(event.anchor, own)
+            added = anchors.get(event.anchor, added)
         elif kind != "ScalarEvent":
-            own.values = 0
-        total += own.values
-        opened[-1][0].depth = max(opened[-1][0].depth, own.depth)
+            added.values = 0
+        total += added.values
+        open_collections[-1][0].depth = max(open_collections[-1][0].depth, added.depth)
         if total > max_values:
             raise refusal(f"with its aliases it has over {max_values:,} values, the limit")
-        if len(opened) - 1 + own.depth > MAX_DEPTH:
+        if len(open_collections) - 1 + added.depth > MAX_DEPTH:
             raise refusal(TOO_DEEP)
         yield event

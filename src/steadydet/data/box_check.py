@@ -4,15 +4,15 @@ import numpy as np
 
 from steadydet.core.geometry.instances import Flags, Floats, Ints
 
-MIN_VISIBLE_SHARE = 0.2  # Less of an object than this is neither a target nor background.
+MIN_VISIBLE_SHARE = 0.2  # An object that shows less than this is neither target nor background.
 SHARES_AS_PIXELS = "boxes that look normalised (0 to 1) in a format of pixels are taken as pixels"
-_SMALLEST_IMAGE = 8  # In a smaller one, a box may well lie inside the first pixel.
+_SMALLEST_IMAGE = 8  # In an image with shorter sides, a box may truly lie inside the first pixel.
 _MIXERS = np.array([pow(0x9E3779B97F4A7C15, n, 1 << 64) for n in range(1, 7)], np.uint64)
 _EDGE_TOLERANCE = 1.0  # Exporters round boxes past the edge by up to a pixel.
 
 
 def shape_problems(xywh: Floats, sizes: Ints) -> dict[str, Flags]:
-    """As `edge_problems`, for the faults that show without the image's size."""
+    """For each fault in a box's shape, the boxes that have it. An image size of 0 means unknown."""
     least = xywh[:, 2:].min(axis=1)
     is_tiny = (sizes[:, 0] > 0) & (sizes.max(axis=1) < _SMALLEST_IMAGE)
     is_share = (np.abs(xywh) <= 1).all(axis=1) & (least > 0) & (least < 1)
@@ -29,13 +29,13 @@ def repeated(images: Ints, labels: Ints, xywh: Floats) -> Flags:
     bits = rows.view(np.uint64)
     # Sorting one hash is several times quicker than sorting by six columns.
     order = np.argsort((bits ^ bits >> np.uint64(32)) @ _MIXERS, kind="stable")
-    rows, found = rows[order], np.zeros(len(rows), bool)
-    found[order[1:]] = (rows[1:] == rows[:-1]).all(axis=1)
-    return found
+    rows, is_repeat = rows[order], np.zeros(len(rows), bool)
+    is_repeat[order[1:]] = (rows[1:] == rows[:-1]).all(axis=1)
+    return is_repeat
 
 
 def edge_problems(xywh: Floats, sizes: Ints) -> dict[str, Flags]:
-    """For each kind of problem, the boxes that have it. A size of 0 is not known yet."""
+    """For each fault at an image's edge, the boxes that have it. A size of 0 means unknown."""
     corner, extent = xywh[:, :2], xywh[:, 2:]
     checked = (extent.min(axis=1) > 0) & (sizes[..., 0] > 0)
     with np.errstate(all="ignore"):

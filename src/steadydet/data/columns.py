@@ -1,7 +1,5 @@
 """Columns of numbers or bytes: appended through small buffers, read back memory-mapped."""
 
-from __future__ import annotations
-
 import struct
 from array import array
 from collections.abc import Iterable, Sequence
@@ -25,11 +23,6 @@ class ColumnWriter:
         self._path = folder / f"{name}.{code}"
         self._path.write_bytes(b"")
         self._buffer: array[Any] = array(code)
-
-    def append(self, value: float) -> None:
-        self._buffer.append(value)
-        if len(self._buffer) >= _BUFFER_ITEMS:
-            self.flush()
 
     def extend(self, values: Iterable[float]) -> None:
         if isinstance(values, bytes):
@@ -62,14 +55,14 @@ class BlobWriter:
     def __init__(self, folder: Path, name: str) -> None:
         self._bytes = ColumnWriter(folder, name, "B")
         self._offsets = ColumnWriter(folder, f"{name}_offsets", "q")
-        self._offsets.append(0)
+        self._offsets.extend([0])
         self._size = 0
 
     def append(self, blob: bytes) -> None:
         if blob:
             self._size += len(blob)
             self._bytes.extend(blob)
-        self._offsets.append(self._size)
+        self._offsets.extend([self._size])
 
     def extend(self, blobs: Sequence[bytes]) -> None:
         ends = list(accumulate(map(len, blobs), initial=self._size))

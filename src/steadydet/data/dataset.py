@@ -1,7 +1,5 @@
 """A split: some images of a store, found on disk and checked."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -11,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from steadydet.core.classes import match_classes
-from steadydet.core.errors import InputError, brief, plural
+from steadydet.core.errors import InputError, brief, listing, plural
 from steadydet.core.geometry.instances import Ints
 from steadydet.core.problems import Problems
 from steadydet.core.reporter import Reporter
@@ -21,16 +19,16 @@ from steadydet.data.indexing.cache import cache_folder, open_store
 from steadydet.data.indexing.record_images import RecordImages
 from steadydet.data.indexing.sheet_store import open_sheets
 from steadydet.data.locate import ImageLocator, Remap, find_images, parse_remap, remapped
-from steadydet.data.options import DataOptions as DataOptions
+from steadydet.data.options import DataOptions
 from steadydet.data.pixels.embedded import ImageFile
 from steadydet.data.store import Store
-from steadydet.formats.discovery.layout import Data, Layout, format_name
-from steadydet.formats.discovery.shards import RecordSet, Source, is_record_file, listing
-from steadydet.formats.readers.voc import annotations_of
-from steadydet.formats.readers.yolo import PIXELS_AS_SHARES
-from steadydet.formats.sources import LabelSet
+from steadydet.formats.discovery.layout import Data, Layout
+from steadydet.formats.readers.voc.labels import annotations_of
+from steadydet.formats.readers.yolo.labels import PIXELS_AS_SHARES
+from steadydet.formats.sources import LabelSet, RecordSet, Source
+from steadydet.formats.table import COCO, TFRECORD, YOLO, format_of
 
-Digests = Mapping[str, str | None]  # A stored run's, of its "data" and its "val".
+Digests = Mapping[str, str | None]  # The digests of a stored run's "data" and "val".
 _NAMES_TRIED = 64
 _CLASSES_SHOWN = 6
 
@@ -60,12 +58,11 @@ class Split:
 
     def describe(self) -> str:
         counts, classes = self.store.class_counts_in(self.images), self.store.classes
-        commonest = np.argsort(-counts, kind="stable")[:_CLASSES_SHOWN]
+        commonest = np.argsort(-counts, kind="stable")[: _CLASSES_SHOWN + 1]
         shown = [f"{brief(classes[row].name, 30)} {counts[row]:,}" for row in commonest]
-        shown += ["..."] * (len(classes) > _CLASSES_SHOWN)
         return (
             f"{plural(len(self), 'image')}, {plural(int(counts.sum()), 'object')} ({self.source}), "
-            f"{plural(len(classes), 'class')}{': ' * bool(shown)}{', '.join(shown)}"
+            f"{plural(len(classes), 'class')}{': ' * bool(shown)}{listing(shown, _CLASSES_SHOWN)}"
         )
 
 
@@ -96,7 +93,7 @@ def open_split(source: Source, options: DataOptions, *, tolerant: bool = False) 
 def _locator(
     source: Source, store: Store, images: Path | None, remap: Remap, reporter: Reporter
 ) -> ImageLocator:
-    """For the images that were not paired with a label file of their own."""
+    """Finds the images that were not paired with a label file during indexing."""
     file = source.parts[0] if isinstance(source, LabelSet) else Path(str(source))
     if not len(unpaired := store.unpaired_images()):
         return ImageLocator(file.parent, 0, remap)
@@ -162,7 +159,7 @@ def run_sources(
     data: Data, val: Data | None, options: DataOptions, digests: Digests | None = None
 ) -> tuple[Source, Source | None]:
     known = [digests["data"]] if digests else []
-    layout = _as_begun(Layout(data), Layout.training_file, options, known)
+    layout = _layout_for_resume(Layout(data), Layout.training_file, options, known)
     training = layout.training_file()
     if val is None:
         found = layout.find("val")
@@ -173,17 +170,17 @@ def run_sources(
 
 
 def scoring_source(layout: Layout, options: DataOptions, known: Collection[str | None]) -> Source:
-    return _as_begun(layout, Layout.scoring_file, options, known).scoring_file()
+    return _layout_for_resume(layout, Layout.scoring_file, options, known).scoring_file()
 
 
-def _as_begun(
+def _layout_for_resume(
     layout: Layout,
     choose: Callable[[Layout], Source],
     options: DataOptions,
     known: Collection[str | None],
 ) -> Layout:
-    """A run resumes on the reading that it began with, even if another is now preferred."""
-    earlier = (layout.yielded_records(), layout.in_system_order()) if any(known) else ()
+    """A run resumes on the files that it began with, even if a search now prefers others."""
+    earlier = (layout.as_records_only(), layout.in_system_order()) if any(known) else ()
     for reading in filter(None, earlier):
         with suppress(InputError):  # Then it is not what the run read.
             if open_labels(choose(reading), options.without_notes()).digest in known:
@@ -204,7 +201,7 @@ def subset(split: Split, amount: float) -> Split:
 
 
 def _refuse_other_units(split: Split) -> None:
-    """A few such boxes are slips. Where most are, nothing could be learned."""
+    """A few boxes in the wrong unit are slips. If most are, nothing could be learned."""
     problems, listed = split.store.problems, sum(split.store.listed_counts.values())
     for kind, cause, fix in (
         (SHARES_AS_PIXELS, "run from 0 to 1, and this format has pixels", "Multiply"),
@@ -234,12 +231,12 @@ def _file_keys(split: Split) -> Ints:
 
 
 def _report_other_names(training: Split, validation: Split, reporter: Reporter) -> None:
-    """These formats name their classes in another file, and each split may have found its own."""
+    """TFRecord and YOLO name classes in a separate file, which may differ between splits."""
     store = validation.store
     matches = match_classes(store.classes, training.store.classes)
     used = zip(store.classes, store.class_counts, matches, strict=True)
     strangers = [repr(category.name) for category, count, match in used if count and match < 0]
-    if strangers and format_name(validation.source) in ("tfrecord", "yolo"):
+    if strangers and format_of(validation.source) in (TFRECORD, YOLO):
         reporter.note(
             f"{validation.source} has class names that {training.source} lacks "
             f"({listing(strangers)}). If they are the same classes, give both one label map "
@@ -251,7 +248,7 @@ def _open(source: Source, options: DataOptions) -> tuple[Store, RecordImages | N
     records = None
     if isinstance(source, LabelSet):
         store = open_sheets(source, options)
-    elif isinstance(source, Path) and not is_record_file(source):
+    elif isinstance(source, Path) and format_of(source) is COCO:
         if options.labels:
             options.reporter.note(
                 f"{source} names its own classes, so the label map {options.labels} has no effect."
@@ -261,9 +258,7 @@ def _open(source: Source, options: DataOptions) -> tuple[Store, RecordImages | N
             source, cache, options.reporter, crowds_are_objects=options.crowds_are_objects
         )
     else:
-        from steadydet.data.indexing.record_store import (
-            open_records,  # COCO runs need not load protobuf.
-        )
+        from steadydet.data.indexing.record_store import open_records  # It loads protobuf.
 
         files = RecordSet(str(source), (source,)) if isinstance(source, Path) else source
         records = open_records(files, options)

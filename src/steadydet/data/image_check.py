@@ -20,7 +20,7 @@ from steadydet.core.windows_paths import length_advice, name_advice
 from steadydet.data.box_check import edge_problems
 from steadydet.data.columns import read_column, write_column
 from steadydet.data.locate import ImageLocator
-from steadydet.data.pixels.decode import Header, UnreadableImageError, read_header
+from steadydet.data.pixels.decode import UnreadableImageError, read_header
 from steadydet.data.store import Store
 from steadydet.formats.writers.file_names import last_part
 
@@ -32,7 +32,7 @@ _ANNOUNCE_ABOVE_IMAGES = 5_000
 
 
 class _UnusableError(Exception):
-    """Its arguments: the kind of problem, a few words on this case, and a message with the fix."""
+    """The arguments are the kind of problem, the detail that `check` lists, and a full message."""
 
 
 def check_images(
@@ -43,17 +43,18 @@ def check_images(
     *,
     tolerant: bool = False,
 ) -> tuple[Ints, Problems]:
-    """For each image: its labels' width and height, the orientation to apply, and its decode cost.
+    """Each image's frame: the labels' width and height, the orientation, and the decode cost.
 
     Headers are read once, and again only when a file's size or time changes. An image that is
-    missing, unreadable or of another size is an error, or if `tolerant` a problem and a row of 0.
+    missing, unreadable or of another size is an error. If `tolerant`, it is only a problem, and
+    its frame is all zeros.
     """
     name = f"frames-{_fingerprint(store, source, locator, tolerant)}"
     if locator.dropped:
-        _refuse_folding(store, source, locator)
-    notes = store.folder / f"{name}.json"
+        _refuse_merged_paths(store, source, locator)
+    saved_file = store.folder / f"{name}.json"
     try:
-        saved = json.loads(notes.read_bytes())
+        saved = json.loads(saved_file.read_bytes())
         problems = Problems(**saved["problems"])
         frames = read_column(store.folder, saved["column"], "q").reshape(len(store), 4)
     except (OSError, ValueError, KeyError, TypeError):  # Not saved yet, or damaged.
@@ -75,16 +76,16 @@ def check_images(
             if frames[:, 0].all():
                 write_column(store.folder, column, frames)
                 sync(store.folder / f"{column}.q")
-                write_json(notes, {"column": column, "problems": asdict(problems)})
+                write_json(saved_file, {"column": column, "problems": asdict(problems)})
     problems.report(source, reporter)
     return frames, problems
 
 
-def _refuse_folding(store: Store, source: object, locator: ImageLocator) -> None:
+def _refuse_merged_paths(store: Store, source: object, locator: ImageLocator) -> None:
     """Dropping stale folders from the names must not turn two images into one file."""
     for pair in _equal_pairs(file_keys(store, locator, np.arange(len(store)))):
         first, second = map(store.image_name, pair)
-        if os.path.normcase(first) != os.path.normcase(second):  # Those are `CASE_TWINS`.
+        if os.path.normcase(first) != os.path.normcase(second):  # See `_note_case_twins`.
             raise InputError(
                 f"{source}, {store.image_place(pair[1])}: {first} and {second} would "
                 f"both be read from {locator.path(first)}. Restore their folders, name the folder "
@@ -109,12 +110,13 @@ def _equal_pairs(keys: Ints) -> Iterator[tuple[int, int]]:
 
 
 def file_keys(store: Store, locator: ImageLocator, images: Ints) -> Ints:
-    """Numbers that are equal, within this process, for images that are read from one path."""
+    """Images that are read from one path get equal keys. Keys are valid in this process only."""
     paths = (locator.at(store, image) for image in images)
     return np.fromiter((hash(os.path.normcase(os.path.normpath(path))) for path in paths), np.int64)
 
 
 def _fingerprint(store: Store, source: object, locator: ImageLocator, tolerant: bool) -> str:
+    """A key that changes with any image file. Unless `tolerant`, a missing image is an error."""
     digest = hashlib.sha256(repr(locator).encode())
     missing, first_missing = 0, 0
     for image in range(len(store)):
@@ -150,33 +152,29 @@ def _frame(store: Store, path: Path, image: int, problems: Problems) -> tuple[in
     except UnreadableImageError as error:
         message = f"cannot read the image {path}: {error}. Replace it, or remove its entry."
         raise _UnusableError(UNREADABLE, f"{path} ({error})", message) from None
-    given, stored = store.declared_size(image), (header.width, header.height)
-    declared = given or header.upright_size()
-    if given is None and store.has_shares:
+    declared, stored = store.declared_size(image), (header.width, header.height)
+    label_size = declared or header.upright_size()
+    if declared is None and store.has_shares:
         message = f"{path} could not be read when its labels were. Repeat the command."
         raise _UnusableError(UNREADABLE, path, message)
-    if given is None:  # The store could not check these boxes.
+    if declared is None:  # Without a size, indexing could not check these boxes.
         boxes = store.objects(image, masks=False).xywh
-        for kind, faulty in edge_problems(boxes, np.array(declared)).items():
+        for kind, faulty in edge_problems(boxes, np.array(label_size)).items():
             for _ in np.flatnonzero(faulty):
                 problems.add(kind, name)
-    if declared == header.upright_size():
-        if header.orientation != 1 and given in (None, stored):
+    if label_size == header.upright_size():
+        if header.orientation != 1 and declared in (None, stored):
             problems.add(
                 "images whose size does not show if the labels follow their EXIF orientation "
                 "are turned as a viewer shows them",
                 name,
             )
-        return *declared, header.orientation, header.bytes_per_pixel
-    if declared == stored:
-        return *declared, 1, header.bytes_per_pixel
-    detail = f"{path} is {header.width} x {header.height}, not {declared[0]} x {declared[1]}"
-    raise _UnusableError(WRONG_SIZE, detail, _size_mismatch(path, declared, header))
-
-
-def _size_mismatch(path: Path, declared: tuple[int, int], header: Header) -> str:
-    return (
-        f"the labels say {declared[0]} x {declared[1]} pixels, but {path} is "
-        f"{header.width} x {header.height}, so they would land in the wrong place. "
-        "Use the image that was labelled, or correct its width and height."
+        return *label_size, header.orientation, header.bytes_per_pixel
+    if label_size == stored:
+        return *label_size, 1, header.bytes_per_pixel
+    real, labelled = f"{header.width} x {header.height}", f"{label_size[0]} x {label_size[1]}"
+    message = (
+        f"the labels say {labelled} pixels, but {path} is {real}, so they would land in the wrong "
+        "place. Use the image that was labelled, or correct its width and height."
     )
+    raise _UnusableError(WRONG_SIZE, f"{path} is {real}, not {labelled}", message)

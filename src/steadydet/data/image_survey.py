@@ -1,8 +1,5 @@
-"""Decode every image to its end, and find those that occur twice. Each leaves 73 bytes behind."""
+"""Decode every image in full, and find duplicates. Memory holds 73 bytes per image."""
 
-from __future__ import annotations
-
-import hashlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,11 +10,10 @@ from PIL import Image
 from steadydet.core.geometry.instances import Flags, Ints
 from steadydet.core.problems import Problems
 from steadydet.core.reporter import Reporter
-from steadydet.core.sizes import MIB
 from steadydet.data.dataset import Split
 from steadydet.data.image_check import UNREADABLE
+from steadydet.data.indexing.cache import file_digest
 from steadydet.data.pixels.decode import UnreadableImageError, decode
-from steadydet.data.pixels.image_copy import open_bytes
 from steadydet.data.pixels.warp import Warp
 
 # Look-alikes are found by a tiny grey picture, and confirmed on a larger one in colour.
@@ -42,21 +38,18 @@ def survey_images(split: Split, problems: Problems, reporter: Reporter) -> Surve
     survey = Survey(split, np.zeros(count, bool), np.zeros(count, np.int64), thumbnails)
     for done, image in enumerate(map(int, split.images), 1):
         reporter.progress(f"Decoding image {done:,} of {len(split):,} of {split.source}")
-        file, digest = split.path(image), hashlib.sha256()
+        file = split.path(image)
         try:
             grey = shrunk(split, image, _DECODED_SIDE, _DECODED_SIDE).convert("L")
-            with open_bytes(file) as content:
-                while chunk := content.read(MIB):
-                    digest.update(chunk)
+            survey.digests[image] = int(file_digest(file)[:15], 16)
         except (UnreadableImageError, OSError) as error:
             problems.add(UNREADABLE, f"{split.store.image_place(image)}: {file} ({error})")
             continue
         survey.readable[image] = True
-        survey.digests[image] = int.from_bytes(digest.digest()[:8], "big", signed=True)
         thumbnails[image] = np.asarray(grey.reduce(_DECODED_SIDE // _TINY_SIDE)).ravel()
     for image, first in _same_bytes(survey, survey):
         if image != first:
-            problems.add("duplicate images are kept", _pair(survey, image, survey, first))
+            problems.add("duplicate images are kept", _describe_pair(survey, image, survey, first))
     return survey
 
 
@@ -65,52 +58,52 @@ def shrunk(split: Split, image: int, width: int, height: int) -> Image.Image:
     return decode(split.path(image), int(split.frames[image, 2]), warp)
 
 
-def find_shared(ours: Survey, theirs: Survey, their_name: str, problems: Problems) -> None:
-    left = ours.readable.copy()
-    for image, twin in _same_bytes(ours, theirs):
-        kind = f"images that are also in the {their_name} split make scores mislead"
-        problems.add(kind, _pair(ours, image, theirs, twin))
-        left[image] = False
-    for image, twin in _look_alikes(ours, np.flatnonzero(left), theirs):
-        kind = f"images that look the same as one in the {their_name} split make scores mislead"
-        problems.add(kind, _pair(ours, image, theirs, twin))
+def find_shared(survey: Survey, other: Survey, other_name: str, problems: Problems) -> None:
+    unmatched = survey.readable.copy()
+    for image, twin in _same_bytes(survey, other):
+        kind = f"images that are also in the {other_name} split make scores mislead"
+        problems.add(kind, _describe_pair(survey, image, other, twin))
+        unmatched[image] = False
+    for image, twin in _look_alikes(survey, np.flatnonzero(unmatched), other):
+        kind = f"images that look the same as one in the {other_name} split make scores mislead"
+        problems.add(kind, _describe_pair(survey, image, other, twin))
 
 
-def _same_bytes(ours: Survey, theirs: Survey) -> Iterator[tuple[int, int]]:
-    """Each of our images that they have too, and their first copy of it."""
-    rows = np.flatnonzero(theirs.readable)
-    digests, firsts = np.unique(theirs.digests[rows], return_index=True)
-    for image in np.flatnonzero(ours.readable & np.isin(ours.digests, digests)).tolist():
-        yield image, int(rows[firsts[digests.searchsorted(ours.digests[image])]])
+def _same_bytes(survey: Survey, other: Survey) -> Iterator[tuple[int, int]]:
+    """Each image of `survey` whose bytes are also in `other`, with its first copy there."""
+    rows = np.flatnonzero(other.readable)
+    digests, firsts = np.unique(other.digests[rows], return_index=True)
+    for image in np.flatnonzero(survey.readable & np.isin(survey.digests, digests)).tolist():
+        yield image, int(rows[firsts[digests.searchsorted(survey.digests[image])]])
 
 
-def _look_alikes(ours: Survey, images: Ints, theirs: Survey) -> Iterator[tuple[int, int]]:
-    """Copies that were saved again or resized. Only images of like brightness are compared."""
-    rows, totals = np.flatnonzero(theirs.readable), theirs.thumbnails.sum(axis=1, dtype=np.int64)
+def _look_alikes(survey: Survey, images: Ints, other: Survey) -> Iterator[tuple[int, int]]:
+    """Find copies that were saved again or resized, among the images of similar brightness."""
+    rows, totals = np.flatnonzero(other.readable), other.thumbnails.sum(axis=1, dtype=np.int64)
     rows = rows[np.argsort(totals[rows], kind="stable")]
     totals = totals[rows]
     for image in images.tolist() if len(rows) else ():
-        own = ours.thumbnails[image].astype(np.int16)
-        middle = int(totals.searchsorted(own.sum()))
+        thumbnail = survey.thumbnails[image].astype(np.int16)
+        middle = int(totals.searchsorted(thumbnail.sum()))
         near = rows[max(middle - _CANDIDATES // 2, 0) : middle + _CANDIDATES // 2]
-        gaps = np.abs(theirs.thumbnails[near] - own)
+        gaps = np.abs(other.thumbnails[near] - thumbnail)
         best = gaps.sum(axis=1).argmin()
         twin = int(near[best])
-        if gaps[best].max() <= _TINY_TOLERANCE and _look_alike(ours, image, theirs, twin):
+        if gaps[best].max() <= _TINY_TOLERANCE and _match_in_colour(survey, image, other, twin):
             yield image, twin
 
 
-def _look_alike(ours: Survey, image: int, theirs: Survey, twin: int) -> bool:
-    pair = ((ours.split, image), (theirs.split, twin))
+def _match_in_colour(survey: Survey, image: int, other: Survey, twin: int) -> bool:
+    pair = ((survey.split, image), (other.split, twin))
     side = min(_CLOSE_SIDE, *(length for split, row in pair for length in split.size(row)))
     # Decoding at twice the side keeps the blocks of a JPEG's draft out of the comparison.
-    one, other = (
+    pixels, twin_pixels = (
         np.asarray(shrunk(split, row, 2 * side, 2 * side).reduce(2), np.int16)
         for split, row in pair
     )
-    return bool(np.abs(one - other).max() <= _CLOSE_TOLERANCE)
+    return bool(np.abs(pixels - twin_pixels).max() <= _CLOSE_TOLERANCE)
 
 
-def _pair(ours: Survey, image: int, theirs: Survey, twin: int) -> str:
-    place = ours.split.store.image_place(image)
-    return f"{place}: {ours.split.path(image)} and {theirs.split.path(twin)}"
+def _describe_pair(survey: Survey, image: int, other: Survey, twin: int) -> str:
+    place = survey.split.store.image_place(image)
+    return f"{place}: {survey.split.path(image)} and {other.split.path(twin)}"

@@ -1,6 +1,4 @@
-"""Where a split's images are, and their frames, as one memory-mapped column in the cache."""
-
-from __future__ import annotations
+"""Each image's file, size and orientation for `Dataset`, as a memory-mapped column in the cache."""
 
 import hashlib
 import json
@@ -8,19 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
-
 from steadydet.core.files import whole_folder
 from steadydet.data.columns import Blobs, BlobWriter
 from steadydet.data.dataset import Split
-from steadydet.data.indexing.cache import writing_to
+from steadydet.data.indexing.cache import made_once, writing_to
 from steadydet.data.pixels.embedded import EmbeddedImage, ImageFile
 
 _TABLE_VERSION = 1
 
 
 class Entry(NamedTuple):
-    image: int  # Its row in the store.
+    image: int  # The image's row in the store.
     file: ImageFile
     width: int
     height: int
@@ -37,20 +33,21 @@ class ImageTable:
 
 
 def save_table(split: Split) -> Path:
-    """The folder is named by its content, so processes that make it at once agree."""
-    parent, digest = split.store.folder, hashlib.sha256()
+    """The folder is named by its content, so processes that save the same table share it."""
+
+    def write(folder: Path) -> None:
+        with whole_folder(folder) as partial:
+            column = BlobWriter(partial, "entries")
+            for entry in _entries(split):
+                column.append(entry)
+            column.flush()
+
+    digest = hashlib.sha256()
     for entry in _entries(split):
         digest.update(entry)
-    folder = parent / f"table-v{_TABLE_VERSION}-{digest.hexdigest()[:24]}"
-    if folder.is_dir():
-        return folder
-    with writing_to(parent.parent), FileLock(folder.with_suffix(".lock")):
-        if not folder.is_dir():  # Another process may have made it while we waited.
-            with whole_folder(folder) as partial:
-                column = BlobWriter(partial, "entries")
-                for entry in _entries(split):
-                    column.append(entry)
-                column.flush()
+    folder = split.store.folder / f"table-v{_TABLE_VERSION}-{digest.hexdigest()[:24]}"
+    with writing_to(split.store.folder.parent):
+        made_once(folder, Path.is_dir, write)
     return folder
 
 

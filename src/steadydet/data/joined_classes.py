@@ -1,4 +1,4 @@
-"""One list of classes for several splits, whose own lists may differ in ids and in members."""
+"""One list of classes for several splits, which may list different classes or use other ids."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,25 +10,22 @@ from steadydet.formats.records import id_key
 
 
 def join_classes(lists: Iterable[Sequence[Category]]) -> tuple[list[Category], list[Ints]]:
-    """The classes in order of appearance, and for each list its members' places among them.
+    """The joined classes in order of appearance, and each list's indexes into them.
 
-    A class keeps its first id, unless another already has that.
+    A class keeps its first id, unless an earlier class already has that id.
     """
     joined: list[Category] = []
     places = []
     for classes in lists:
         matches = match_classes(classes, joined)
-        taken = {id_key(own.id) for own in joined}
-        wanted = taken | {id_key(own.id) for own in classes}
-        spare = max((key for key in wanted if isinstance(key, int)), default=0)
-        for row, own in enumerate(classes):
+        taken_ids = {id_key(category.id) for category in joined}
+        all_ids = taken_ids | {id_key(category.id) for category in classes}
+        highest_id = max((key for key in all_ids if isinstance(key, int)), default=0)
+        for row, category in enumerate(classes):
             if matches[row] < 0:
                 matches[row] = len(joined)
-                clashes = id_key(own.id) in taken
-                joined.append(own._replace(id=(spare := spare + 1)) if clashes else own)
+                if id_key(category.id) in taken_ids:
+                    category = category._replace(id=(highest_id := highest_id + 1))
+                joined.append(category)
         places.append(np.array(matches, np.int64))
     return joined, places
-
-
-def class_name(category: Category) -> str:
-    return str(category.id) if category.name is None else category.name

@@ -1,6 +1,4 @@
-"""One pass over a split's labels: its objects' sizes in training, and faults in its masks."""
-
-from __future__ import annotations
+"""Read a split's labels once, to measure its objects and to find faults in its masks."""
 
 from collections.abc import Iterator
 from itertools import accumulate

@@ -20,7 +20,7 @@ _IMAGE_FOLDERS = ("images", "Images", "JPEGImages", "img", "data")
 
 
 class ImageLocator(NamedTuple):
-    """One rule for the whole set: drop a name's first folders, and look under `root`."""
+    """One rule for the whole set: drop a name's first `dropped` folders, and look under `root`."""
 
     root: Path
     dropped: int
@@ -37,8 +37,8 @@ class ImageLocator(NamedTuple):
         if path := remapped(name, self.remap):
             return path
         if self.dropped == 0:
-            return self.root / _plain(name)
-        parts = _plain(name).split("/")
+            return self.root / _plain_path(name)
+        parts = _plain_path(name).split("/")
         return self.root.joinpath(*parts[min(self.dropped, len(parts) - 1) :])
 
 
@@ -55,7 +55,7 @@ def parse_remap(rules: Sequence[str]) -> Remap:
 
 def remapped(name: str, remap: Remap) -> Path | None:
     for old, new in remap:
-        for spelling in (_plain(name), name.replace("\\", "/")):
+        for spelling in (_plain_path(name), name.replace("\\", "/")):
             if spelling.startswith(old):
                 return Path(new, spelling[len(old) :].lstrip("/"))
     return None
@@ -70,14 +70,14 @@ def require_folder(images: Path | None) -> Path | None:
 def find_images(
     labels: Path, names: Sequence[str], folder: Path | None, remap: Remap, reporter: Reporter
 ) -> ImageLocator:
-    """The rule that finds most of `names`, a sample of the set. The plainest rule wins a tie.
+    """The rule that finds most of `names`, a sample of the set. The simplest rule wins a tie.
 
-    Splits often number their images alike, so a folder named for this split beats a fuller one.
+    Splits often use the same file names, so a folder named after this split is preferred.
     """
     labels, folder = labels.absolute(), require_folder(folder)
-    source = labels / labels.name if labels.is_dir() else labels  # As if it were one file in there.
+    source = labels / labels.name if labels.is_dir() else labels  # Treat a folder as a file in it.
     roots = _likely_roots(source, folder)
-    depth = max(_plain(name).count("/") for name in names)
+    depth = max(_plain_path(name).count("/") for name in names)
     rules = [ImageLocator(root, drop, remap) for drop in range(depth + 1) for root in roots]
     hits = {rule: files for rule in rules if (files := _files_found(rule, names))}
     if not hits:
@@ -86,19 +86,19 @@ def find_images(
     def count(rule: ImageLocator) -> int:
         return len(set(hits[rule].values()))
 
-    def is_own(rule: ImageLocator) -> bool:
+    def is_expected_folder(rule: ImageLocator) -> bool:
         path = next(iter(hits[rule].values()))
         if folder:
             return path.is_relative_to(folder)
         return _split_near(path.parent, source) == _split_near(source, source) != UNNAMED
 
-    fullest = max(hits, key=count)
-    rivals = [rule for rule in hits if folder or rule.dropped <= fullest.dropped]
-    chosen = max(filter(is_own, rivals), key=count, default=fullest)
+    most_hits = max(hits, key=count)
+    rivals = [rule for rule in hits if folder or rule.dropped <= most_hits.dropped]
+    chosen = max(filter(is_expected_folder, rivals), key=count, default=most_hits)
     name, path = next(iter(hits[chosen].items()))
     others = (hits[rule].get(name) for rule in hits if rule.dropped <= chosen.dropped)
     namesake = next((other for other in others if other and not other.samefile(path)), None)
-    expected = is_own(chosen) or chosen.root.is_relative_to(source.parent) or remap
+    expected = is_expected_folder(chosen) or chosen.root.is_relative_to(source.parent) or remap
     if namesake or chosen.dropped or not expected:
         reporter.note(
             f"{labels}: {name} is read from {path}{f', not {namesake}' if namesake else ''}, "
@@ -108,7 +108,7 @@ def find_images(
 
 
 def _respelled(path: Path) -> Path:
-    """The one file that differs only in its extension's case, or in having an extension."""
+    """Look for a single file that differs from `path` only in its extension's case or presence."""
     try:
         listing = _listing(path.parent, path.parent.stat().st_mtime_ns)
     except (OSError, ValueError):
@@ -117,24 +117,24 @@ def _respelled(path: Path) -> Path:
         stem, suffix = os.path.splitext(name)  # noqa: PTH122 (quicker)
         if suffix.lower() not in IMAGE_SUFFIXES:
             stem, suffix = name, ""
-        found = listing.get(unicodedata.normalize("NFC", stem), "").split("/")
-        found = [own for own in found if own and suffix.lower() in ("", suffix_of(own))]
-        if len(found) == 1:
-            return path.with_name(found[0])
+        files = listing.get(unicodedata.normalize("NFC", stem), "").split("/")
+        files = [file for file in files if file and suffix.lower() in ("", suffix_of(file))]
+        if len(files) == 1:
+            return path.with_name(files[0])
     return path
 
 
 @lru_cache(maxsize=256)
-def _listing(folder: Path, changed: int) -> dict[str, str]:
-    """Images by stem, with "/" between namesakes. macOS stores an accent apart from its letter."""
-    found: dict[str, str] = {}
+def _listing(folder: Path, modified_ns: int) -> dict[str, str]:
+    """Image names by stem, joined by "/". Stems are normalised, as macOS splits off accents."""
+    by_stem: dict[str, str] = {}
     for name in names_in(folder, IMAGE_SUFFIXES):
         stem = unicodedata.normalize("NFC", name.rpartition(".")[0])
-        found[stem] = f"{found[stem]}/{name}" if stem in found else name
-    return found
+        by_stem[stem] = f"{by_stem[stem]}/{name}" if stem in by_stem else name
+    return by_stem
 
 
-def _plain(name: str) -> str:
+def _plain_path(name: str) -> str:
     name = name.replace("\\", "/")
     if "/local-files/?d=" in name:  # Label Studio's address for a file on its own disk.
         return unquote(name.partition("?d=")[2])
@@ -147,26 +147,26 @@ def _files_found(rule: ImageLocator, names: Sequence[str]) -> dict[str, Path]:
 
 
 def _split_near(path: Path, source: Path) -> str:
-    """The split that a path names. Folders far above the labels say nothing about that."""
+    """The split that a path names. Folders far above the labels are ignored."""
     top = source.parent.parent
     return split_of(path.relative_to(top) if path.is_relative_to(top) else Path(path.name))
 
 
 def _likely_roots(source: Path, folder: Path | None) -> list[Path]:
     # instances_train2017.json goes with train2017/, and train.json with train/ or images/train/.
-    here = source.parent
+    here, split = source.parent, _split_near(source, source)
     subsets = [source.stem.partition("_")[2] or source.stem, source.stem, here.name]
-    subsets += split_words(_split_near(source, source))
+    subsets += split_words(split)
     if folder:
         roots = [folder, *(folder / subset for subset in subsets)]
-        roots += _split_folders(folder, _split_near(source, source))
+        roots += _split_folders(folder, split)
     else:
         roots = [here]
         for base in (here, here.parent):
             for images in (base, *(base / name for name in _IMAGE_FOLDERS)):
                 roots += [*(images / subset for subset in subsets), images]
         for base in (here, here.parent):
-            roots += _split_folders(base, _split_near(source, source))
+            roots += _split_folders(base, split)
     return list(filter(os.path.isdir, dict.fromkeys(roots)))
 
 

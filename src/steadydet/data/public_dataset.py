@@ -1,6 +1,4 @@
-"""`steadydet.Dataset`: the store, for a PyTorch loop and DataLoader of one's own."""
-
-from __future__ import annotations
+"""`steadydet.Dataset`: labelled images for a user's own PyTorch loop and DataLoader."""
 
 import operator
 import os
@@ -21,24 +19,25 @@ from steadydet.core.geometry.masks import Mask, Rle
 from steadydet.core.geometry.resize import Resize
 from steadydet.core.reporter import SILENT, NotesTo
 from steadydet.data.box_check import MIN_VISIBLE_SHARE
-from steadydet.data.dataset import DataOptions, open_labels, open_split
+from steadydet.data.dataset import open_labels, open_split
 from steadydet.data.image_table import Entry, ImageTable, save_table
 from steadydet.data.joined_classes import join_classes
-from steadydet.data.pixels.decode import UnreadableImageError, decode
+from steadydet.data.options import DataOptions
+from steadydet.data.pixels.decode import decode, naming_image
 from steadydet.data.pixels.warp import Warp
 from steadydet.data.store import Store
-from steadydet.formats.discovery.layout import Layout, Source
+from steadydet.formats.discovery.layout import Layout, PathLike
+from steadydet.formats.sources import Source
 from steadydet.formats.split_names import UNNAMED, split_of
 
-PathLike = str | os.PathLike[str]
 Target = dict[str, Any]
 
 
 class Dataset:
-    """A map-style data set of `(image, target)`, whose labels no worker copies.
+    """A map-style data set of `(image, target)`. DataLoader workers share its labels in memory.
 
     `image` is an RGB Pillow image. `target` holds numpy arrays with a row for each object: `boxes`
-    (x0, y0, x1, y1 in the image's pixels), `labels` (places in `classes`, from 0), `area` and
+    (x0, y0, x1, y1 in the image's pixels), `labels` (indices into `classes`), `area` and
     `iscrowd`. It also has `image_id`, and `orig_size` (width, height).
 
     Args:
@@ -46,9 +45,10 @@ class Dataset:
         split: "train", "val" or "test". By default, the one that `steadydet train` trains on.
         size: a limit for both sides, or the short side and the long side's limit, as in `--size`.
         masks: "rle" adds `masks` as COCO RLEs, and "full" as one uint8 array of objects x height x
-            width. `has_mask` tells which objects have one; the others' are empty.
+            width. `has_mask` tells which objects have a mask. The other masks are empty.
         crowds: keep crowds, which are otherwise left out.
-        classes: another data set's `classes`, to number alike. The splits of one `data` do anyway.
+        classes: another data set's `classes`, so that both use the same labels. The splits of
+            one `data` already do.
         transforms: called with the image and the target; what it returns is the item.
     """
 
@@ -95,7 +95,7 @@ class Dataset:
             classes = open_labels(layout.training_file(), options.without_notes()).classes
         self.classes, (_, self._labels) = join_classes([_categories(classes), store.classes])
         if classes is not None and len(self.classes) > len(classes):
-            added = brief([own.name for own in self.classes[len(classes) :]])
+            added = brief([category.name for category in self.classes[len(classes) :]])
             reporter.note(
                 f"{source} has classes of its own, which are numbered after the others: {added}."
             )
@@ -105,21 +105,16 @@ class Dataset:
         return self._length
 
     def __getitem__(self, index: int) -> Any:
-        entry = self._entry(index)
-        warp = self._warp(entry)
-        try:
+        entry, warp = self._entry(index)
+        with naming_image(entry.file):
             image = decode(entry.file, entry.orientation, warp)
-        except UnreadableImageError as error:
-            raise InputError(
-                f"Cannot read the image {entry.file}: {error}. Replace it, or remove its entry."
-            ) from None
         target = self.target(index)
         return self.transforms(image, target) if self.transforms else (image, target)
 
     def target(self, index: int) -> Target:
         """An item's target before any transform, without reading its image."""
-        entry, store = self._entry(index), self._mapped[0]
-        warp, objects = self._warp(entry), store.objects(entry.image, masks=bool(self._masks))
+        (entry, warp), store = self._entry(index), self._mapped[0]
+        objects = store.objects(entry.image, masks=bool(self._masks))
         inside = warp.clip(to_xyxy(objects.xywh))
         boxes = warp.boxes(inside).astype(np.float32)
         visible = (inside[:, 2:] - inside[:, :2]).prod(axis=1)
@@ -155,14 +150,11 @@ class Dataset:
                 f"The label index {self._folders[0]} is gone or damaged. Make the Dataset again."
             ) from None
 
-    def _entry(self, index: int) -> Entry:
+    def _entry(self, index: int) -> tuple[Entry, Warp]:
         if not -self._length <= operator.index(index) < self._length:
             raise IndexError(f"index {index} is outside a data set of {self._length:,} images")
-        return self._mapped[1][operator.index(index) % self._length]
-
-    def _warp(self, entry: Entry) -> Warp:
-        size = entry.width, entry.height
-        return Warp((0, 0, *size), *(self._resize.fitted(*size) if self._resize else size))
+        entry = self._mapped[1][operator.index(index) % self._length]
+        return entry, Warp.whole((entry.width, entry.height), self._resize)
 
 
 def _choose(layout: Layout, split: str | None) -> Source:
@@ -175,7 +167,7 @@ def _choose(layout: Layout, split: str | None) -> Source:
 
 
 def _categories(classes: Sequence[Category] | None) -> list[Category]:
-    if not all(isinstance(own, Category) for own in classes or ()):
+    if not all(isinstance(category, Category) for category in classes or ()):
         raise InputError(f"classes={brief(classes)}: give another Dataset's `classes`.")
     return list(classes or ())
 
@@ -192,7 +184,7 @@ def _resize(size: int | tuple[int, int] | None) -> Resize | None:
 def _resized(mask: Mask | None, entry: Entry, warp: Warp) -> Rle:
     if mask is None:
         return Rle.from_runs([warp.height * warp.width], warp.height, warp.width)
-    if (warp.width, warp.height) == (entry.width, entry.height):
+    if warp.size == (entry.width, entry.height):
         return mask.to_rle(warp.height, warp.width)
     cells = np.asfortranarray(mask.sample(warp.window, warp.height, warp.width), np.uint8)
     return Rle(warp.height, warp.width, mask_api.encode(cells)["counts"])

@@ -17,7 +17,7 @@ _PLACING_TRIES = 5
 
 
 def write_shapes(folder: Path, images: int, side: int, seed: int) -> None:
-    """Images and `_annotations.coco.json`, the same for the same arguments."""
+    """Write images and `_annotations.coco.json`. Equal arguments give equal files."""
     folder.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(seed)
     coco: dict[str, list[dict[str, Any]]] = {
@@ -71,7 +71,7 @@ def _paint(rng: np.random.Generator, side: int, shapes: list[tuple[int, Floats]]
         colour = tuple(rng.integers(0, 200, 3).tolist())
         canvas.line(rng.uniform(0, large, 4).tolist(), colour, _OVERSAMPLE)
     for class_id, points in shapes:
-        # Each class has its own range of colours, so that it is quick to learn from scratch too.
+        # Each class has its own range of colours, so that even an untrained model learns quickly.
         channels = rng.integers(60, 170, 3)
         channels[class_id - 1] = rng.integers(190, 256)
         colour = tuple(channels.tolist())

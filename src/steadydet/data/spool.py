@@ -24,14 +24,14 @@ from steadydet.data.store import Store
 from steadydet.formats.coco_results import Results, read_results
 from steadydet.formats.records import id_key
 
-_ROWS_MAPPED = 1 << 13  # The columns are then mapped afresh, which lets their pages go.
+_ROWS_MAPPED = 1 << 13  # After this many rows the columns are mapped again, to free their pages.
 
 
 class Spooled(NamedTuple):
     """One image's detections."""
 
     image: int
-    positions: Ints  # In the file.
+    positions: Ints  # Each detection's index in the results file.
     labels: Ints
     scores: Floats
     xywh: Floats  # NaN where there is only a mask.
@@ -54,11 +54,11 @@ class Spool:
             if start >= mapped_until:
                 numbers = read_column(self._folder, "numbers", "d").reshape(-1, 9)
                 blobs, mapped_until = Blobs(self._folder, "masks"), start + _ROWS_MAPPED
-            own, start = numbers.take(self._order[start:end], axis=0), end
-            positions, labels, mask_rows = own[:, :3].T.astype(np.int64)
+            rows, start = numbers.take(self._order[start:end], axis=0), end
+            positions, labels, mask_rows = rows[:, :3].T.astype(np.int64)
             wanted = mask_rows.tolist() if masks else []
             outlines = [unpack_mask(blobs[row]) if row >= 0 else None for row in wanted]
-            yield Spooled(image, positions, labels, own[:, 3], own[:, 4:8], outlines, own[:, 8])
+            yield Spooled(image, positions, labels, rows[:, 3], rows[:, 4:8], outlines, rows[:, 8])
 
     def _write(self, store: Store, reporter: Reporter) -> None:
         images = {id_key(store.image_id(image)): image for image in range(len(store))}
@@ -96,18 +96,17 @@ class Spool:
     def _write_masks(self, part: Results, kept: Ints, masks: BlobWriter) -> Ints:
         rows = np.full(len(part.masks), -1)
         if any(part.masks):
-            own = [row for row in kept.tolist() if part.masks[row] is not None]
-            masks.extend([pack_mask(part.masks[row]) for row in own])
-            rows[own] = self.with_mask + np.arange(len(own))
-            self.with_mask += len(own)
+            with_masks = [row for row in kept.tolist() if part.masks[row] is not None]
+            masks.extend([pack_mask(part.masks[row]) for row in with_masks])
+            rows[with_masks] = self.with_mask + np.arange(len(with_masks))
+            self.with_mask += len(with_masks)
         return rows
 
 
 def _look_up(rows: Mapping[Id, int], ids: Sequence[Id]) -> Ints:
-    """-1 for an unknown id."""
-    own = {given: rows.get(id_key(given), -1) for given in set(ids)}
-    for given in [given for given, row in own.items() if row < 0 and isinstance(given, str)]:
-        own[given] = rows.get(
-            id_key(given[:-1].lstrip("0") + given[-1:]), -1
-        )  # A file's stem, as 000012.
-    return np.fromiter(map(own.__getitem__, ids), "i", len(ids))
+    """The row of each id, or -1 if it is unknown."""
+    row_of = {given: rows.get(id_key(given), -1) for given in set(ids)}
+    for given, row in row_of.items():
+        if row < 0 and isinstance(given, str):  # The id may be a file's stem, such as "000012".
+            row_of[given] = rows.get(id_key(given[:-1].lstrip("0") + given[-1:]), -1)
+    return np.fromiter(map(row_of.__getitem__, ids), "i", len(ids))

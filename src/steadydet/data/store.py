@@ -28,9 +28,9 @@ class Store:
         self.digest: str = meta["digest"]
         self.classes = [Category(*entry) for entry in meta["classes"]]
         self.class_counts: list[int] = meta["class_counts"]
-        # By name, and with the faulty objects that were left out.
+        # Objects by class name, including the faulty ones that were left out.
         self.listed_counts: dict[str, int] = meta["listed_counts"]
-        # If so, an image with no size has its boxes and polygons as shares of it, from 0 to 1.
+        # True if images of unknown size have their coordinates stored as fractions, from 0 to 1.
         self.has_shares: bool = meta["has_shares"]
         self.mask_count: int = meta["masks"]
         self.crowd_count: int = meta["crowds"]
@@ -79,7 +79,7 @@ class Store:
         return self._places[image].decode(errors="surrogatepass") or f"images[{image}]"
 
     def object_place(self, image: int, index: int) -> str:
-        """Where the labels list that one of `objects(image)`."""
+        """Where the labels list the object at `index` of `objects(image)`, for messages."""
         position = int(self._positions[self._rows[self._offsets[image] + index]])
         return place_of(position, self._wording, self.image_place(image))
 
@@ -89,11 +89,11 @@ class Store:
         return self.folder / path.decode(errors="surrogatepass") if path else None
 
     def unpaired_images(self) -> Ints:
-        """Those with no `image_path`."""
+        """The images that have no `image_path`."""
         return np.flatnonzero(self._paths.lengths() == 0)
 
     def declared_size(self, image: int) -> tuple[int, int] | None:
-        """Width and height by the image's entry, or else by one of its masks."""
+        """The width and height that the image's entry states, or else one of its masks."""
         width, height = self.sizes[image].tolist()
         return (width, height) if width else None
 
@@ -112,5 +112,5 @@ class Store:
 
 @lru_cache(maxsize=2)
 def shared_store(folder: Path) -> Store:
-    """For a worker, whose tasks name their store by its folder."""
+    """Lets a worker open a store once, although each of its jobs names only the folder."""
     return Store(folder)

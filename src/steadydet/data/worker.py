@@ -1,10 +1,8 @@
-"""A loader worker: a plain subprocess that reads calls and writes their results on its pipes.
+"""Worker subprocesses, which read calls from one pipe and write the results to another.
 
-It imports no torch and needs neither fork nor shared memory. multiprocessing is avoided because
-its spawn method would run an unguarded user script again.
+A worker imports no torch, and needs neither fork nor shared memory. `multiprocessing` is not
+used, because its spawn method would run a user's script again if it has no `__main__` guard.
 """
-
-from __future__ import annotations
 
 import contextlib
 import os
@@ -12,7 +10,9 @@ import pickle
 import signal
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from steadydet.core.processes import start_helper
@@ -31,9 +31,9 @@ class Worker:
         assert self._process.stdin and self._process.stdout
         self._calls, self._results = self._process.stdin, self._process.stdout
 
-    def call(self, function: Callable[[Any], Result], job: object) -> Result:
+    def call(self, function: Callable[[Any], Result], argument: object) -> Result:
         try:
-            pickle.dump((function, job), self._calls, pickle.HIGHEST_PROTOCOL)
+            pickle.dump((function, argument), self._calls, pickle.HIGHEST_PROTOCOL)
             self._calls.flush()
             return pickle.load(self._results)
         except (OSError, EOFError, pickle.UnpicklingError):
@@ -48,19 +48,62 @@ class Worker:
                 pipe.close()
 
 
+class WorkerPool:
+    """Submit a task to `threads`, and let that task use `call`. Workers start when first needed."""
+
+    def __init__(self, size: int, name: str) -> None:
+        self.size, self._is_closed = size, False
+        self.threads = ThreadPoolExecutor(max(size, 1), f"steadydet-{name}")
+        self._idle: deque[Worker] = deque()
+        self._busy: set[Worker] = set()
+
+    def call(
+        self, function: Callable[[Any], Result], argument: object, *, fresh: bool = False
+    ) -> Result:
+        """Raises WorkerDiedError, or OSError if there is no room to start a worker."""
+        if self._is_closed:
+            raise CancelledError
+        try:
+            worker = Worker() if fresh else self._idle.pop()
+        except IndexError:
+            worker = Worker()
+        self._busy.add(worker)
+        try:
+            result = worker.call(function, argument)
+        finally:
+            self._busy.remove(worker)
+        self._idle.append(worker)
+        self.end_spare_workers()
+        return result
+
+    def end_spare_workers(self) -> None:
+        with contextlib.suppress(IndexError):  # Another thread took the last idle worker.
+            while len(self._idle) > self.size:
+                self._idle.pop().close()
+
+    def close(self) -> None:
+        """Drop the waiting tasks, and kill busy workers so that Ctrl-C need not wait for them."""
+        self._is_closed = True
+        for worker in self._busy.copy():
+            worker._process.kill()
+        self.threads.shutdown(cancel_futures=True)
+        self.size = 0
+        self.end_spare_workers()
+
+
 def serve() -> None:
-    """Runs until the parent closes the pipe, which its death also does."""
+    """A worker's main loop. It ends when the parent closes the pipe or dies."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     results = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A stray print must not enter the pipe.
     while True:
         try:
-            function, job = pickle.load(sys.stdin.buffer)
-        except (EOFError, pickle.UnpicklingError):  # The parent ended, perhaps within a call.
+            function, argument = pickle.load(sys.stdin.buffer)
+        except (EOFError, pickle.UnpicklingError):  # The parent ended, perhaps mid-message.
             return
-        result = function(job)
+        result = function(argument)
         try:
             pickle.dump(result, results, pickle.HIGHEST_PROTOCOL)
             results.flush()
-        except OSError:  # Windows calls a broken pipe an invalid argument.
+        except OSError:  # Not BrokenPipeError: Windows reports an invalid argument instead.
             os._exit(0)  # An ordinary exit would try the write again, and complain.

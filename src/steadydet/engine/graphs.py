@@ -17,19 +17,20 @@ from steadydet.runtime.devices import CudaDevice
 
 
 class FeatureGraph:
-    """Call it in place of `features`. Its backward pass must come before the next call of any
-    graph in the same `pool`.
+    """A replacement for `Detector.features`, for one input shape.
+
+    Graphs in one `pool` share memory, so a backward pass must finish before any is called again.
     """
 
     def __init__(self, model: Detector, device: CudaDevice, pixels: Tensor, pool: object) -> None:
-        """`pixels` becomes the graph's input. The parameters' gradients are left spoiled."""
+        """`pixels` becomes the graph's input. Capturing overwrites the parameters' gradients."""
         self._parameters = [
             parameter for parameter in model.parameters() if parameter.requires_grad
         ]
         self._pixels = pixels
 
         def forward() -> Features:
-            # Autocast's copies of the weights last until this ends, so each replay makes them anew.
+            # Autocast caches its cast weights until this block ends, so each replay casts anew.
             with device.autocast():
                 return model.features(pixels)
 

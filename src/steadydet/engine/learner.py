@@ -1,6 +1,6 @@
 """A model with all that training adds to it: gradients, optimizer state, EMA and loss scale.
 
-All of it is allocated up front and updated in place, so it is the same size at every step.
+This state is allocated at the start and updated in place, so its size never changes.
 """
 
 import math
@@ -27,7 +27,9 @@ class Learner:
         self.model, self._settings = model, settings
         self._named = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._parameters: list[Tensor] = list(self._named.values())
-        norms = {name: own for name, own in model.named_modules() if isinstance(own, LiveNorm)}
+        norms = {
+            name: layer for name, layer in model.named_modules() if isinstance(layer, LiveNorm)
+        }
         live = list(norms.values())
         tally_size = LiveStatistics.tally_size(live)
         self.gradients, tally = _sums_in_one_buffer(self._parameters, tally_size)
@@ -36,21 +38,21 @@ class Learner:
         for name, norm in norms.items():
             self._averaged |= dict(norm.named_buffers(name))
         self._averages = [
-            own.detach().clone() for own in self._averaged.values() if settings.ema_decay
+            tensor.detach().clone() for tensor in self._averaged.values() if settings.ema_decay
         ]
         # One optimizer for each group, so that an interrupted update knows where it stopped.
         self._optimizers = [
             make_optimizer(settings, *group) for group in parameter_groups(model, settings)
         ]
-        # torch's GradScaler keeps state within a step, and so cannot redo one.
+        # torch's GradScaler is not used: it keeps state within a step, so it cannot redo one.
         self._scales_loss = device.precision == "fp16"
         self.loss_scale = _FIRST_LOSS_SCALE if self._scales_loss else 1.0
-        self.updates = self._parts_done = 0
+        self.updates = self._update_parts_done = 0
 
     @property
     def mid_update(self) -> bool:
-        """Some weights have this step's update and some do not, so they must not be saved."""
-        return self._parts_done > 0
+        """Whether only some weights have this step's update. If so, they must not be saved."""
+        return self._update_parts_done > 0
 
     def zero_gradients(self) -> None:
         self.gradients.zero_()
@@ -58,9 +60,9 @@ class Learner:
             self._statistics.forget_latest()
 
     def backward(self, loss: Tensor, images: int) -> None:
-        """Add the gradient of a micro-batch of so many images."""
+        """Add the gradient of a micro-batch. `images` is the number of its images."""
         loss = loss * self.loss_scale
-        if loss.is_cpu or self.model.frugal:  # This frees each gradient as soon as it is added.
+        if loss.is_cpu or self.model.frugal:  # `backward` frees each gradient once it is added.
             loss.backward()
         else:
             add_gradients([loss], None, self._parameters)
@@ -68,7 +70,7 @@ class Learner:
             self._statistics.add_latest(images)
 
     def gradient_norm(self) -> Tensor:
-        """With the loss scale still in it."""
+        """The norm of the gradients, still multiplied by the loss scale."""
         return nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
 
     def finish_gradients(self, scaled_norm: float) -> float:
@@ -82,7 +84,7 @@ class Learner:
 
     def update(self, rate_factor: float) -> None:
         """Apply the gradients. After an out-of-memory error, a second call finishes the job."""
-        for optimizer in self._optimizers[self._parts_done :]:
+        for optimizer in self._optimizers[self._update_parts_done :]:
             (group,) = optimizer.param_groups
             group["lr"] = group["initial_lr"] * rate_factor
             try:
@@ -90,14 +92,14 @@ class Learner:
             except BaseException:
                 self._set_step_counts(optimizer)
                 raise
-            self._parts_done += 1
-        if self._statistics and self._parts_done == len(self._optimizers):
+            self._update_parts_done += 1
+        if self._statistics and self._update_parts_done == len(self._optimizers):
             self._statistics.settle()
-            self._parts_done += 1
+            self._update_parts_done += 1
         if self._averages:
             with torch.no_grad():
                 torch._foreach_lerp_(self._averages, [*self._averaged.values()], 1 - self._decay())
-        self.updates, self._parts_done = self.updates + 1, 0
+        self.updates, self._update_parts_done = self.updates + 1, 0
         if self._scales_loss and self.updates % _UPDATES_PER_DOUBLING == 0:
             self.loss_scale *= 2
 
@@ -111,7 +113,7 @@ class Learner:
             self._swap_averages()
 
     def state_tensors(self) -> dict[str, Tensor]:
-        """What resuming needs beside the averaged model. Writing to them restores it."""
+        """The tensors that resuming needs beside the EMA model. Copy into them to restore them."""
         raw = self._averaged if self._averages else {}
         tensors = {f"weights/{name}": tensor.detach() for name, tensor in raw.items()}
         states = {p: s for optimizer in self._optimizers for p, s in optimizer.state.items()}
@@ -131,12 +133,12 @@ class Learner:
             self._set_step_counts(optimizer)
 
     def state_bytes(self) -> int:
-        """Gradients, optimizer state and EMA."""
+        """The size of the gradients, the optimizer's state and the EMA weights."""
         tensors = [*self._parameters, *self.state_tensors().values()]
         return sum(tensor.nbytes for tensor in tensors)
 
     def _decay(self) -> float:
-        """Early on the average follows closely, or it would hold the starting weights."""
+        """The EMA decay starts low, or the average would stay close to the starting weights."""
         decay, warmup = self._settings.ema_decay, self._settings.ema_warmup
         if warmup is None:
             return min(decay, (1 + self.updates) / (10 + self.updates))
@@ -147,16 +149,16 @@ class Learner:
             state["step"].fill_(self.updates)
 
     def _swap_averages(self) -> None:
-        for index, own in enumerate(self._averaged.values() if self._averages else ()):
-            self._averages[index], own.data = own.data, self._averages[index]
+        for index, tensor in enumerate(self._averaged.values() if self._averages else ()):
+            self._averages[index], tensor.data = tensor.data, self._averages[index]
 
 
 def add_gradients(
     outputs: Sequence[Tensor], upstream: Sequence[Tensor] | None, parameters: Sequence[Tensor]
 ) -> None:
-    """What `backward` does, but with a few kernels for the adding, not one for each parameter."""
+    """Like `backward`, but adds the gradients with a few kernels instead of one per parameter."""
     gradients = torch.autograd.grad(outputs, parameters, upstream, allow_unused=True)
-    sums, alike = [], []
+    sums, addends = [], []
     for parameter, gradient in zip(parameters, gradients, strict=True):
         if gradient is None or (total := parameter.grad) is None:
             continue
@@ -164,18 +166,18 @@ def add_gradients(
             gradient.is_contiguous() and total.is_contiguous()
         ):
             sums.append(total)
-            alike.append(gradient)
-        else:  # One pair that is laid out differently would make `foreach` loop over them all.
+            addends.append(gradient)
+        else:  # One pair with different strides would make `foreach` use a kernel for every pair.
             total.add_(gradient)
     if sums:
-        torch._foreach_add_(sums, alike)
+        torch._foreach_add_(sums, addends)
 
 
 def _sums_in_one_buffer(parameters: list[Tensor], tally_size: int) -> tuple[Tensor, Tensor]:
-    """The buffer that holds every gradient, and its end, which is for `LiveStatistics`.
+    """Put every gradient in one buffer. Returns it, and its tail for `LiveStatistics`' tally.
 
-    Ranks then add all of it up in one call, with no copy. The tally is used as a ratio, so
-    clipping may scale it along with the gradients.
+    Ranks can then sum everything in one call, with no copy. The tally is only used as a ratio, so
+    it does no harm that clipping scales it along with the gradients.
     """
     sizes = [round_up(parameter.numel(), ALIGNMENT) for parameter in parameters]
     buffer = parameters[0].new_zeros(sum(sizes) + tally_size)

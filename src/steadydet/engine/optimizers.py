@@ -1,4 +1,4 @@
-"""Optimizers whose state is all there from the start, and whose steps allocate nothing."""
+"""Optimizers that allocate all their state at the start, and nothing during a step."""
 
 import re
 from collections.abc import Iterator
@@ -13,14 +13,14 @@ from steadydet.core.reporter import Reporter
 from steadydet.core.sizes import round_up
 from steadydet.models.detector import Detector
 
-ALIGNMENT = 16  # Numbers. Vectorised kernels want aligned starts.
+ALIGNMENT = 16  # In elements. Vectorised kernels need each tensor to start at a multiple.
 _SCRATCH_NUMBERS = 1 << 21
 
 
 def parameter_groups(
     model: Detector, settings: OptimizerConfig
 ) -> Iterator[tuple[list[Tensor], float, float]]:
-    """The trained parameters, with their rate and their weight decay."""
+    """Yields each group of trained parameters, with its learning rate and its weight decay."""
     assert settings.lr and settings.backbone_lr_factor and settings.weight_decay is not None
     backbone, groups = set(model.backbone_parameters()), dict[tuple[float, float], list[Tensor]]()
     for name, parameter in _trained(model):
@@ -28,14 +28,14 @@ def parameter_groups(
         if settings.groups is None:
             factor = settings.backbone_lr_factor if parameter in backbone else 1.0
             decay *= parameter.ndim > 1
-        elif found := [group for group in settings.groups if re.search(group.pattern, name)]:
-            if len(found) > 1:
+        elif matches := [group for group in settings.groups if re.search(group.pattern, name)]:
+            if len(matches) > 1:
                 raise InputError(
-                    f"optimizer.groups: both {brief(found[0].pattern)} and "
-                    f"{brief(found[1].pattern)} match {name}. Narrow one of them."
+                    f"optimizer.groups: both {brief(matches[0].pattern)} and "
+                    f"{brief(matches[1].pattern)} match {name}. Narrow one of them."
                 )
-            factor = found[0].lr_factor
-            decay = decay if found[0].weight_decay is None else found[0].weight_decay
+            factor = matches[0].lr_factor
+            decay = decay if matches[0].weight_decay is None else matches[0].weight_decay
         groups.setdefault((factor, decay), []).append(parameter)
     for (factor, decay), members in groups.items():
         yield members, settings.lr * factor, decay
@@ -50,7 +50,11 @@ def report_idle_groups(model: Detector, settings: OptimizerConfig, reporter: Rep
 
 def _trained(model: Detector) -> list[tuple[str, Tensor]]:
     named = model.named_parameters()
-    return [(model.pattern_name(name), own) for name, own in named if own.requires_grad]
+    return [
+        (model.pattern_name(name), parameter)
+        for name, parameter in named
+        if parameter.requires_grad
+    ]
 
 
 def make_optimizer(
@@ -78,7 +82,7 @@ def make_optimizer(
 
 
 class _RmsProp(torch.optim.Optimizer):
-    """TensorFlow's: epsilon is under the root, and the rate is inside the momentum."""
+    """RMSProp as in TensorFlow: epsilon is under the root, and the rate is inside the momentum."""
 
     def __init__(self, groups: list[dict[str, Any]], settings: OptimizerConfig) -> None:
         super().__init__(groups, {})
@@ -107,7 +111,7 @@ class _RmsProp(torch.optim.Optimizer):
 
 
 def _buckets_with_scratch(parameters: list[Tensor]) -> list[tuple[list[Tensor], list[Tensor]]]:
-    """Runs of parameters, each with a scratch tensor. All the runs share one buffer."""
+    """Give each parameter a scratch tensor, in buckets that take turns to use one small buffer."""
     sizes = [round_up(parameter.numel(), ALIGNMENT) for parameter in parameters]
     scratch = parameters[0].new_empty(max(*sizes, min(sum(sizes), _SCRATCH_NUMBERS)))
     buckets: list[tuple[list[Tensor], list[Tensor]]] = []

@@ -11,9 +11,10 @@ from steadydet.core.geometry.resize import STRIDE
 from steadydet.core.sizes import MIB, round_up
 from steadydet.engine.learner import Learner
 from steadydet.engine.probe import Reading, probe_evaluation, probe_training, warm_up
+from steadydet.models.build import build
 from steadydet.models.detector import Detector
 from steadydet.models.spec import ModelSpec
-from steadydet.runtime.devices import cores_for_each
+from steadydet.models.weights.files import Weights
 from steadydet.runtime.forecast import (
     PLANNED_SHARE,
     Forecast,
@@ -27,6 +28,7 @@ from steadydet.runtime.pace import Pace
 from steadydet.runtime.workplace import Workplace
 
 Built = TypeVar("Built")
+_NOT_PROBED = Reading(0, 0, 0.0)
 _SINGLE = Pace(micro_batch=1, workers=0, prefetch=0)
 _CPU_PIXELS_WORTH_BATCHING = 450_000  # A CPU is kept busy by far less than a GPU is.
 _IMAGES_FOR_LIVE_NORM = 4
@@ -36,7 +38,7 @@ _MOST_PREFETCH = 256 * MIB
 
 
 class Planner:
-    """Make one before the model, so that it can tell the runtime from the weights."""
+    """Create the planner before the model, so that it can measure the runtime without weights."""
 
     def __init__(self, place: Workplace, spec: ModelSpec, workload: Workload, copies: int) -> None:
         self._place, self._spec, self._workload = place, spec, workload
@@ -47,11 +49,11 @@ class Planner:
         self._runtime = place.watch.sample()
 
     def build(self, work: Callable[[], Built]) -> Built:
-        """Make the model and its state without passing a budget."""
+        """Run `work`, which makes the model and its state, and refuse if it exceeds a budget."""
         try:
             return self._place.guarded(work)
         except Exhausted as error:
-            raise self._refusal(error.memory, self._rough["activations"], None) from None
+            raise self._refusal(error.memory) from None
 
     def for_training(
         self,
@@ -60,7 +62,7 @@ class Planner:
         largest: int | None,
         scored: bool,
     ) -> Forecast:
-        """`largest` is the micro-batch to use if it fits; None leaves the choice to us."""
+        """`largest` is the micro-batch to use if it fits. With None, the planner chooses."""
         self._workload = replace(self._workload, sends_ahead=self._place.device.works_apart)
         model, workload = learner.model, self._workload
         warm_up(learner, self._place, workload.smaller_canvases)
@@ -70,43 +72,45 @@ class Planner:
             return probe_training(learner, self._place, canvas, workload.objects, micro_batch)
 
         pace, reading = self._single_image(model, lambda canvas: probe(1, canvas))
-        evaluation = Reading(0, 0, 0.0)
+        evaluation = _NOT_PROBED
         if scored:
             outcome = self._try(
                 lambda: probe_evaluation(model, self._place, workload.scored_canvas), pace
             )
             if isinstance(outcome, str):
-                raise self._refusal(outcome, self._rough["activations"], None)
+                raise self._refusal(outcome)
             evaluation = outcome
-        pace = self._with_loader(pace, self._larger(reading, evaluation), resources)
+        pace = self._with_loader(pace, _larger(reading, evaluation), resources)
         if not pace.frugal:
             pace, reading = self._grow(pace, reading, probe, largest)
-        if scored:  # No more than a step holds, so that the two take turns in the same memory.
+        if scored:  # Evaluation may hold no more than a step, so that both reuse the same memory.
             pace, evaluation = self._batch_evaluation(model, pace, evaluation, reading.vram)
-            pace = self._with_a_batch_ahead(pace, self._larger(reading, evaluation), resources)
+            pace = self._with_a_batch_ahead(pace, _larger(reading, evaluation), resources)
         self._place.device.release()
         passes = workload.batch / pace.micro_batch
         forecast = self._forecast(pace, reading, evaluation)
         return replace(forecast, step_seconds=passes * reading.seconds)
 
-    def for_evaluation(
-        self, model: Detector, resources: Resources, *, batched: bool = False
-    ) -> Forecast:
+    def for_inference(
+        self, weights: Weights | None, resources: Resources
+    ) -> tuple[Detector, Forecast]:
+        """Build the model, and plan evaluation or prediction. Only the leader needs `weights`."""
+        place = self._place
+        model = self.build(lambda: place.device.hold(build(self._spec, weights, 0, place.events)))
+        if weights:
+            weights.tensors.clear()  # An old-style file is not mapped, so its tensors take RAM.
+        place.ranks.copy_from_leader(model.state_dict().values())
         self._note_static(model, 0)
-        pace, reading = self._single_image(
-            model, lambda canvas: probe_evaluation(model, self._place, canvas)
-        )
+        pace, reading = self._single_image(model, partial(probe_evaluation, model, place))
         pace = self._with_loader(pace, reading, resources)
-        if batched:
-            room = self._place.device.vram_budget
-            pace, reading = self._batch_evaluation(model, pace, reading, room)
-            pace = self._with_a_batch_ahead(pace, reading, resources)
-        return self._forecast(pace, reading, reading)
+        pace, reading = self._batch_evaluation(model, pace, reading, place.device.vram_budget)
+        pace = self._with_a_batch_ahead(pace, reading, resources)
+        return model, self._forecast(pace, reading, reading)
 
     def _batch_evaluation(
         self, model: Detector, pace: Pace, single: Reading, most_vram: int
     ) -> tuple[Pace, Reading]:
-        """One image leaves a GPU mostly idle. It keeps a CPU busy."""
+        """Find the largest evaluation batch that fits a GPU. One image already keeps a CPU busy."""
         canvas = self._workload.scored_canvas
         for size in _EVAL_BATCHES if self._on_gpu and not pace.frugal else ():
             wider = replace(pace, eval_batch=size)
@@ -143,10 +147,10 @@ class Planner:
             if isinstance(outcome, Reading):
                 return pace, outcome
             memory = outcome
-        raise self._search_for_a_way(memory, probe)
+        raise self._refusal_with_smaller_size(memory, probe)
 
     def _try(self, probe: Callable[[], Reading], pace: Pace) -> Reading | str:
-        """The reading if it leaves the headroom, or else the memory that ran out."""
+        """Returns the probe's reading if it leaves headroom, or else the memory that is short."""
         try:
             reading = probe()
         except Exhausted as error:
@@ -156,14 +160,14 @@ class Planner:
     def shortage(self, reading: Reading, pace: Pace) -> str | None:
         """The memory in which this reading leaves no headroom, if any."""
         device = self._place.device
-        context = device.context_bytes  # It has headroom of its own.
+        context = device.context_bytes  # This figure already includes headroom.
         if reading.vram - context > PLANNED_SHARE * (device.vram_budget - context):
             return GPU
         beside = self._workload.loader_bytes(pace) + self._workload.metric_bytes
         return RAM if reading.ram + beside > PLANNED_SHARE * self._place.ram.bytes else None
 
     def _with_loader(self, pace: Pace, reading: Reading, resources: Resources) -> Pace:
-        workload, cores = self._workload, cores_for_each(self._place.ranks)
+        workload, cores = self._workload, self._place.ranks.cores_for_each()
         wanted = resources.workers
         if wanted is None:  # On a CPU the model needs the cores more than the loader does.
             wanted = min(max(cores - 1, 1), 8) if self._on_gpu else max(cores // 8, 1)
@@ -184,7 +188,7 @@ class Planner:
     def _grow(
         self, pace: Pace, reading: Reading, probe: Callable[[int], Reading], largest: int | None
     ) -> tuple[Pace, Reading]:
-        """Each larger probe is tried only if the readings so far say that it will fit."""
+        """Raise the micro-batch. A size is probed only if earlier readings say that it fits."""
         batch = self._workload.batch
         if largest is None:
             worthwhile = _CPU_PIXELS_WORTH_BATCHING // self._workload.pixels
@@ -212,7 +216,7 @@ class Planner:
             else:
                 sizes = [size for size in sizes if size < larger.micro_batch]
 
-    def _search_for_a_way(
+    def _refusal_with_smaller_size(
         self, memory: str, probe: Callable[[tuple[int, int]], Reading]
     ) -> DoesNotFitError:
         """Find the largest size that fits, and work out from it what the full size needs."""
@@ -223,8 +227,8 @@ class Planner:
             if isinstance(reading, Reading):
                 break
         else:
-            return self._refusal(memory, self._rough["activations"], None)
-        # Padding can add a bucket's width, so the advice stays a little under what was probed.
+            return self._refusal(memory)
+        # Padding can enlarge an image, so advise a size a little under the one that was probed.
         short, long = (max(int(side * scale) // 64 * 64, 32) for side in self._spec.size)
         idle = self._idle_reading()
         at_most = _extrapolate((0, idle), (width * height, reading), self._workload.pixels)
@@ -249,7 +253,7 @@ class Planner:
         return {"runtime": self._runtime} | on_device | host, {}
 
     def _forecast(self, pace: Pace, step: Reading, evaluation: Reading) -> Forecast:
-        idle, peak = self._idle_reading(), self._larger(step, evaluation)
+        idle, peak = self._idle_reading(), _larger(step, evaluation)
         if self._on_gpu:
             ram, vram = self._parts(pace, step.vram - idle.vram)
             ram["runtime"], vram["evaluation"] = peak.ram, peak.vram - step.vram
@@ -259,19 +263,20 @@ class Planner:
         return Forecast(pace, self._workload, ram, vram, image_seconds=evaluation.seconds)
 
     def _refusal(
-        self, memory: str, activations: int, size: tuple[int, int] | None
+        self, memory: str, activations: int | None = None, size: tuple[int, int] | None = None
     ) -> DoesNotFitError:
-        ram, vram = self._parts(_SINGLE, activations)
+        estimated = self._rough["activations"]
+        ram, vram = self._parts(_SINGLE, estimated if activations is None else activations)
         device = self._place.device
         if memory == GPU:
             return too_little_vram(device.vram_budget, vram, size, device.other_users())
-        if self._on_gpu:  # Its libraries load as they are used, and weights pass through RAM.
+        if self._on_gpu:  # CUDA's libraries load on first use, and the weights pass through RAM.
             ram["runtime"] = self._place.watch.peak + self._static["weights"]
         return too_little_ram(self._place.ram, ram, size)
 
-    @staticmethod
-    def _larger(one: Reading, other: Reading) -> Reading:
-        return Reading(max(one.ram, other.ram), max(one.vram, other.vram), 0.0)
+
+def _larger(one: Reading, other: Reading) -> Reading:
+    return Reading(max(one.ram, other.ram), max(one.vram, other.vram), 0.0)
 
 
 def _extrapolate(low: tuple[int, Reading], high: tuple[int, Reading], at: int) -> Reading:

@@ -3,14 +3,12 @@
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from steadydet.data.loading.sample import MASK_GRID, Job, Sample, Targets
-from steadydet.data.pixels.warp import Warp
+from steadydet.data.loading.sample import MASK_GRID, Sample, SamplePlan, Targets
 from steadydet.engine.learner import Learner
 from steadydet.engine.step import backward_pass
 from steadydet.engine.upload import upload_images, upload_labelled
@@ -25,7 +23,7 @@ _REPEAT_UNDER_SHARE = 0.85
 
 
 class Reading(NamedTuple):
-    """Peaks over the whole process."""
+    """The peak memory of the whole process during a probe, and the probe's time."""
 
     ram: int
     vram: int
@@ -35,14 +33,14 @@ class Reading(NamedTuple):
 def probe_training(
     learner: Learner, place: Workplace, canvas: tuple[int, int], objects: int, micro_batch: int
 ) -> Reading:
-    """Raises `Exhausted` if it does not fit. The weights are not changed."""
+    """Raises `Exhausted` if the pass does not fit. The weights are not changed."""
     return _measure(place, trial_pass(learner, place.device, canvas, objects, micro_batch))
 
 
 def trial_pass(
     learner: Learner, device: Device, canvas: tuple[int, int], objects: int, micro_batch: int
 ) -> Callable[[], object]:
-    """What adds the gradient of made-up images, each with at least so many objects."""
+    """Returns a function that runs a pass on made-up images, each with at least `objects`."""
     model = learner.model
     sample = _worst_sample(canvas, max(objects, model.saturating_objects()), model.spec.masks)
     # Dividing by the loss scale undoes it, so that float16 gradients do not overflow.
@@ -53,7 +51,7 @@ def trial_pass(
 
 
 def warm_up(learner: Learner, place: Workplace, canvases: Iterable[tuple[int, int]]) -> None:
-    """Each shape adds to the kernel caches, and the probes that follow must count them full."""
+    """Run each shape once, so that later probes measure the kernel caches at their full size."""
     with suppress(Exhausted):
         for canvas in canvases:
             place.guarded(trial_pass(learner, place.device, canvas, 1, 1))
@@ -62,7 +60,7 @@ def warm_up(learner: Learner, place: Workplace, canvases: Iterable[tuple[int, in
 def probe_evaluation(
     model: Detector, place: Workplace, canvas: tuple[int, int], count: int = 1
 ) -> Reading:
-    """The seconds are for each image."""
+    """Detect in `count` images at once. The reading's seconds are for one image."""
     samples = [_worst_sample(canvas, 0, masks=False)] * count
 
     def detect() -> None:
@@ -75,7 +73,7 @@ def probe_evaluation(
 
 
 def gives_finite_losses(model: Detector, device: Device) -> bool:
-    """Tells broken weights from a bad image. Weights can overflow while they are still finite."""
+    """Test the weights on a made-up image. Even finite weights can make the loss overflow."""
     sample = _worst_sample(_SMALL_CANVAS, 1, model.spec.masks)
     with torch.no_grad(), device.autocast():
         losses = model.losses(*upload_labelled(device, [sample], _SMALL_CANVAS))
@@ -114,6 +112,5 @@ def _worst_sample(canvas: tuple[int, int], objects: int, masks: bool) -> Sample:
         has_mask=np.ones(objects, bool),
         ignored_xyxy=np.array([[0, 0, 1, 1]], np.float32),
     )
-    job = Job(0, Path(), 1, Warp((0, 0, width, height), width, height))
     stripes = rng.integers(0, 256, (width, 3), np.uint8)
-    return Sample(job, np.broadcast_to(stripes, (height, width, 3)), targets)
+    return Sample(SamplePlan(canvas, ()), np.broadcast_to(stripes, (height, width, 3)), targets)

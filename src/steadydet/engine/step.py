@@ -1,4 +1,4 @@
-"""One training step: the user's batch, in whatever pieces fit."""
+"""One training step: the user's batch, split into micro-batches that fit."""
 
 import math
 from dataclasses import replace
@@ -54,11 +54,11 @@ def train_step(
     stop: StopRequest,
     feed: Feed,
 ) -> StepResult:
-    """`samples` is this rank's part of the batch.
+    """Learn from one batch, of which `samples` is this rank's part.
 
     An image that could not be decoded adds nothing, and the others keep their weight. Each rank
-    finishes its own gradients first, so it can redo them alone. The host waits for the device
-    once, when all is queued, to read the losses and the gradient's norm.
+    finishes its gradients before they are summed, so it can retry alone. The host waits for the
+    device only once, after all work is queued, to read the losses and the gradient's norm.
     """
     readable, ranks = [sample for sample in samples if sample.fault is None], governor.ranks
     counts: tuple[int, ...] = ()
@@ -74,14 +74,14 @@ def train_step(
             piece = readable[start : start + size]
             images, targets = feed.upload(piece, batch.canvas)
             targets = replace(targets, batch_objects=counts)
-            losses = backward_pass(learner, governor.device, images, targets, len(batch.jobs))
+            losses = backward_pass(learner, governor.device, images, targets, len(batch.members))
             queued.append(_Queued(piece, *losses))
         return queued
 
     first_scale = learner.loss_scale
     while True:
         queued = governor.survive(queue_gradients, Phase.STEP)
-        ranks.gather(None)  # This notices a lost rank at once, where adding up would hang.
+        ranks.gather(None)  # Gathering notices a lost rank at once, while `add_up` would hang.
         ranks.add_up(learner.gradients)
         figures = governor.survive(partial(_figures, learner, queued), Phase.UPDATE)
         feed.send_ahead()
@@ -93,14 +93,14 @@ def train_step(
         if math.isfinite(norm):
             governor.survive(lambda: learner.update(rate_factor), Phase.UPDATE)
             return result._replace(gradient_norm=norm)
-        if learner.loss_scale <= 1:  # So the scale was not the cause.
+        if learner.loss_scale <= 1:  # The loss scale is used up, so it was not the cause.
             learner.loss_scale = first_scale
-            return StepResult(result.losses, norm, [str(job.path) for job in batch.jobs])
+            return StepResult(result.losses, norm, [str(plan.first.path) for plan in batch.members])
         learner.loss_scale /= 2  # float16 gradients overflowed.
 
 
 def _figures(learner: Learner, queued: list[_Queued]) -> Tensor:
-    """The gradient's norm, then each micro-batch's losses."""
+    """The gradient's norm, then each micro-batch's losses, joined so that one copy reads them."""
     return torch.cat([learner.gradient_norm()[None], *(piece.losses for piece in queued)])
 
 
@@ -109,7 +109,7 @@ def _result_of(queued: list[_Queued], values: list[float]) -> StepResult:
     for piece in queued:
         losses = {name: next(remaining) for name in piece.names}
         suspects = [] if math.isfinite(sum(losses.values())) else piece.samples
-        parts.append(StepResult(losses, 0.0, [str(sample.job.path) for sample in suspects]))
+        parts.append(StepResult(losses, 0.0, [str(sample.plan.first.path) for sample in suspects]))
     return _joined(parts)
 
 

@@ -16,7 +16,7 @@ from steadydet.models.boxes import PaddedBoxes
 from steadydet.runtime.devices import Device
 
 _SHORTEST_PADDING = 8
-_ALIGNMENT = 16  # Bytes. A view must start at a multiple of its type's size.
+_ALIGNMENT = 16  # In bytes. A view must start at a multiple of its type's size.
 
 
 def upload_images(device: Device, samples: Sequence[Sample], canvas: tuple[int, int]) -> Images:
@@ -26,10 +26,10 @@ def upload_images(device: Device, samples: Sequence[Sample], canvas: tuple[int, 
 def upload_labelled(
     device: Device, samples: Sequence[Sample], canvas: tuple[int, int]
 ) -> tuple[Images, BatchTargets]:
-    """The samples count as the whole batch, until the caller replaces `batch_objects`."""
+    """`batch_objects` counts only these samples. A caller that splits a batch must replace it."""
     targets = [sample.targets for sample in samples if sample.targets is not None]
     xyxy, labels, masks, has_mask, crowds = zip(*targets, strict=True)
-    counts, seeds = tuple(map(len, xyxy)), tuple(sample.job.seed for sample in samples)
+    counts, seeds = tuple(map(len, xyxy)), tuple(sample.plan.seed for sample in samples)
     crowd_counts = tuple(map(len, crowds))
     present, in_crowds = _places(counts), _places(crowd_counts)
     mask_rows = np.where(np.concatenate(has_mask), np.arange(sum(counts)), -1)
@@ -56,7 +56,7 @@ def _upload(
     lengths = [math.prod(shape), *(array.nbytes for array in arrays)]
     *starts, total = np.cumsum([0, *(round_up(length, _ALIGNMENT) for length in lengths)]).tolist()
     spans = [slice(start, start + length) for start, length in zip(starts, lengths, strict=True)]
-    # The padding around an image keeps whatever the buffer held: `normalised` blanks it.
+    # The padding around an image is not cleared here, because `Detector.normalised` zeroes it.
     buffer = device.host_buffer(total)
     host = buffer.numpy()
     for slot, sample in zip(host[spans[0]].reshape(shape), samples, strict=True):
@@ -73,12 +73,12 @@ def _upload(
 
 
 def _padded_length(count: int) -> int:
-    """A power of two. The allocator remembers each size that it is asked for."""
+    """Round up to a power of two, because the allocator caches a block for each new size."""
     return 1 << (max(count, _SHORTEST_PADDING) - 1).bit_length()
 
 
 def _places(counts: tuple[int, ...]) -> NDArray[np.bool_]:
-    """[images, padded length]: which places each image fills."""
+    """Flags of shape [images, padded length]: True for an object, False for padding."""
     return np.arange(_padded_length(max(counts))) < np.array(counts)[:, None]
 
 

@@ -1,7 +1,5 @@
 """Files that list classes: label maps, classes.txt, .names, data.yaml and CVAT's labelmap.txt."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +9,7 @@ from steadydet.core.errors import InputError, brief
 from steadydet.core.text_proto import MAX_BYTES
 from steadydet.formats.label_map import Item, parse_label_map
 from steadydet.formats.parsing.text import filled_lines, head
-from steadydet.formats.readers import yolo_config
+from steadydet.formats.readers.yolo import settings as yolo_settings
 from steadydet.formats.remote import read_head
 
 _AN_ITEM = re.compile(r"^\s*item\s*:?\s*[{<\[]", re.M | re.I)
@@ -28,8 +26,8 @@ def read_class_list(path: Path, origin: object = None) -> ClassList:
     """`origin` is the URL that `path` is a copy of."""
     name = str(origin or path).lower()
     is_list = name.endswith((".txt", ".names", ".labels")) and ".pbtxt" not in Path(name).name
-    if name.endswith(yolo_config.SUFFIXES):
-        names = yolo_config.read_config(path).names or {}
+    if name.endswith(yolo_settings.SUFFIXES):
+        names = yolo_settings.read_config(path).names or {}
         found = _plain_list(names) if isinstance(names, Path) else _indexed(names)
     elif is_list and not _AN_ITEM.search(head(path, 1 << 16)):
         found = _plain_list(path)

@@ -1,7 +1,5 @@
 """Give the classes that shapes name their ids: the user's own, or else numbers in name order."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -17,7 +15,7 @@ _LONGEST_NAME = 1000
 
 
 class ClassTable:
-    """A class has a link, a number that holds from its first use, and in the end an id."""
+    """Each class gets a provisional number, its link, at first use. Ids are chosen at the end."""
 
     def __init__(
         self, listed: ClassList | None, origin: object, *, by_index: bool, closed: bool
@@ -36,7 +34,7 @@ class ClassTable:
         self._enter(items)
 
     def declare(self, names: Iterable[str]) -> None:
-        """Classes that a label file lists follow any that are known, in its order."""
+        """Add the classes that a label file lists, in its order, after those already known."""
         if not self._closed:
             first = max(filter(None, self._ids), default=0) + 1
             new = [name for name in dict.fromkeys(map(tidy, names)) if name not in self._links]
@@ -48,7 +46,7 @@ class ClassTable:
         return link
 
     def records(self, elsewhere: Iterable[str], problems: Problems) -> Iterator[ClassRecord]:
-        """`elsewhere` are the other splits' classes, so that an id means one thing in all."""
+        """`elsewhere` names the other splits' classes, so that a class has the same id in all."""
         for name in elsewhere:
             self.link(name)
         known = [key for key in self._ids if key is not None]

@@ -115,7 +115,7 @@ def encloses_something(ring: list[float]) -> bool:
 
 
 def parse_rle(value: dict[str, Any]) -> Rle:
-    """Counts in a string are left for the caller to check, since many at once cost far less."""
+    """The caller must check compressed counts, since checking many masks at once is far quicker."""
     try:
         height, width = size = value["size"]
         if type(height) is not int or type(width) is not int:

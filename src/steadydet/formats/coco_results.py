@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from steadydet.core.classes import Category, Id
-from steadydet.core.errors import InputError, brief
+from steadydet.core.errors import InputError, brief, explained
 from steadydet.core.files import make_folder, whole_file
 from steadydet.core.geometry.instances import Detections, Floats
 from steadydet.core.geometry.masks import Mask, Rle, checked_areas
@@ -31,7 +31,7 @@ class Results(NamedTuple):
     scores: Floats
     xywh: Floats  # NaN where a detection has no box.
     masks: list[Mask | None]
-    mask_areas: Floats  # NaN but for run lengths.
+    mask_areas: Floats  # NaN unless the mask is an RLE.
 
 
 class _Result(msgspec.Struct, gc=False):
@@ -152,12 +152,8 @@ def write_results(path: Path) -> Iterator[ResultWriter]:
         )
     make_folder(path.parent, "--save-detections")
     with ExitStack() as stack:
-        try:
+        with explained(path, "cannot write it", "Give --save-detections another file."):
             file = stack.enter_context(whole_file(path))
-        except OSError as error:
-            raise InputError(
-                f"{path}: cannot write it ({error.strerror}). Give --save-detections another file."
-            ) from error
         file.write("[")
         yield ResultWriter(file)
         file.write("\n]\n")

@@ -1,7 +1,5 @@
 """The TF Object Detection API's label maps."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The shapes that labelling tools draw, as boxes and masks."""
 
-from __future__ import annotations
-
 import io
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence

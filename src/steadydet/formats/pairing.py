@@ -1,7 +1,5 @@
 """Find the image that goes with a label file, and the file that a stale path means."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections import Counter
@@ -23,11 +21,11 @@ _MIXED_CASE = {
     "imagesets": ["ImageSets"],
     "segmentationobject": ["SegmentationObject"],
 }
-_DEEPEST = 64  # Folders in a path.
+_DEEPEST = 64  # The most folders of a written path that are tried.
 
 
 def entries(folder: Path) -> Iterator[os.DirEntry[str]]:
-    """Less hidden ones, such as macOS adds to an archive. Nothing if it cannot be listed."""
+    """A folder's entries, without hidden ones. An unreadable folder has none."""
     try:
         with os.scandir(folder) as found:
             yield from (entry for entry in found if not entry.name.startswith((".", "__MACOSX")))
@@ -62,7 +60,7 @@ def image_folders(labels: Path) -> list[Path]:
 
 
 class Finder:
-    """Lists each folder once. `images` is the folder that the user named."""
+    """Pairs label files with images, listing each folder once. `images` is the --images folder."""
 
     def __init__(
         self, images: Path | None = None, remap: Callable[[str], Path | None] = lambda _: None
@@ -76,7 +74,7 @@ class Finder:
     def named(
         self, folder: Path, stem: str, suffixes: Collection[str] = IMAGE_SUFFIXES
     ) -> tuple[Path, ...]:
-        """The folder's files of this stem. Its case matters only where that tells them apart."""
+        """The folder's files with this stem. Letter case is ignored, unless some match exactly."""
         if (listing := self._listings.get((folder, suffixes))) is None:
             listing = self._listings[folder, suffixes] = {}
             for name in names_in(folder, suffixes):
@@ -94,8 +92,8 @@ class Finder:
             self._near[labels] = list(filter(os.path.isdir, dict.fromkeys(self._folders(labels))))
         stem = without_image_suffix(stem)
         found = (
-            self.named(near, own)
-            for own in self._stems(labels, stem)
+            self.named(near, spelling)
+            for spelling in self._stems(labels, stem)
             for near in self._near[labels]
         )
         return next(filter(None, found), ())
@@ -103,7 +101,7 @@ class Finder:
     def folder_of(
         self, written: str, bases: Sequence[Path], holds: Callable[[Path], object]
     ) -> Path | None:
-        """Where a listed file's folder is now: under a base, less its stale leading folders."""
+        """Find the folder of a listed file, trying the endings of its path under `bases`."""
         if path := self._remap(written):
             return path.parent
         stale = written.replace("\\", "/").rpartition("/")[0]
@@ -115,13 +113,13 @@ class Finder:
         return None
 
     def _stems(self, labels: Path, stem: str) -> Iterator[str]:
-        """Then the stem less Label Studio's prefix, if no other label file could claim that."""
+        """The stem, then the stem without Label Studio's prefix if no other label file has that."""
         yield stem
         if (bare := UPLOAD_PREFIX.sub("", stem)) != stem:
             if labels not in self._claims:
                 names = names_in(labels, (".txt", ".xml", ".json"))
                 stems = {without_image_suffix(name.rpartition(".")[0]) for name in names}
-                self._claims[labels] = Counter(UPLOAD_PREFIX.sub("", own) for own in stems)
+                self._claims[labels] = Counter(UPLOAD_PREFIX.sub("", name) for name in stems)
             if self._claims[labels][bare] < 2:
                 yield bare
 
@@ -147,7 +145,7 @@ class Finder:
 def relocations(written: str, bases: Sequence[Path]) -> Iterator[Path]:
     """What a path from another machine could mean here, the most literal first.
 
-    Only `..` is not taken at its word first: Roboflow writes `../train` for a folder beside it.
+    A leading `..` is dropped first, since Roboflow writes `../train` for a folder beside the file.
     """
     written = written.replace("\\", "/")
     parts = [part for part in written.split("/") if part not in ("", ".")][-_DEEPEST:]

@@ -12,7 +12,7 @@ class ClassRecord(NamedTuple):
     id: Id
     name: str
     parent: str | None
-    link: Id | None = None  # What objects call it, where its id is known only after them.
+    link: Id | None = None  # The provisional id that objects use, if the real one is chosen last.
 
 
 class ImageRecord(NamedTuple):
@@ -45,7 +45,7 @@ Record = ClassRecord | ImageRecord | ObjectRecord | LeftOut
 
 
 def position_of(image_row: int, number: int) -> int:
-    """`number` is a line, or a count of objects. COCO has only that, and image row 0."""
+    """Packs an image's row with a line or object number. COCO files always use row 0."""
     return image_row << NUMBER_BITS | number
 
 

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from steadydet.core.errors import InputError, first_line
+from steadydet.core.errors import InputError, first_line, reading
 from steadydet.core.sizes import MIB
 from steadydet.core.urls import is_url
-from steadydet.core.windows_paths import length_advice
 
 _VERSION_KEYS = (
     "etag", "generation", "md5hash", "mtime", "updated", "created",
@@ -66,7 +65,7 @@ class Url:
             return system.cat_file(self.text, start=0, end=count)
 
     def version(self) -> tuple[int | None, str]:
-        """The size, and whatever else the service changes along with the content."""
+        """The file's size, and stamps such as its ETag that change with its content."""
         with self._system() as system:
             system.invalidate_cache()
             facts = {key.lower(): value for key, value in system.info(self.text).items()}
@@ -125,12 +124,3 @@ def read_head(file: Location, count: int) -> bytes:
         return file.head(count)
     with reading(file), file.open("rb") as opened:
         return opened.read(count)
-
-
-@contextmanager
-def reading(origin: object) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        fix = f"Check the path.{length_advice(error.filename)}"
-        raise InputError(f"{origin}: cannot read it ({error.strerror}). {fix}") from error

@@ -1,7 +1,5 @@
 """What the readers of formats other than COCO and TFRecord yield: images, with their shapes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -16,9 +14,9 @@ OTHER_FORMAT = "files of another format among the labels are passed over"
 
 
 class Shape(NamedTuple):
-    number: int  # For messages: a line, or a count.
-    name: str | int | None  # Its class, or that class's index. None if it is no object.
-    xywh: Box | None  # None leaves it out.
+    number: int  # The shape's line or position in its file, for messages.
+    name: str | int | None  # The class's name or index. None if the shape is no object.
+    xywh: Box | None  # None if the object has no usable box, and must be left out.
     mask: Mask | None = None
     faults: tuple[str, ...] = ()  # Kinds of problem.
     crowd: bool = False
@@ -26,16 +24,16 @@ class Shape(NamedTuple):
 
 
 class Sheet(NamedTuple):
-    """Sheets with one `key` are one image."""
+    """One image and its shapes. Several sheets with the same `key` describe the same image."""
 
     key: str
     name: str
     size: tuple[int, int]  # 0 x 0 where the labels do not say.
-    place: str
+    place: str  # Where the image is listed, for messages.
     shapes: Iterable[Shape]
     id: Id | None = None
-    file: Path | None = None  # Else it is looked for by name, whenever the images are needed.
-    embedded: Callable[[], Iterator[bytes]] | None = None  # The image's bytes, failing a file.
+    file: Path | None = None  # If None, the image is looked for by `name` when it is needed.
+    embedded: Callable[[], Iterator[bytes]] | None = None  # The image's bytes, if it has no file.
 
 
 class Declared(NamedTuple):
@@ -48,7 +46,7 @@ class Item(NamedTuple):
     """The files that are read together. Their sizes and times are the cache's fingerprint."""
 
     label: Path | None
-    images: tuple[Path, ...] = ()  # Those named like the label file.
+    images: tuple[Path, ...] = ()  # The images that are named like the label file.
     mask: Path | None = None
 
 
@@ -70,19 +68,20 @@ def whole_files(reading: Reading) -> Iterator[Item]:
 
 class Reader(NamedTuple):
     read: Callable[[Item, Reading], Iterator[Sheet | Declared]]
-    wording: str  # Of a shape's place; see `records.place_of`.
+    wording: str  # A template for a shape's place in messages, with {number} and {image}.
     items: Callable[[Reading], Iterator[Item]] = whole_files
     in_shares: bool = False  # Coordinates run from 0 to 1.
+    by_index: bool = False  # Shapes name their class by its position in a list.
     repeats_images: bool = False  # It is usual for one image to come in several sheets.
 
 
-def unless_alone(expected: Path, reading: Reading) -> Path | None:
-    """An unpaired image of joined folders is not searched for: another's could have its name."""
+def pinned_path(expected: Path, reading: Reading) -> Path | None:
+    """Pin a missing image to its path when folders are joined, so that no namesake is found."""
     return expected if len(reading.source.parts) > 1 else None
 
 
 def report_unlabelled(folder: Path, items: Iterable[Item], reading: Reading) -> Iterator[Item]:
-    """Passes on a folder's items. An image among them with none may be empty, or forgotten."""
+    """Yields `items`, then reports the folder's images that have no label file."""
     left = set(names_in(folder, IMAGE_SUFFIXES))
     for item in items:
         left.difference_update(image.name for image in item.images)
@@ -93,7 +92,7 @@ def report_unlabelled(folder: Path, items: Iterable[Item], reading: Reading) -> 
 
 
 def paired_image(item: Item, written: str, reading: Reading) -> Path | None:
-    """The image named like its label file, or else by it: the name inside is often stale."""
+    """The image named like the label file. The name `written` inside is only a fallback."""
     assert item.label
     name = base_name(written).casefold()
     images = item.images or reading.finder.images_of(item.label.parent, base_name(written))
@@ -101,7 +100,7 @@ def paired_image(item: Item, written: str, reading: Reading) -> Path | None:
     if len(named) > 1:
         raise ValueError(f"it could belong to {named[0]} or to {named[1]}, and names neither")
     spellings = (name, UPLOAD_PREFIX.sub("", name))
-    if named and name and not any(own.startswith(named[0].stem.casefold()) for own in spellings):
+    if named and name and not any(text.startswith(named[0].stem.casefold()) for text in spellings):
         kind = "label files that name another image go with the image of their own name"
         reading.problems.add(kind, reading.place(item.label))
     return named[0] if named else None

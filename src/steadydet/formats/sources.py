@@ -24,15 +24,17 @@ class RecordSet:
 class LabelSet:
     """One split in a format other than COCO and TFRecord."""
 
-    format: str
+    format: str  # Its key in `FORMATS`.
     name: str = field(compare=False)
     root: Path = field(compare=False)  # Places in messages are relative to this folder.
     parts: tuple[Path, ...]  # Label files, folders of them, or lists of them.
-    subsets: tuple[str, ...] = ()  # Which of a part's own divisions, where it has some.
-    without: tuple[Path, ...] = ()  # Lists of the images that are not in it.
-    keypoints: bool = False  # They follow each YOLO box, and would pass for a polygon.
+    subsets: tuple[str, ...] = ()  # The subsets to read, of a file that holds several splits.
+    without: tuple[Path, ...] = ()  # Lists of images to leave out.
+    keypoints: bool = False  # Keypoints follow each YOLO box, and must not be read as a polygon.
     class_file: Path | None = None  # The list of classes that came with it.
-    peers: tuple[LabelSet, ...] = field(default=(), compare=False)  # They share its class ids.
+    peers: tuple[LabelSet, ...] = field(
+        default=(), compare=False
+    )  # Splits with the same class ids.
     notes: tuple[str, ...] = field(default=(), compare=False)
 
     def __str__(self) -> str:
@@ -40,3 +42,4 @@ class LabelSet:
 
 
 Source = Path | RecordSet | LabelSet  # One local COCO file or TFRecord is just its path.
+Splits = dict[str, list[LabelSet]]  # If a split has several sources, the user must name one.

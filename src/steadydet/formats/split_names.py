@@ -1,4 +1,4 @@
-"""The split that a word in a path tells."""
+"""Read a split's name from the words in a path."""
 
 import re
 from pathlib import Path
@@ -23,5 +23,5 @@ def split_words(split: str) -> list[str]:
 
 
 def less_split(name: str) -> str:
-    """The same for train_labels.csv and test_labels.csv."""
+    """The name with * for its split, so that train_labels.csv and test_labels.csv give the same."""
     return re.sub("[a-z]+", lambda word: "*" if word[0] in _SPLIT_WORDS else word[0], name.lower())

@@ -1,7 +1,5 @@
 """What a model found in one image, as users get it. Imports no torch."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,13 +19,13 @@ from steadydet.core.geometry.masks import Rle
 class Detections:
     """One row for each object, best first, in the pixels of the image as a viewer shows it."""
 
-    image: str  # Its path, or "image-N" for the Nth of a stream.
+    image: str  # The image's path, or "image-N" for the Nth image of a stream.
     size: tuple[int, int]  # Width and height.
     xyxy: Floats
     scores: Floats
     class_ids: list[Id]  # As in the training data.
     class_names: list[str]
-    labels: Ints = field(repr=False)  # Places in `Model.classes`.
+    labels: Ints = field(repr=False)  # Positions in `Model.classes`.
     masks: list[dict[str, Any]] | None = field(repr=False)  # COCO run lengths.
     error: str | None = None  # In a stream, why this image has no result.
 
@@ -56,9 +54,8 @@ class Detections:
                 raise InputError("Masks need a newer supervision: pip install -U supervision")
             rles = (Rle(*self.size[::-1], mask["counts"].encode()) for mask in self.masks)
             extents = to_xyxy(np.array([rle.xywh() for rle in rles]))
-            extents[:, 2:] = np.maximum(
-                extents[:, 2:] - 1, extents[:, :2]
-            )  # It counts the ends in.
+            # supervision takes the last pixel of a mask, not the edge after it.
+            extents[:, 2:] = np.maximum(extents[:, 2:] - 1, extents[:, :2])
             masks = supervision.CompactMask.from_coco_rle(self.masks, extents, self.size[::-1])
         are_numbers = all(isinstance(key, int) for key in self.class_ids)
         return supervision.Detections(
@@ -70,21 +67,17 @@ class Detections:
         )
 
 
-def class_name(category: Category) -> str:
-    return str(category.id) if category.name is None else category.name
-
-
 def published(
     image: str,
     size: tuple[int, int],
-    found: instances.Detections,
+    rows: instances.Detections,
     classes: Sequence[Category],
     error: str | None,
 ) -> Detections:
-    own, masks = [classes[label] for label in found.labels], None
-    if found.masks is not None:
-        masks = [rle.coco() | {"counts": rle.counts.decode()} for rle in found.masks]
-    ids, names = [category.id for category in own], list(map(class_name, own))
+    categories, masks = [classes[label] for label in rows.labels], None
+    if rows.masks is not None:
+        masks = [rle.coco() | {"counts": rle.counts.decode()} for rle in rows.masks]
+    ids, names = [category.id for category in categories], list(map(str, categories))
     return Detections(
-        image, size, to_xyxy(found.xywh), found.scores, ids, names, found.labels, masks, error
+        image, size, to_xyxy(rows.xywh), rows.scores, ids, names, rows.labels, masks, error
     )

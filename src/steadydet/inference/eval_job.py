@@ -4,20 +4,20 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from steadydet.core.errors import InputError
 from steadydet.engine.planner import Planner
 from steadydet.formats.coco_results import write_results
+from steadydet.inference.batching import EvaluationContext
 from steadydet.inference.eval_request import EvalRequest
-from steadydet.inference.evaluation import Evaluator, Means
+from steadydet.inference.evaluation import Evaluator
 from steadydet.inference.stored_model import find_labelled_weights, with_options
-from steadydet.inference.tiled_evaluation import detect_in_tiles, with_tiles
+from steadydet.inference.tiled_evaluation import with_tiles
 from steadydet.memory.budget import Budget
 from steadydet.metrics.scorer import Scorer
-from steadydet.models.build import build, spec_of
+from steadydet.models.build import spec_of
 from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
 from steadydet.models.weights.files import Weights, read_weights
 from steadydet.report.events import Events
@@ -44,16 +44,16 @@ def evaluate(
         events.note(
             f"Evaluating {stored.name} ({weights and weights.path}) on {request.split.describe()}."
         )
-        spec, evaluator = _evaluator(stored, request, events)
+        evaluator = _evaluator(stored, request, events)
         with (
-            _means(spec, weights, request, evaluator, place) as means,
+            _open_context(weights, request, evaluator, place) as context,
             write_results(save) if save and ranks.leads else nullcontext() as writer,
         ):
-            scorer = evaluator.run(means, writer)
+            scorer = evaluator.run(context, writer)
         if save:
             events.note(f"Saved the detections to {save}.")
         result = evaluator.result(scorer, interval=request.options.interval and ranks.leads)
-        return ranks.from_leader(result | _counts(means, place)), scorer
+        return ranks.from_leader(result | _counts(context, place)), scorer
 
 
 def watch(
@@ -61,7 +61,7 @@ def watch(
 ) -> dict[str, Any]:
     assert record.model
     events.note(f"Watching {run.folder.path}, to score it on {request.split.describe()}.")
-    spec, evaluator = _evaluator(record.model, request, events)
+    evaluator = _evaluator(record.model, request, events)
     if record.yardstick is None:
         full_metric(
             record.resolved["metric"], evaluator.iou_types, request.options.protocol or "coco"
@@ -69,19 +69,19 @@ def watch(
     history: list[dict[str, Any]] = []
     with (
         open_workplace(request.options, ram, Ranks(), events) as place,
-        _means(spec, None, request, evaluator, place) as means,
+        _open_context(None, request, evaluator, place) as context,
         run.feeding(evaluator.yardstick),
     ):
         for step in run.steps(request.options.eval_pause or 0.0):
             start = time.perf_counter()
             try:
                 path = run.folder.checkpoint(step) / WEIGHTS_FILE
-                means.model.load_state_dict(read_weights(path).tensors)
+                context.model.load_state_dict(read_weights(path).tensors)
             except InputError:
                 if run.is_kept(step):
                     raise
-                continue  # A newer one took its place just now.
-            result = evaluator.result(evaluator.run(means), interval=request.options.interval)
+                continue  # The run has just replaced this checkpoint with a newer one.
+            result = evaluator.result(evaluator.run(context), interval=request.options.interval)
             seconds = time.perf_counter() - start
             run.post(step, result, seconds)
             events.terminal.show({"kind": "evaluation", "step": step, "seconds": seconds} | result)
@@ -89,46 +89,36 @@ def watch(
         if not history:
             raise InputError(f"The run in {run.folder.path} ended with no checkpoint to score.")
         ending = {"step": history[-1]["step"], "scored": history, "run_status": run.status()}
-        return result | ending | _counts(means, place)
+        return result | ending | _counts(context, place)
 
 
-def _evaluator(
-    stored: ModelSpec, request: EvalRequest, events: Events
-) -> tuple[ModelSpec, Evaluator]:
+def _evaluator(stored: ModelSpec, request: EvalRequest, events: Events) -> Evaluator:
     options = request.options
-    spec = with_options(stored, options, events)
-    detect = None
-    if tile := options.tile:
-        events.note(f"Each image is seen in tiles of {tile:,} pixels, and once as a whole.")
-        detect = partial(detect_in_tiles, tile, events)
-    protocol = options.protocol or "coco"
-    return spec, Evaluator(spec, request.split, protocol, options.subset, events, detect=detect)
+    spec, protocol = with_options(stored, options, events), options.protocol or "coco"
+    if options.tile:
+        events.note(f"Each image is seen in tiles of {options.tile:,} pixels, and once as a whole.")
+    return Evaluator(spec, request.split, protocol, options.subset, events, tile=options.tile)
 
 
 @contextmanager
-def _means(
-    spec: ModelSpec,
-    weights: Weights | None,
-    request: EvalRequest,
-    evaluator: Evaluator,
-    place: Workplace,
-) -> Iterator[Means]:
+def _open_context(
+    weights: Weights | None, request: EvalRequest, evaluator: Evaluator, place: Workplace
+) -> Iterator[EvaluationContext]:
+    spec = evaluator.spec
     if len(set(place.ranks.gather((evaluator.yardstick, request.options.tile)))) > 1:
-        raise InputError("The ranks have other labels or options. Give every machine the same.")
+        raise InputError("The ranks differ in labels or options. Give every machine the same.")
     workload = replace(request.workload(spec), detections_bytes=detections_bytes(spec))
     if tile := request.options.tile:
         workload = with_tiles(workload, evaluator.split, tile, spec.resizing)
-    planner = Planner(place, spec, workload, copies=0)
-    model = planner.build(lambda: place.device.hold(build(spec, weights, 0, place.events)))
-    if weights:
-        weights.tensors.clear()  # An old-style file is held in RAM, not mapped.
-    place.ranks.copy_from_leader(model.state_dict().values())
-    forecast = planner.for_evaluation(model, request.options, batched=True)
+    model, forecast = Planner(place, spec, workload, copies=0).for_inference(
+        weights, request.options
+    )
     spare_ram = int(PLANNED_SHARE * place.ram.bytes) - forecast.ram_bytes
     with closing(Governor(model, place, forecast)) as governor:
-        yield Means(model, governor, UnreadableImages(place.events), StopRequest(), spare_ram)
+        unreadable = UnreadableImages(place.events)
+        yield EvaluationContext(model, governor, unreadable, StopRequest(), lambda: spare_ram)
 
 
-def _counts(means: Means, place: Workplace) -> dict[str, int]:
-    peak = place.report_to_leader(means.unreadable)
-    return {"unreadable_images": len(means.unreadable.paths), "peak_ram_bytes": peak}
+def _counts(context: EvaluationContext, place: Workplace) -> dict[str, int]:
+    peak = place.report_to_leader(context.unreadable)
+    return {"unreadable_images": len(context.unreadable.paths), "peak_ram_bytes": peak}

@@ -7,19 +7,25 @@ from steadydet.config.load import load_config
 from steadydet.config.options import EvalOptions
 from steadydet.core.errors import InputError
 from steadydet.data.dataset import (
-    DataOptions,
     Split,
     hold_out,
     open_split,
     run_sources,
     scoring_source,
 )
-from steadydet.formats.discovery.layout import Layout, Source
-from steadydet.inference.early_check import assumed_spec, checkpoint_spec
+from steadydet.data.options import DataOptions
+from steadydet.formats.discovery.layout import Layout
+from steadydet.formats.sources import Source
+from steadydet.inference.early_check import (
+    assumed_spec,
+    checkpoint_spec,
+    early_parts,
+    refuse_before_torch,
+)
 from steadydet.memory.budget import Budget
 from steadydet.models.spec import ModelSpec
 from steadydet.run_folder.folder import Record, RunFolder
-from steadydet.runtime.forecast import Workload, measure_workload, refuse_unless_torch_fits
+from steadydet.runtime.forecast import Workload, measure_workload
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class EvalRequest:
 
     def refuse_unless_torch_fits(self, ram: Budget, stored: ModelSpec | None = None) -> None:
         spec = assumed_spec(stored or checkpoint_spec(self.model), self.options)
-        refuse_unless_torch_fits(ram, spec.parsed_name, self.workload(spec), copies=0)
+        refuse_before_torch(ram, early_parts(spec.parsed_name, self.workload(spec), copies=0))
 
 
 def read_request(
@@ -47,7 +53,7 @@ def read_request(
     watch: bool = False,
     held_out: bool = False,
 ) -> EvalRequest:
-    """With `held_out`, as when watching, a run's training file stands for what it held out."""
+    """With `held_out` or `watch`, naming a run's training file scores only its held-out images."""
     run = Path(model).expanduser()
     record = RunFolder(run).read() if run.is_dir() else None
     if record:
@@ -62,7 +68,7 @@ def read_request(
     if data is not None:
         source = scoring_source(data, where, record.data_digests.values() if record else ())
     elif record:
-        source, where = _own_data(run, record, where)
+        source, where = _validation_source(run, record, where)
     else:
         raise InputError(f"{model} is not a run folder, so name the images to score with --data.")
     split = open_split(source, where)
@@ -77,7 +83,7 @@ def read_request(
     return EvalRequest(model, split, options)
 
 
-def _own_data(run: Path, record: Record, where: DataOptions) -> tuple[Source, DataOptions]:
+def _validation_source(run: Path, record: Record, where: DataOptions) -> tuple[Source, DataOptions]:
     if not record.data_digests["val"]:
         raise InputError(f"{run} has no validation set. Name the images to score with --data.")
     config = load_config(run / "config.yaml", {})
@@ -95,4 +101,6 @@ def _own_data(run: Path, record: Record, where: DataOptions) -> tuple[Source, Da
             where = replace(where, labels=where.val_labels or where.labels)
         return validation or training, where
     except InputError as error:
-        raise InputError(f"{error} It is {run}'s data; --data says where that is now.") from None
+        raise InputError(
+            f"{error} That is the data of {run}. If it has moved, use --data."
+        ) from None

@@ -1,61 +1,45 @@
-"""Streaming evaluation: each image is predicted, scored at its own resolution, and let go."""
+"""Streaming evaluation: each image is predicted, scored at its full resolution, and then freed."""
 
-import hashlib
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator
 from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
 from itertools import chain, islice, tee
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from steadydet.core.classes import Category, match_classes
-from steadydet.core.errors import InputError
+from steadydet.core.errors import InputError, listing
 from steadydet.core.geometry.instances import Ints
 from steadydet.core.geometry.paste import SoftDetections
 from steadydet.core.reporter import Reporter
 from steadydet.data.dataset import Split, subset
-from steadydet.data.loading.batches import plain_job
+from steadydet.data.indexing.cache import cache_key
+from steadydet.data.loading.batches import plain_plan
 from steadydet.data.loading.sample import Sample
 from steadydet.formats.coco_results import ResultWriter
-from steadydet.inference.batching import by_canvas, predict_each
+from steadydet.inference.batching import EvaluationContext, by_canvas, predict_each
+from steadydet.inference.tiled_evaluation import detect_in_tiles
 from steadydet.metrics.diagnosis import Diagnosis, Example
 from steadydet.metrics.scorer import Scorer, report_cap, report_maskless
 from steadydet.metrics.scoring_job import Scored, Scoring, ScoringJob, score_image
-from steadydet.models.detector import Detector
 from steadydet.models.spec import ModelSpec
-from steadydet.report.examples import Pair, Picture, side_by_side
+from steadydet.report.drawing.examples import Pair, Picture, side_by_side
 from steadydet.report.text import duration
 from steadydet.runtime.forecast import evaluation_reach
 from steadydet.runtime.governor import Governor, Phase
 from steadydet.runtime.pace import Pace
-from steadydet.runtime.stop import StopRequest
-from steadydet.runtime.unreadable import UnreadableImages
 
-_IMAGES_BETWEEN_MEETINGS = 8  # For each rank.
+_IMAGES_BETWEEN_MEETINGS = 8  # Each rank scores this many, then sends them to the leader.
 _REHEARSED_SHARE, _FEWEST_REHEARSED, _MOST_REHEARSED = 0.03, 4, 64
 
 
-class Means(NamedTuple):
-    """What an evaluation runs with."""
-
-    model: Detector
-    governor: Governor
-    unreadable: UnreadableImages
-    stop: StopRequest
-    spare_ram: int = 0  # Beyond the plan. Tiles spend it on batches and on decoding ahead.
-
-
-# Yields each image's row and its detections, in order. A generator is closed when done.
-Detect = Callable[[Means, Split, Ints], Iterator[tuple[int, SoftDetections]]]
-
-
 class Evaluator:
-    """Making one checks that the model and the split go together, and says what will be scored."""
+    """The constructor checks that the model suits the split, and reports what will be scored."""
 
     def __init__(
         self,
@@ -65,11 +49,11 @@ class Evaluator:
         amount: float | None,
         reporter: Reporter,
         *,
-        detect: Detect | None = None,
+        tile: int | None = None,
     ) -> None:
         self.split, self._total = subset(split, amount) if amount else split, len(split)
-        self._spec, self._reporter, self._detect = spec, reporter, detect or self._detect_whole
-        self.peak_ram = 0  # This rank's, in the last evaluation.
+        self.spec, self._reporter, self._tile = spec, reporter, tile
+        self.peak_ram = 0  # This rank's peak during the last evaluation.
         store = split.store
         self._labels = np.array(match_classes(spec.classes, store.classes), np.int64)
         self._report_classes(reporter)
@@ -89,44 +73,41 @@ class Evaluator:
 
     @property
     def yardstick(self) -> str:
-        """Equal for two evaluators, on any machines, whose scores can be compared."""
-        store, spec = self.split.store, self._spec
-        settings = (
-            store.digest,
-            store.crowd_count,
-            spec.resizing,
-            spec.max_dets,
-            self._scoring.protocol,
-        )
-        facts = repr((settings, self.split.images.tolist()))
-        return hashlib.sha256(facts.encode()).hexdigest()[:24]
+        """A digest of the images and settings. Only scores with equal digests are comparable."""
+        store, spec = self.split.store, self.spec
+        settings = (store.digest, store.crowd_count, spec.resizing, spec.max_dets)
+        return cache_key((*settings, self._scoring.protocol), self.split.images.tolist())
 
     @property
     def can_rehearse(self) -> bool:
         return len(self.split) > 3 * _FEWEST_REHEARSED
 
-    def rehearse(self, means: Means) -> float:
-        """The seconds that `run` will take. Unlike the probe, this decodes and scores too."""
-        ranks = means.governor.ranks.size
+    def rehearse(self, context: EvaluationContext) -> float:
+        """Estimate `run`'s seconds from a few images. Unlike the probe, this decodes and scores."""
+        ranks = context.governor.ranks.size
         count = min(max(_REHEARSED_SHARE * len(self.split), _FEWEST_REHEARSED), _MOST_REHEARSED)
         images = subset(self.split, ranks * math.ceil(count / ranks)).images
         start = time.perf_counter()
-        self._score(images, means, None, Diagnosis(len(self.split.store.classes)))
+        self._score(images, context, None, Diagnosis(len(self.split.store.classes)))
         return (time.perf_counter() - start) * len(self.split) / len(images)
 
     def run(
-        self, means: Means, writer: ResultWriter | None = None, diagnosis: Diagnosis | None = None
+        self,
+        context: EvaluationContext,
+        writer: ResultWriter | None = None,
+        diagnosis: Diagnosis | None = None,
     ) -> Scorer:
-        """Only the leader has a writer, and only its scorer and its diagnosis are filled."""
-        return self._score(self.split.images, means, writer, diagnosis)
+        """Score the split. Only the leader's writer, scorer and diagnosis receive the results."""
+        return self._score(self.split.images, context, writer, diagnosis)
 
     def picture(self, example: Example, threshold: float, governor: Governor) -> Picture | None:
         """The labels beside the detections that reach `threshold`. None if it cannot be drawn."""
-        job = plain_job(self.split, example.image, self._spec.resizing)
-        shown = example.found.select(np.flatnonzero(example.found.scores >= threshold))
-        pair = Pair(job._replace(store=self.split.store.folder), shown)
-        if governor.pace.workers:  # The room to decode an image is theirs.
-            return governor.loader.offload(side_by_side, pair, job.path).result()
+        plan = plain_plan(self.split, example.image, self.spec.resizing)
+        rows = np.flatnonzero(example.detections.scores >= threshold)
+        shown = example.detections.select(rows)
+        pair = Pair(plan._replace(store=self.split.store.folder), shown)
+        if governor.pace.workers:  # The memory plan gives only the workers room to decode.
+            return governor.loader.offload(side_by_side, pair, plan.first.path).result()
         return side_by_side(pair)
 
     def result(self, scorer: Scorer, *, interval: bool = False) -> dict[str, Any]:
@@ -134,14 +115,18 @@ class Evaluator:
         return scorer.result(interval=interval, total_images=total)
 
     def _score(
-        self, images: Ints, means: Means, writer: ResultWriter | None, diagnosis: Diagnosis | None
+        self,
+        images: Ints,
+        context: EvaluationContext,
+        writer: ResultWriter | None,
+        diagnosis: Diagnosis | None,
     ) -> Scorer:
-        ranks, start = means.governor.ranks, time.perf_counter()
+        ranks, start = context.governor.ranks, time.perf_counter()
         as_text, self.peak_ram = ranks.from_leader(writer is not None), 0
         scoring = self._scoring._replace(as_text=as_text, as_example=diagnosis is not None)
         scorer = Scorer(self.split.store, self.iou_types, scoring.max_dets, scoring.protocol)
         stride = 1 if ranks.size == 1 else _IMAGES_BETWEEN_MEETINGS * ranks.size
-        with closing(self._scored(images[ranks.part], means, scoring)) as stream:
+        with closing(self._scored(images[ranks.part], context, scoring)) as stream:
             for first in range(0, len(images), stride):
                 turn = images[first : first + stride]
                 parts = ranks.collect(list(islice(stream, len(turn[ranks.part]))))
@@ -158,56 +143,36 @@ class Evaluator:
         return scorer
 
     def _scored(
-        self, images: Ints, means: Means, scoring: Scoring
+        self, images: Ints, context: EvaluationContext, scoring: Scoring
     ) -> Generator[Scored, None, None]:
         """Workers paste and match images while the device predicts the next."""
-        governor, split = means.governor, self.split
+        governor, split = context.governor, self.split
         pending: deque[tuple[ScoringJob, Future[Scored | None]]] = deque()
 
         def oldest() -> Scored:
             job, future = pending.popleft()
             return future.result() or governor.survive(partial(score_image, job), Phase.SCORING)
 
-        detections = self._detect(means, split, images)
-        try:
-            for image, found in detections:
-                job = ScoringJob(scoring, image, found)
+        if self._tile:
+            results = detect_in_tiles(context, split, images, self._tile, self._reporter)
+        else:
+            results = _detect_whole(context, split, images)
+        with closing(results):
+            for image, detections in results:
+                job = ScoringJob(scoring, image, detections)
                 pending.append((job, governor.loader.offload(score_image, job, split.path(image))))
                 self.peak_ram = max(self.peak_ram, governor.review(Phase.EVALUATION))
                 while len(pending) > _most_pending(governor.pace):
                     yield oldest()
-        finally:
-            if isinstance(detections, Generator):
-                detections.close()
         while pending:
             yield oldest()
-
-    def _detect_whole(
-        self, means: Means, split: Split, images: Ints
-    ) -> Iterator[tuple[int, SoftDetections]]:
-        """Images run out of order, to fill batches of one canvas. Their results are in order."""
-        governor, resize = means.governor, self._spec.resizing
-        jobs = (plain_job(split, int(image), resize) for image in images)
-        size, reach = governor.pace.eval_batch, evaluation_reach(governor.pace)
-        batches, to_load = tee(by_canvas(jobs, resize, size, reach))
-        done: dict[int, SoftDetections | Sample] = {}  # A sample if it could not be decoded.
-        turn = 0
-        with closing(governor.samples(chain.from_iterable(to_load))) as samples:
-            for batch in batches:
-                done |= _predict_batch(means, list(islice(samples, len(batch))))
-                while turn < len(images) and (image := int(images[turn])) in done:
-                    found, turn = done.pop(image), turn + 1
-                    if isinstance(found, Sample):
-                        means.unreadable.note(found, split, "its objects count as missed")
-                        found = SoftDetections.nothing(split.size(image))
-                    yield image, found
 
     def _report_classes(self, reporter: Reporter) -> None:
         store, source, known = self.split.store, self.split.source, set(self._labels.tolist())
         if known == {-1}:
             raise InputError(
                 f"{source} has none of the model's classes. It has {_names(store.classes)}; the "
-                f"model has {_names(self._spec.classes)}. Give the classes the same names."
+                f"model has {_names(self.spec.classes)}. Give the classes the same names."
             )
         unknown = [
             category
@@ -216,7 +181,7 @@ class Evaluator:
         ]
         if unknown:
             reporter.note(f"{source}: the model has no class {_names(unknown)}, so their AP is 0.")
-        absent = [self._spec.classes[label] for label in np.flatnonzero(self._labels < 0)]
+        absent = [self.spec.classes[label] for label in np.flatnonzero(self._labels < 0)]
         if absent := [category for category in absent if category.name != "N/A"]:
             reporter.note(f"{source} has no class {_names(absent)}; those detections are left out.")
         if not self.split.object_counts().any():
@@ -224,17 +189,37 @@ class Evaluator:
 
 
 def _most_pending(pace: Pace) -> int:
-    """A batch can release the results of its whole reach. The next must not wait for them."""
+    """Results that may await scoring. One batch can release those of its whole reach at once."""
     return max(2 * pace.workers, evaluation_reach(pace)) if pace.workers else 0
 
 
-def _predict_batch(means: Means, samples: list[Sample]) -> dict[int, SoftDetections | Sample]:
-    means.stop.check()
-    readable = [sample for sample in samples if sample.fault is None]
-    found = predict_each(means.model, means.governor, means.stop, readable)
-    return {one.job.image: next(found) if one.fault is None else one for one in samples}
+def _detect_whole(
+    context: EvaluationContext, split: Split, images: Ints
+) -> Generator[tuple[int, SoftDetections], None, None]:
+    """Images run out of order, to fill batches of one canvas. Their results are in order."""
+    governor, resize = context.governor, context.model.spec.resizing
+    plans = (plain_plan(split, int(image), resize) for image in images)
+    size, reach = governor.pace.eval_batch, evaluation_reach(governor.pace)
+    batches, to_load = tee(by_canvas(plans, resize, size, reach))
+    done: dict[int, SoftDetections | str] = {}  # A string says why the image is unreadable.
+    turn = 0
+    with closing(governor.samples(chain.from_iterable(to_load))) as samples:
+        for batch in batches:
+            done |= _predict_readable(context, list(islice(samples, len(batch))))
+            while turn < len(images) and (image := int(images[turn])) in done:
+                result, turn = done.pop(image), turn + 1
+                if isinstance(result, str):
+                    result = context.skip_unreadable(split, image, result)
+                yield image, result
+
+
+def _predict_readable(
+    context: EvaluationContext, samples: list[Sample]
+) -> dict[int, SoftDetections | str]:
+    context.stop.check()
+    results = predict_each(context, [sample for sample in samples if not sample.fault])
+    return {sample.plan.first.image: sample.fault or next(results) for sample in samples}
 
 
 def _names(classes: list[Category]) -> str:
-    names = [repr(category.name or category.id) for category in classes[:8]]
-    return ", ".join(names) + (f" and {len(classes) - 8:,} more" if len(classes) > 8 else "")
+    return listing([repr(category.name or category.id) for category in classes], 8)

@@ -7,7 +7,7 @@ from typing import Any
 
 from steadydet.config.options import ModelOptions
 from steadydet.config.schema import Resources
-from steadydet.core.errors import InputError, SteadydetError, first_line
+from steadydet.core.errors import InputError, SteadydetError, explained, first_line
 from steadydet.core.files import whole_path
 from steadydet.core.sizes import GIB, format_bytes
 from steadydet.inference import export_budget
@@ -19,7 +19,7 @@ from steadydet.models.detector import Detector
 from steadydet.models.exporting import check, graph
 from steadydet.models.spec import ModelSpec
 from steadydet.report.events import Events
-from steadydet.runtime.forecast import PLANNED_SHARE
+from steadydet.runtime.forecast import PLANNED_SHARE, too_little_ram
 from steadydet.runtime.out_of_memory import Exhausted
 from steadydet.runtime.ranks import Ranks
 from steadydet.runtime.workplace import Workplace, open_workplace
@@ -33,25 +33,18 @@ def write_onnx(
     with open_workplace(Resources(device="cpu", precision="fp32"), ram, Ranks(), events) as place:
         model, trials = _prepared(source, options, place)
         spec = model.spec
-        try:
-            with whole_path(file) as partial:
-                partial.touch()  # Better to learn of a read-only folder now.
-                events.note("Tracing the model, which takes a minute or two.")
-                traced = _explained(spec, "be traced", graph.whole_graph, model)
-                del model
-                _release()
-                partial.write_bytes(traced.SerializeToString())
-                del traced
-                _release()
-                agreements = _explained(
-                    spec, "run in onnxruntime", check.run_trials, partial, trials
-                )
-                _refuse_disagreement(spec, agreements)
-                replaced = file.exists()
-        except OSError as error:
-            raise InputError(
-                f"{file}: cannot write it ({error.strerror}). Choose another place."
-            ) from error
+        with explained(file, "cannot write it", "Choose another."), whole_path(file) as partial:
+            partial.touch()  # Better to learn of a read-only folder now.
+            events.note("Tracing the model, which takes a minute or two.")
+            traced = _explained(spec, "be traced", graph.whole_graph, model)
+            del model
+            _release()
+            partial.write_bytes(traced.SerializeToString())
+            del traced
+            _release()
+            agreements = _explained(spec, "run in onnxruntime", check.run_trials, partial, trials)
+            _refuse_disagreement(spec, agreements)
+            replaced = file.exists()
         facts = graph.metadata(spec)
         return {
             "file": str(file),
@@ -85,12 +78,12 @@ def _prepared(
         place.watch.take_recent_peak()
         trials = place.guarded(lambda: check.make_trials(model))
     except Exhausted:
-        raise export_budget.refusal(place.ram, rough) from None
+        raise too_little_ram(place.ram, rough, None) from None
     _release()
     held = place.watch.sample()
     parts = export_budget.needs(spec, size, place.watch.take_recent_peak() - held, held - size)
     if sum(parts.values()) > PLANNED_SHARE * place.ram.bytes:
-        raise export_budget.refusal(place.ram, parts)
+        raise too_little_ram(place.ram, parts, None)
     return model, trials
 
 
@@ -108,12 +101,12 @@ def _explained(spec: ModelSpec, doing: str, work: Callable[..., Any], *arguments
 
 
 def _refuse_disagreement(spec: ModelSpec, agreements: list[check.Agreement]) -> None:
-    if not any(own.detections for own in agreements):
+    if not any(trial.detections for trial in agreements):
         raise SteadydetError(
             f"{spec.name} finds nothing at any score, so its export cannot be checked, and "
             "nothing was written. See whether its training diverged."
         )
-    if worst := next((own for own in agreements if not own.passes), None):
+    if worst := next((trial for trial in agreements if not trial.passes), None):
         raise SteadydetError(
             f"On a picture of {worst.size[0]} x {worst.size[1]}, onnxruntime gives only "
             f"{worst.agreeing:,} of {spec.name}'s {worst.detections:,} detections as PyTorch does, "

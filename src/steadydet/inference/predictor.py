@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from steadydet.config.options import PredictOptions
@@ -14,12 +15,11 @@ from steadydet.data.pixels.decode import UnreadableImageError
 from steadydet.data.pixels.image_inputs import Input, Inputs
 from steadydet.data.pixels.photo import Photo
 from steadydet.engine.planner import Planner
-from steadydet.inference.detecting import Finder, Found, needed_scale, tile_size
-from steadydet.inference.evaluation import Means
+from steadydet.inference.batching import EvaluationContext
+from steadydet.inference.detecting import Finder, ViewDetections, needed_scale, view_canvas
 from steadydet.inference.overlap import Steps, overlapped
 from steadydet.inference.stored_model import find_model
 from steadydet.memory.budget import Budget
-from steadydet.models.build import build
 from steadydet.report.events import Events
 from steadydet.run_folder.recipe import stored_recipe
 from steadydet.runtime.forecast import PLANNED_SHARE, Forecast, sufficient_budget, worst_workload
@@ -29,16 +29,16 @@ from steadydet.runtime.stop import StopRequest
 from steadydet.runtime.unreadable import UnreadableImages
 from steadydet.runtime.workplace import Workplace, open_workplace
 
-_FILLED_SHARE = 0.96  # Under the governor's mark for pressure.
+_FILLED_SHARE = 0.96  # Just under the share at which the governor starts to give up speed.
 
 
 class Outcome(NamedTuple):
     image: Input
     photo: Photo | None
-    found: Detections
+    detections: Detections
     error: UnreadableImageError | DoesNotFitError | None = None
     capped: bool = False
-    notes: tuple[str, ...] = ()  # For the caller to show, so that they come in the images' order.
+    notes: tuple[str, ...] = ()  # The caller shows these, so that they keep the images' order.
     picture: str | None = None
 
 
@@ -50,7 +50,7 @@ class Painter(Protocol):
 
 
 class _Opened(NamedTuple):
-    """An image is opened once: at a second try, Pillow can pass a damaged one as whole."""
+    """Each image is opened only once, because Pillow can accept a damaged one on a second try."""
 
     image: Input
     photo: Photo | None
@@ -63,10 +63,8 @@ class Predictor:
             weights, spec = find_model(source, options, events)
             self.spec, self.path, self.recipe = spec, weights.path, stored_recipe(weights.path)
             planner = Planner(place, spec, worst_workload(spec.resizing), copies=0)
-            self._model = planner.build(lambda: place.device.hold(build(spec, weights, 0, events)))
-            weights.tensors.clear()  # An old-style file is held in RAM, not mapped.
             in_process = options.model_copy(update={"workers": 0})
-            self._forecast = planner.for_evaluation(self._model, in_process, batched=True)
+            self._model, self._forecast = planner.for_inference(weights, in_process)
             if self._forecast.pace.eval_batch > 1:  # The caller may never send a batch.
                 place.device.release()
             chosen = {"device": place.device.name, "precision": place.device.precision}
@@ -74,25 +72,27 @@ class Predictor:
             self.peak_ram_bytes = place.watch.peak
 
     @contextmanager
-    def working(self, ram: Budget, events: Events, stop: StopRequest) -> Iterator["Shift"]:
-        """Between two of these, nothing watches memory or caps the GPU."""
+    def working(
+        self, ram: Budget, events: Events, stop: StopRequest
+    ) -> Iterator["PredictionSession"]:
+        """Open a session. Outside a session, nothing watches memory or caps the GPU."""
         with (
             open_workplace(self.options, ram, Ranks(), events, reopened=True) as place,
             closing(Governor(self._model, place, self._forecast)) as governor,
         ):
-            means = Means(self._model, governor, UnreadableImages(events), stop)
+            unreadable, spare_ram = UnreadableImages(events), partial(_spare_ram, place)
+            context = EvaluationContext(self._model, governor, unreadable, stop, spare_ram)
             try:
-                yield Shift(means, place, self._forecast, events)
+                yield PredictionSession(context, place, self._forecast)
             finally:
                 self.peak_ram_bytes = max(self.peak_ram_bytes, place.watch.peak)
 
 
 @dataclass(frozen=True)
-class Shift:
-    _means: Means
+class PredictionSession:
+    _context: EvaluationContext
     _place: Workplace
     _forecast: Forecast
-    _events: Events
 
     def outcomes(
         self,
@@ -102,17 +102,17 @@ class Shift:
         begin: Callable[[Input], None] = lambda image: None,
         painter: Painter | None = None,
     ) -> Generator[Outcome, None, None]:
-        """In order. An image that is damaged or too large ends nothing: its outcome says so.
+        """Yields an outcome for each image, in order. A damaged or huge image gets an `error`.
 
-        Only a list is read ahead. Another iterable may reuse a buffer, or wait for a result.
+        Only a list is read ahead: another iterable may reuse a buffer, or wait for a result.
         """
-        finder = Finder(self._means, options.tile, options.threshold, progress)
+        finder = Finder(self._context, options.tile, options.threshold, progress)
 
-        def paste(opened: _Opened, found: Found) -> Outcome:
-            image, pasted = opened.image, finder.objects(found).pasted()
+        def paste(opened: _Opened, views: ViewDetections) -> Outcome:
+            image, pasted = opened.image, finder.objects(views).pasted()
             note = f"{image.name} has several frames; only the first is used."
-            notes = (note,) if found.has_more_frames else ()
-            return Outcome(image, opened.photo, pasted, None, found.capped, notes)
+            notes = (note,) if views.has_more_frames else ()
+            return Outcome(image, opened.photo, pasted, None, views.capped, notes)
 
         def paint(outcome: Outcome) -> Outcome:
             return painter.paint(outcome) if painter else outcome
@@ -124,9 +124,10 @@ class Shift:
             except (UnreadableImageError, _TooLargeError) as error:
                 image, photo, _ = opened
                 nothing = SoftDetections.nothing(photo.size if photo else (0, 0))
-                pasted = nothing.pasted(masks=self._means.model.spec.masks)
-                return Outcome(image, photo, pasted, error.with_traceback(None))
-            self._means.governor.review(Phase.EVALUATION)
+                pasted = nothing.pasted(masks=self._context.model.spec.masks)
+                notes = (f"No result for {image.name}: {error}.",)
+                return Outcome(image, photo, pasted, error.with_traceback(None), notes=notes)
+            self._context.governor.review(Phase.EVALUATION)
             return paint(outcome)
 
         images = map(_open, inputs)
@@ -136,11 +137,11 @@ class Shift:
         steps = Steps(
             photo=lambda opened: opened.photo,
             alone=alone,
-            finish=lambda opened, found: paint(paste(opened, found)),
+            finish=lambda opened, views: paint(paste(opened, views)),
             finishing_bytes=lambda photo: painter.peak_bytes(photo) if painter else 0,
             begin=lambda opened: begin(opened.image),
         )
-        yield from overlapped(images, steps, finder, self._spare_ram)
+        yield from overlapped(images, steps, finder)
 
     def has_room(self, extra: int) -> bool:
         return self._place.watch.sample() + extra <= _FILLED_SHARE * self._place.ram.bytes
@@ -156,34 +157,32 @@ class Shift:
                 {"ram_bytes": need, "suggested_ram_bytes": enough},
             )
 
-    def _spare_ram(self) -> int:
-        """For working ahead. It leaves more headroom than a single image must."""
-        return int(PLANNED_SHARE * self._place.ram.bytes) - self._place.watch.sample()
-
-    def _find(self, finder: Finder, opened: _Opened) -> Found:
+    def _find(self, finder: Finder, opened: _Opened) -> ViewDetections:
+        """Raises the error of opening the image, or `_TooLargeError`, before it decodes."""
         if opened.error:
             raise opened.error
         assert opened.photo
-        self._check_room_to_detect(opened.photo, finder.tile)
-        return finder.find(opened.photo, self._spare_ram)
-
-    def _check_room_to_detect(self, photo: Photo, tile: int | None) -> None:
-        resize, forecast = self._means.model.spec.resizing, self._forecast
-        scale, part = needed_scale(photo.size, tile, resize), tile_size(photo.size, tile)
-        beside = 0
-        if part != photo.size:  # Only tiles run while the image is held.
-            width, height = resize.canvas([resize.fitted(*part)])
-            activations = max(forecast.ram_parts.get("activations", 0), 0)
-            beside = activations * width * height // forecast.workload.pixels
+        photo, tile, resize = opened.photo, finder.tile, self._context.model.spec.resizing
+        scale, beside = needed_scale(photo.size, tile, resize), 0
+        if tile and max(photo.size) > tile:  # The decoded image is held while its tiles run.
+            width, height = view_canvas(photo.size, tile, resize)
+            activations = max(self._forecast.ram_parts.get("activations", 0), 0)
+            beside = activations * width * height // self._forecast.workload.pixels
         self.check_room(photo, max(photo.decoding_bytes(scale), photo.held_bytes(scale) + beside))
+        return finder.find(photo)
+
+
+def _spare_ram(place: Workplace) -> int:
+    """The bytes that working ahead may use. This leaves more headroom than `has_room` does."""
+    return int(PLANNED_SHARE * place.ram.bytes) - place.watch.sample()
 
 
 def _open(image: Input) -> _Opened:
     try:
         return _Opened(image, Photo.of(image.content))
-    except Exception as error:  # It is raised in this image's turn.
+    except Exception as error:  # `_find` raises the error when this image's turn comes.
         return _Opened(image, None, error)
 
 
 class _TooLargeError(DoesNotFitError):
-    """The fault is one image's, so the others can go on."""
+    """One image does not fit. Prediction continues with the others."""

@@ -5,10 +5,9 @@ from pathlib import Path
 from steadydet.config.options import ModelOptions, refuse_foreign_settings
 from steadydet.core.errors import InputError
 from steadydet.core.reporter import Reporter
-from steadydet.models.build import model_settings, spec_of
-from steadydet.models.detr.start import with_stated_labels
+from steadydet.models.build import spec_of
 from steadydet.models.spec import ModelSpec
-from steadydet.models.weights.files import Weights, read_weights, web_file
+from steadydet.models.weights.files import Weights, read_weights, web_file, with_stated_labels
 from steadydet.models.weights.hub import DownloadError, hub_file, is_hub_name
 from steadydet.run_folder.folder import local_weights
 
@@ -45,5 +44,5 @@ def with_options(stored: ModelSpec, options: ModelOptions, reporter: Reporter) -
     refuse_foreign_settings(options, stored.parsed_name)
     if stored.classes[0].name is None:
         reporter.note("These weights name no classes, so their labels are taken for category ids.")
-    head_settings = model_settings(options.detr.model_dump(exclude_none=True))
+    head_settings = options.detr.model_dump(exclude_none=True)
     return stored.changed(**options.spec_changes(stored.score_threshold) | head_settings)

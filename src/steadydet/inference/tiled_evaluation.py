@@ -1,6 +1,6 @@
 """Detections for `eval --tile`, and the memory that they take."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import replace
 from functools import partial
 
@@ -11,44 +11,39 @@ from steadydet.core.geometry.paste import SoftDetections
 from steadydet.core.geometry.resize import Resize
 from steadydet.core.reporter import Reporter
 from steadydet.data.dataset import Split
-from steadydet.data.loading.batches import plain_job
-from steadydet.data.loading.sample import failed_sample
 from steadydet.data.pixels.decode import Header, UnreadableImageError
 from steadydet.data.pixels.photo import Photo
-from steadydet.inference.detecting import Finder, Found, needed_scale, tile_size
-from steadydet.inference.evaluation import Means
+from steadydet.inference.batching import EvaluationContext
+from steadydet.inference.detecting import Finder, ViewDetections, needed_scale, view_canvas
 from steadydet.inference.overlap import Steps, overlapped
 from steadydet.runtime.forecast import Workload
 
 
 def detect_in_tiles(
-    tile: int, reporter: Reporter, means: Means, split: Split, images: Ints
-) -> Iterator[tuple[int, SoftDetections]]:
-    """For `Evaluator`. As without tiles, an image keeps its best `max_dets` detections."""
-    spec, finder = means.model.spec, Finder(means, tile, 0.0, reporter.progress)
+    context: EvaluationContext, split: Split, images: Ints, tile: int, reporter: Reporter
+) -> Generator[tuple[int, SoftDetections], None, None]:
+    """Yields each image's row with its best `max_dets` detections, as without tiles."""
+    finder = Finder(context, tile, 0.0, reporter.progress)
 
-    def best(image: int, found: Found) -> tuple[int, SoftDetections]:
-        objects = finder.objects(found)
-        return image, objects.select(np.arange(min(len(objects.scores), spec.max_dets)))
+    def best(image: int, views: ViewDetections) -> tuple[int, SoftDetections]:
+        objects, most = finder.objects(views), context.model.spec.max_dets
+        return image, objects.select(np.arange(min(len(objects.scores), most)))
 
     def alone(image: int) -> tuple[int, SoftDetections]:
         try:
-            return best(image, finder.find(_photo(split, image), lambda: means.spare_ram))
+            return best(image, finder.find(_photo(split, image)))
         except UnreadableImageError as error:
-            sample = failed_sample(plain_job(split, image, spec.resizing), str(error))
-            means.unreadable.note(sample, split, "its objects count as missed")
-            return image, SoftDetections.nothing(split.size(image))
+            return image, context.skip_unreadable(split, image, str(error))
 
-    steps = Steps(partial(_photo, split), alone, best)
-    return overlapped(images.tolist(), steps, finder, lambda: means.spare_ram)
+    return overlapped(images.tolist(), Steps(partial(_photo, split), alone, best), finder)
 
 
 def with_tiles(workload: Workload, split: Split, tile: int, resize: Resize) -> Workload:
-    """The largest image is held here while its tiles run, and the workers decode nothing."""
+    """With tiles, the main process holds a whole decoded image, and the workers decode nothing."""
     firsts = np.unique(split.frames[split.images], axis=0, return_index=True)[1]
     photos = [_photo(split, image) for image in split.images[firsts].tolist()]
     held = max(photo.decoding_bytes(needed_scale(photo.size, tile, resize)) for photo in photos)
-    canvases = [resize.canvas([resize.fitted(*tile_size(photo.size, tile))]) for photo in photos]
+    canvases = [view_canvas(photo.size, tile, resize) for photo in photos]
     canvas = max([workload.canvas, *canvases], key=lambda sides: sides[0] * sides[1])
     return replace(
         workload,

@@ -1,1 +1,1 @@
-"""What the machine has, what we hold, and the budget."""
+"""Measure the memory that the machine has and that processes hold, and set the budgets."""

@@ -1,4 +1,4 @@
-"""Keep glibc's heap from hiding what a run needs. Other allocators are left alone."""
+"""Tune glibc's heap, so that a run's memory use is predictable. Other allocators are left alone."""
 
 import ctypes
 import functools
@@ -13,11 +13,11 @@ _NEVER = 2**31 - 1
 
 
 def make_allocation_predictable() -> None:
-    """Give each large tensor pages of its own, so that a step's peak is the same every time.
+    """Give each large tensor separate pages, so that a step's peak is the same every time.
 
     By default glibc moves ever larger blocks into its heap, where gaps add a tenth or more to the
-    peak, differently in each step. Huge pages win back part of the time that fresh pages cost;
-    torch reads that switch at its first allocation.
+    peak, differently in each step. Fresh pages cost time, and huge pages win part of it back. Call
+    this early: torch reads the huge-page switch at its first allocation.
     """
     if can_keep_freed():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -29,24 +29,24 @@ def can_keep_freed() -> bool:
 
 
 def keep_freed(keep: bool) -> None:
-    """Reuse freed tensors' pages rather than ask for fresh ones: faster, but with gaps."""
+    """Reuse freed tensors' pages instead of asking for fresh ones. Faster, but it leaves gaps."""
     if mallopt := _glibc("mallopt"):
-        mallopt(_M_MMAP_THRESHOLD, 32 * MIB if keep else 2 * MIB)  # glibc allows no more.
+        mallopt(_M_MMAP_THRESHOLD, 32 * MIB if keep else 2 * MIB)  # 32 MiB is glibc's maximum.
         mallopt(_M_TRIM_THRESHOLD, _NEVER if keep else 32 * MIB)
 
 
 def shrink_kernel_caches() -> None:
-    """For a run that changes its scale every batch. oneDNN's two caches of 1,024 kernels then
-    seldom hit, and hold over 100 MiB. An evaluation's kernels still fit in the smaller ones.
+    """Shrink oneDNN's two kernel caches, for a run that changes its scale every batch.
 
-    They read their sizes at the process's first convolution.
+    Such a run seldom reuses a kernel, and the default 1,024 entries hold over 100 MiB. Evaluation's
+    kernels still fit. Call this early: oneDNN reads the sizes at the first convolution.
     """
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "128")
 
 
 def release_free_memory() -> None:
-    """glibc keeps freed blocks, and as they scatter over the heap a run seems to leak."""
+    """Return freed blocks to the system. glibc would keep them, and the run would seem to leak."""
     if trim := _glibc("malloc_trim"):
         trim(0)
 

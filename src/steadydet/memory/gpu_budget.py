@@ -21,7 +21,7 @@ _WSL_GPU = "/dev/dxg"
 
 class GpuBudget(NamedTuple):
     bytes: int
-    note: str = ""  # Why it is not what was asked for, or may be too much.
+    note: str = ""  # Tells the user why the budget was lowered, or why it may be too high.
     set_by_commit: bool = False
 
 
@@ -32,12 +32,14 @@ def spills_into_ram() -> bool:
 def gpu_budget(
     requested: int | None, gpu: int, *, held: int, free: int, device_free: int | None, ranks: int
 ) -> GpuBudget:
-    """`held` is ours already. `free` is CUDA's figure, and `device_free` is NVML's, if it has one.
+    """Choose the budget of one rank. The `ranks` of a machine share its commit limit.
 
-    The `ranks` of a machine share its commit limit.
+    `held` is what this process already has on the GPU. `free` is CUDA's figure, and `device_free`
+    is NVML's.
     """
     spills = spills_into_ram()
-    if spills and device_free is not None:  # CUDA may count what it could push out into RAM.
+    # CUDA's figure may include memory that the driver could move into RAM.
+    if spills and device_free is not None:
         free = min(free, device_free)
     reachable = held + free
     safe = int(reachable * (_DEFAULT_SHARE_WHERE_IT_SPILLS if spills else _DEFAULT_SHARE))
@@ -54,7 +56,8 @@ def gpu_budget(
     if commit := commit_limit():
         rank_commit = commit.free // ranks
         backed = held + rank_commit - min(_HOST_COMMIT_BYTES, rank_commit // 2)
-        if backed < budget.bytes == requested:  # A page file that Windows manages can grow.
+        # The user's budget stands, because a page file that Windows manages can grow.
+        if backed < budget.bytes == requested:
             note = (
                 f"--vram is more than the {format_bytes(backed)} that the {commit.name} can back "
                 "now. Unless the page file grows, GPU memory will run out early."

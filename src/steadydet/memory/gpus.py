@@ -2,16 +2,19 @@
 
 import contextlib
 import os
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 import pynvml
+
+_Reading = TypeVar("_Reading")
 
 
 class GpuUser(NamedTuple):
     pid: int
     name: str
-    bytes: int | None  # Windows does not say.
+    bytes: int | None  # None on Windows, whose driver does not report it.
 
 
 class Gpu(NamedTuple):
@@ -27,59 +30,53 @@ class Gpu(NamedTuple):
     def other_users(self) -> list[GpuUser]:
         return [user for user in self.users if user.pid != os.getpid()]
 
-    def own_bytes(self) -> int | None:
+    def this_process_bytes(self) -> int | None:
         return next((user.bytes for user in self.users if user.pid == os.getpid()), None)
-
-
-def find_gpus() -> list[Gpu]:
-    """Empty where there is no NVIDIA driver."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return []
-    gpus = []
-    try:
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            with contextlib.suppress(pynvml.NVMLError):  # One that is lost or not ours to see.
-                gpus.append(_describe(index))
-    finally:
-        pynvml.nvmlShutdown()
-    return gpus
 
 
 class GpuLoad(NamedTuple):
     number: int
-    used: int  # By all programs.
+    used: int  # The bytes that all programs hold together.
     total: int
     busy_percent: int | None
     bytes_by_pid: dict[int, int]  # Empty on Windows. In a container the pids may be the host's.
 
 
 class GpuMeter:
-    """For repeated readings, since opening the driver can take a second."""
+    """Keeps the driver open between readings, since opening it can take a second."""
 
     def __init__(self) -> None:
-        self._count = 0
+        self._count: int | None = None  # Stays None without an NVIDIA driver.
         with contextlib.suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
             self._count = pynvml.nvmlDeviceGetCount()
 
-    def read(self) -> list[GpuLoad]:
-        loads = []
-        for index in range(self._count):
-            with contextlib.suppress(pynvml.NVMLError):
-                handle, busy = pynvml.nvmlDeviceGetHandleByIndex(index), None
-                memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-                with contextlib.suppress(pynvml.NVMLError):  # Not every GPU says.
-                    busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
-                users = {user.pid: user.bytes for user in _users(handle) if user.bytes}
-                loads.append(GpuLoad(index, memory.total - memory.free, memory.total, busy, users))
-        return loads
+    def read(self, read_gpu: Callable[[int], _Reading]) -> list[_Reading]:
+        readings = []
+        for index in range(self._count or 0):
+            with contextlib.suppress(pynvml.NVMLError):  # The GPU is lost, or access is denied.
+                readings.append(read_gpu(index))
+        return readings
 
     def close(self) -> None:
-        if self._count:
+        if self._count is not None:
             with contextlib.suppress(pynvml.NVMLError):
                 pynvml.nvmlShutdown()
+
+
+def find_gpus() -> list[Gpu]:
+    """The list is empty where there is no NVIDIA driver."""
+    with contextlib.closing(GpuMeter()) as meter:
+        return meter.read(_describe)
+
+
+def gpu_load(index: int) -> GpuLoad:
+    handle, busy = pynvml.nvmlDeviceGetHandleByIndex(index), None
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    with contextlib.suppress(pynvml.NVMLError):  # Some GPUs do not report their utilisation.
+        busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
+    users = {user.pid: user.bytes for user in _users(handle) if user.bytes}
+    return GpuLoad(index, memory.total - memory.free, memory.total, busy, users)
 
 
 def _describe(index: int) -> Gpu:
@@ -113,5 +110,5 @@ def _users(handle: Any) -> list[GpuUser]:
 def _name(pid: int) -> str:
     try:
         return psutil.Process(pid).name()
-    except psutil.Error:  # It may be outside our container.
+    except psutil.Error:  # The process may be outside this container.
         return "unknown"

@@ -11,7 +11,7 @@ import psutil
 from steadydet.core.cores import cgroup_folders
 
 _CGROUP_FILES = {
-    # By version: the limit's file, and the statistics that count what cannot be dropped.
+    # By cgroup version: the limit's file, and the statistics of memory that cannot be dropped.
     1: ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
     2: ("memory.max", ("anon", "shmem")),
 }
@@ -20,7 +20,7 @@ _CGROUP_FILES = {
 class Limit(NamedTuple):
     name: str
     total: int
-    free: int  # What can still be taken now, by us or anyone.
+    free: int  # The bytes that any process can still take.
 
 
 def ram_limits() -> list[Limit]:
@@ -38,7 +38,7 @@ def tightest_limit() -> Limit:
 
 
 def cgroup_limits(root: Path) -> Iterator[Limit]:
-    """The limit of our own control group and of each one above it."""
+    """Yield the limit of this process's control group, and of each group above it."""
     for version, folder in cgroup_folders(root, "memory"):
         limit_file, held_names = _CGROUP_FILES[version]
         try:

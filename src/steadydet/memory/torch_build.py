@@ -21,7 +21,7 @@ class TorchBuild(NamedTuple):
 
 
 def mismatch(build: TorchBuild, gpu: Gpu) -> str | None:
-    """What is wrong and how to fix it, or None."""
+    """Say why the build cannot drive the GPU, and how to fix that. Returns None if it can."""
     capability = "{}.{}".format(*gpu.capability)
     if gpu.capability < _OLDEST:
         return f"No current torch build drives the {gpu.name} (compute capability {capability})."

@@ -1,4 +1,4 @@
-"""Another program's processes: what to call each, and which memory is its own doing."""
+"""Read a monitored command's processes: what to call each one, and the memory that it causes."""
 
 import contextlib
 import itertools
@@ -20,9 +20,9 @@ _LONGEST_NAME = 60
 class Member(NamedTuple):
     role: str  # A worker that replaces another takes over its role.
     pid: int
-    ram: int  # With its part of shared memory. Pages of a fork count for the parent.
+    ram: int  # Includes its part of shared memory. Inherited pages count for the parent.
     shared: int = 0
-    inherited: int = 0  # What a fork still shares with its parent, and may yet copy.
+    inherited: int = 0  # The bytes that a fork still shares with its parent, and may yet copy.
 
 
 class _Pages(NamedTuple):
@@ -33,58 +33,59 @@ class _Pages(NamedTuple):
     forked: bool = False
 
 
-class _Known(NamedTuple):
+class _Identity(NamedTuple):
     name: str
     role: str
 
 
 class ProcessTree:
     def __init__(self, pid: int) -> None:
-        self._known: dict[psutil.Process, _Known] = {}
+        self._known: dict[psutil.Process, _Identity] = {}
         with contextlib.suppress(psutil.Error):
-            self._known[psutil.Process(pid)] = _Known("", "")
+            self._known[psutil.Process(pid)] = _Identity("", "")
 
     def read(self) -> tuple[list[Member], int]:
-        """The members, and what they hold together, with each page counted once."""
-        found = {}
+        """Returns the processes, and the bytes that they hold together, counting each page once."""
+        readings = {}
         for process in self._processes():
-            with contextlib.suppress(psutil.Error, OSError):  # It has just ended.
+            with contextlib.suppress(psutil.Error, OSError):  # The process has just ended.
                 if process.status() != psutil.STATUS_ZOMBIE:
                     pages = _pages(process)
-                    found[process] = pages, process.ppid(), _name(process, pages.forked)
+                    readings[process] = pages, process.ppid(), _name(process, pages.forked)
         # The name changes when a process starts another program.
-        known = {p: k for p, k in self._known.items() if p in found and k.name == found[p][2]}
-        forkers = {parent for pages, parent, _ in found.values() if pages.forked}
+        known = {p: k for p, k in self._known.items() if p in readings and k.name == readings[p][2]}
+        forkers = {parent for pages, parent, _ in readings.values() if pages.forked}
         members: dict[int, Member] = {}
-        for process, (pages, parent, name) in found.items():
+        for process, (pages, parent, name) in readings.items():
             if process not in known:
                 owner = members[parent].role if parent in members else None
-                taken = {own.role for own in known.values()}
+                taken = {identity.role for identity in known.values()}
                 role = next(role for role in _roles(name, owner) if role not in taken)
-                known[process] = _Known(name, role)
+                known[process] = _Identity(name, role)
             # Proportional sizes would show a parent growing as its forks copy its pages.
-            own = pages.private if pages.forked and process.pid not in forkers else pages.anonymous
-            inherited = max(pages.anonymous - own, 0)
+            is_leaf_fork = pages.forked and process.pid not in forkers
+            ram = pages.private if is_leaf_fork else pages.anonymous
+            inherited = max(pages.anonymous - ram, 0)
             members[process.pid] = Member(
-                known[process].role, process.pid, own + pages.shared, pages.shared, inherited
+                known[process].role, process.pid, ram + pages.shared, pages.shared, inherited
             )
         self._known = known
-        held = sum(pages.proportional + pages.shared for pages, _, _ in found.values())
-        # A fork made during this reading has taken its share of pages away unseen.
-        return list(members.values()), max([held, *(own.ram for own in members.values())])
+        held = sum(pages.proportional + pages.shared for pages, _, _ in readings.values())
+        # A fork made during this reading takes a share of the pages that `held` misses.
+        return list(members.values()), max([held, *(member.ram for member in members.values())])
 
     def _processes(self) -> list[psutil.Process]:
-        """Parents first. One whose parent has ended is still followed."""
-        found: dict[psutil.Process, None] = {}
+        """List parents before their children. A process is followed even after its parent ends."""
+        processes: dict[psutil.Process, None] = {}
         for process in self._known:
             with contextlib.suppress(psutil.Error):
-                if process not in found and process.is_running():
-                    family = [process, *sorted(process.children(recursive=True), key=_age)]
-                    found |= dict.fromkeys(family)
-        return list(found)
+                if process not in processes and process.is_running():
+                    family = [process, *sorted(process.children(recursive=True), key=_start_order)]
+                    processes |= dict.fromkeys(family)
+        return list(processes)
 
 
-def _age(process: psutil.Process) -> tuple[float, int]:
+def _start_order(process: psutil.Process) -> tuple[float, int]:
     try:
         return process.create_time(), process.pid
     except psutil.Error:
@@ -106,7 +107,7 @@ def _name(process: psutil.Process, forked: bool) -> str:
         words = []
     if forked or "--multiprocessing-fork" in words:
         return "worker"
-    if not words:  # So it is for a moment, as it starts or ends.
+    if not words:  # The command line is empty for a moment as a process starts or ends.
         return process.name()
     name = PureWindowsPath(words[0]).name  # This splits at both kinds of slash.
     if _INTERPRETER.fullmatch(name):
@@ -122,7 +123,8 @@ def _name(process: psutil.Process, forked: bool) -> str:
 def _pages(process: psutil.Process) -> _Pages:
     if sys.platform == "linux":
         folder = Path(f"/proc/{process.pid}")
-        with contextlib.suppress(FileNotFoundError, PermissionError, KeyError):  # Old kernels.
+        # Old kernels lack this file or some of its fields.
+        with contextlib.suppress(FileNotFoundError, PermissionError, KeyError):
             lines = (folder / "smaps_rollup").read_bytes().splitlines()[1:]
             size = {name: int(kib) * 1024 for name, kib, _ in map(bytes.split, lines)}
             flags = int((folder / "stat").read_bytes().rpartition(b")")[2].split()[6])
@@ -134,6 +136,6 @@ def _pages(process: psutil.Process) -> _Pages:
                 size[b"Pss_Shmem:"],
                 bool(flags & _FORKED_WITHOUT_EXEC),
             )
-    # Windows trims a leak out of the resident size, and it is the commit limit that ends a run.
+    # Use committed memory on Windows, which trims leaked pages out of the resident size.
     held = process.memory_info().vms if sys.platform == "win32" else process_bytes(process)
     return _Pages(held, held, held)

@@ -7,20 +7,21 @@ from numpy.typing import NDArray
 
 from steadydet.core.sizes import MIB
 
-Series = NDArray[np.float64]
+Floats = NDArray[np.float64]
 
 _MOST_POINTS = 1024
 _FEWEST_POINTS = 8
 _ENDING = 0.15  # The share of a run that may be the program's shutdown.
-# Where the judged stretch starts. The second finds a late leak, and the third one of few steps.
+# Growth is judged from each of these shares of the run to its end. Starting at 0.75 finds a late
+# leak, and starting at 0.2 finds one that rises in a few large steps.
 _STARTS = (0.5, 0.75, 0.2)
-_LAST_MOMENTS = (0.9, 0.97, 0.99)
-# Heaps drift as they fragment: by a share of a process, and by a little of the whole program.
-_OWN_SHARE, _WHOLE_SHARE, _DRIFT_BYTES = 0.01, 0.03, (8 * MIB, 64 * MIB)
+_LAST_MOMENTS = (0.9, 0.97, 0.99)  # Also tried for a killed program, to find a last burst.
+# A heap drifts as it fragments, so a rise below these shares and sizes is not growth.
+_PROCESS_SHARE, _PROGRAM_SHARE, _DRIFT_BYTES = 0.01, 0.03, (8 * MIB, 64 * MIB)
 
 
 class Trace:
-    """When it is full, neighbouring points merge, and keep their lowest and highest value."""
+    """Values over time. When full, neighbouring points merge and keep their lowest and highest."""
 
     def __init__(self) -> None:
         self._points = array("d")  # Time, low and high, in turn.
@@ -42,8 +43,8 @@ class Trace:
     def seconds(self) -> float:
         return self.last - self.first
 
-    def columns(self) -> Series:
-        """Times, lows and highs."""
+    def columns(self) -> Floats:
+        """Three rows: the times, the lows and the highs."""
         return np.array(self._points).reshape(-1, 3).T
 
     def recent_peak(self) -> float:
@@ -58,11 +59,11 @@ class Trace:
             points.extend((time, low, high))
 
 
-def growth(trace: Trace, whole: float = 0.0, killed: bool = False) -> float:
-    """Bytes a second, or 0 unless both its troughs and its peaks keep rising to the end.
+def growth(trace: Trace, program_bytes: float = 0.0, killed: bool = False) -> float:
+    """Bytes a second, or 0 unless both the troughs and the peaks keep rising to the end.
 
-    So start-up, a single jump and a sawtooth are not growth. Nor is a burst at the end, unless
-    the program was `killed` in it. `whole` is what all its processes hold.
+    Start-up, a single jump and a sawtooth are therefore not growth. A burst at the end counts only
+    if the program was `killed` during it. `program_bytes` is what all its processes hold.
     """
     times, lows, highs = trace.columns()
     if len(times) < _FEWEST_POINTS:
@@ -72,22 +73,23 @@ def growth(trace: Trace, whole: float = 0.0, killed: bool = False) -> float:
     peak = len(times) - ending + int(at_top.argmax()) + 1
     stretches = [(start, peak) for start in _STARTS] + [(_STARTS[0], len(times) - ending)]
     stretches += [(start, peak) for start in _LAST_MOMENTS if killed]
-    drift = max(np.clip(_WHOLE_SHARE * whole, *_DRIFT_BYTES), _OWN_SHARE * highs[peak - 1])
+    program_drift = np.clip(_PROGRAM_SHARE * program_bytes, *_DRIFT_BYTES)
+    drift = max(program_drift, _PROCESS_SHARE * highs[peak - 1])
     rates = (
         _steady_rise(times[:end], lows[:end], highs[:end], start, drift) for start, end in stretches
     )
     return next(filter(None, rates), 0.0)
 
 
-def _steady_rise(times: Series, lows: Series, highs: Series, start: float, drift: float) -> float:
+def _steady_rise(times: Floats, lows: Floats, highs: Floats, start: float, drift: float) -> float:
     first, early = np.searchsorted(times, times[0] + np.array([start, 0.4]) * np.ptp(times))
-    # Peaks count from before the middle, or one long tooth would pass for growth.
+    # Peaks count from before the middle, or one long sawtooth would pass for growth.
     ceiling = np.maximum.accumulate(highs[min(first, early) :])[max(first - early, 0) :]
     times, lows, highs = times[first:], lows[first:], highs[first:]
     if len(times) < _FEWEST_POINTS // 2:
         return 0.0
     floor = np.minimum.accumulate(lows[::-1])[::-1]
-    # One dip or spike can tilt any one of these.
+    # Take the median of three slopes, since a single dip or spike can tilt any one of them.
     overall = np.ptp(floor + ceiling) / 2 / np.ptp(times)
     rate = float(np.median([_slope_beneath(times, lows), -_slope_beneath(times, -highs), overall]))
     rise = rate * np.ptp(times)
@@ -99,12 +101,12 @@ def _steady_rise(times: Series, lows: Series, highs: Series, start: float, drift
     return rate if np.min(gains) >= rise / 9 and not levels_off else 0.0
 
 
-def _jitter(values: Series) -> float:
+def _jitter(values: Floats) -> float:
     return float(np.median(np.abs(np.diff(values, 2))))
 
 
-def _slope_beneath(times: Series, values: Series) -> float:
-    """Of the highest line under the points. It runs through the troughs of teeth and stairs."""
+def _slope_beneath(times: Floats, values: Floats) -> float:
+    """The slope of the highest line under the points, which follows a sawtooth's troughs."""
     hull: list[tuple[float, float]] = []
     for point in zip(times.tolist(), values.tolist(), strict=True):
         while len(hull) > 1 and _slope(hull[-2], hull[-1]) >= _slope(hull[-1], point):

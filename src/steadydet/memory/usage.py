@@ -1,4 +1,4 @@
-"""The memory that we hold and the kernel cannot drop: anonymous, shared and pinned."""
+"""Measure the memory that the kernel cannot drop from a process: anonymous, shared and pinned."""
 
 import contextlib
 import sys
@@ -14,9 +14,9 @@ def process_bytes(process: psutil.Process) -> int:
             counted = [line for line in lines if line.startswith((b"RssAnon:", b"RssShmem:"))]
             if counted:
                 return sum(int(line.split()[1]) for line in counted) * 1024
-        # Elsewhere the resident size, which also counts libraries, errs on the safe side.
+        # Elsewhere, use the resident size. It also counts libraries, so it errs on the safe side.
         return process.memory_info().rss
-    except (OSError, psutil.Error):  # It has just ended.
+    except (OSError, psutil.Error):  # The process has just ended.
         return 0
 
 
@@ -27,5 +27,5 @@ def children() -> list[psutil.Process]:
 
 
 def held_bytes() -> int:
-    """Over this process and all its descendants."""
+    """The bytes that this process and all its descendants hold."""
     return sum(map(process_bytes, [psutil.Process(), *children()]))

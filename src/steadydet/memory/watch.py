@@ -16,7 +16,7 @@ class MemoryWatch:
         self._process = psutil.Process()
         self._children_bytes = 0
         self.peak = self._recent_peak = 0
-        self.relaxed = False  # Then it may miss the very top of a short peak.
+        self.relaxed = False  # When set, samples are rarer and may miss the top of a short peak.
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="steadydet-watch", daemon=True)
         self._thread.start()
@@ -38,10 +38,10 @@ class MemoryWatch:
         self._thread.join()
 
     def _run(self) -> None:
-        found: list[psutil.Process] = []
+        descendants: list[psutil.Process] = []
         next_search = 0.0
         while not self._stop.wait(_RELAXED_SECONDS if self.relaxed else _SAMPLE_SECONDS):
             if time.monotonic() >= next_search:
-                found, next_search = children(), time.monotonic() + _FIND_CHILDREN_SECONDS
-            self._children_bytes = sum(map(process_bytes, found))
+                descendants, next_search = children(), time.monotonic() + _FIND_CHILDREN_SECONDS
+            self._children_bytes = sum(map(process_bytes, descendants))
             self.sample()

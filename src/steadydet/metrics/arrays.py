@@ -1,4 +1,4 @@
-"""Take a caller's arrays or tensors for one image, checked and copied. Faults raise ValueError."""
+"""Check and copy a caller's arrays or tensors for one image. Bad input raises ValueError."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,15 +11,15 @@ from steadydet.core.geometry.instances import Floats, Ints
 from steadydet.core.geometry.masks import Rle, checked_areas
 from steadydet.formats.coco_fields import parse_rle
 from steadydet.metrics.overlap import Shapes
-from steadydet.metrics.tally import Found, Truth
+from steadydet.metrics.tally import Predicted, Truth
 
 Fields = Mapping[str, Any]
 
 
-def as_found(fields: Fields, iou_type: str, box_format: str) -> Found:
+def as_predicted(fields: Fields, iou_type: str, box_format: str) -> Predicted:
     labels = _labels(fields)
     shapes, areas = _shapes(fields, len(labels), iou_type, box_format)
-    return Found(shapes, labels, areas, _numbers(fields, "scores", len(labels)))
+    return Predicted(shapes, labels, areas, _numbers(fields, "scores", len(labels)))
 
 
 def as_truth(fields: Fields, iou_type: str, box_format: str) -> Truth:
@@ -36,9 +36,9 @@ def as_truth(fields: Fields, iou_type: str, box_format: str) -> Truth:
     return Truth(shapes, labels, areas, crowd, difficult)
 
 
-def check_mask_sizes(truth: Truth, found: Found) -> None:
+def check_mask_sizes(truth: Truth, predicted: Predicted) -> None:
     if not isinstance(truth.shapes, np.ndarray):
-        sizes = {mask[:2] for masks in (truth.shapes, found.shapes) for mask in masks}
+        sizes = {mask[:2] for masks in (truth.shapes, predicted.shapes) for mask in masks}
         if len(sizes) > 1:
             listed = " and ".join(f"{height} x {width}" for height, width in sorted(sizes)[:2])
             raise ValueError(f"its masks are {listed}; each must be at the image's original size")

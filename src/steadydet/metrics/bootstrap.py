@@ -1,4 +1,4 @@
-"""How much AP depends on which images were drawn: resample them, and score each set again."""
+"""Measure how much AP depends on the choice of images, by scoring resampled sets of them."""
 
 from collections.abc import Mapping
 from statistics import NormalDist
@@ -18,7 +18,7 @@ _CELLS_AT_ONCE = 1 << 18
 
 
 def draw_weights(images: int) -> NDArray[np.uint8]:
-    """How often each set has each image. The draw is fixed, so results repeat."""
+    """How many times each resampled set holds each image. The seed is fixed, so results repeat."""
     rng = np.random.default_rng(0)
     weights = np.zeros((RESAMPLES, images), np.uint8)
     for row in weights:
@@ -27,7 +27,7 @@ def draw_weights(images: int) -> NDArray[np.uint8]:
 
 
 def resampled(tally: Tally, weights: NDArray[np.uint8]) -> dict[str, Floats]:
-    """Each figure on each set; NaN on a set with no objects."""
+    """AP, AP50 and AP75 of each resampled set. A set with no objects gets NaN."""
     totals = np.zeros((10 if tally.protocol == "coco" else 1, len(weights)))
     classes = np.zeros(len(weights))
     for ranked in tally.by_class(tally.labels()):
@@ -51,21 +51,21 @@ def intervals(
     """With `total_images` the tally is a subset, and the interval is for the whole set."""
     images = len(tally.images)
     drawn = resampled(tally, draw_weights(images))
-    drifts = _drifts(tally, figures, images / total_images) if total_images else {}
-    found = {}
+    biases = _subset_biases(tally, figures, images / total_images) if total_images else {}
+    bounds = {}
     for name, values in drawn.items():
-        reach, drift = _Z * _spread(values), drifts.get(name, 0.0)
-        low, high = figures[name] - reach + min(drift, 0), figures[name] + reach + max(drift, 0)
+        margin, bias = _Z * _spread(values), biases.get(name, 0.0)
+        low, high = figures[name] - margin + min(bias, 0), figures[name] + margin + max(bias, 0)
         defined = figures[name] > UNDEFINED
-        found[name] = [max(low, 0.0), min(high, 1.0)] if defined else [UNDEFINED] * 2
-    return found
+        bounds[name] = [max(low, 0.0), min(high, 1.0)] if defined else [UNDEFINED] * 2
+    return bounds
 
 
-def _drifts(tally: Tally, figures: Mapping[str, float], share: float) -> dict[str, float]:
-    """How far each figure may still move on the way to the whole set.
+def _subset_biases(tally: Tally, figures: Mapping[str, float], share: float) -> dict[str, float]:
+    """How far each figure may differ on the whole set, because the subset is small.
 
-    AP on few objects of a class is too high, often by more than its spread. Halves of the subset
-    show by how much. The excess is taken to fall no faster than one over the root of the size.
+    AP over few objects of a class is too high, often by more than its spread. Scoring halves of the
+    subset measures this bias, which is assumed to shrink no faster than 1 / sqrt(images).
     """
     rng, half = np.random.default_rng(0), np.arange(len(tally.images)) % 2
     halves = np.array([rng.permutation(half) for _ in range(_HALVES // 2)], np.uint8)
@@ -80,13 +80,13 @@ def _drifts(tally: Tally, figures: Mapping[str, float], share: float) -> dict[st
 def paired_test(
     a: Tally, b: Tally, a_figures: Mapping[str, float], b_figures: Mapping[str, float]
 ) -> dict[str, dict[str, Any]]:
-    """B less A. Both are scored on the same sets, so what an image costs them both cancels."""
+    """Test B minus A. Both use the same resampled sets, so an image's difficulty cancels out."""
     assert a.images.keys() == b.images.keys()
     weights = draw_weights(len(a.images))
-    ours, theirs = resampled(a, weights), resampled(b, weights)
+    a_samples, b_samples = resampled(a, weights), resampled(b, weights)
     tests = {}
-    for name in ours:
-        difference, gaps = b_figures[name] - a_figures[name], theirs[name] - ours[name]
+    for name in a_samples:
+        difference, gaps = b_figures[name] - a_figures[name], b_samples[name] - a_samples[name]
         # One image shows no spread at all, and so can prove nothing.
         spread = max(_spread(gaps), 1e-12) if len(a.images) > 1 else 1.0
         tests[name] = {

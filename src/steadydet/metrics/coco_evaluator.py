@@ -1,7 +1,5 @@
 """A stand-in for the `CocoEvaluator` of torchvision's references, DETR and RT-DETR."""
 
-from __future__ import annotations
-
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
@@ -16,7 +14,7 @@ from steadydet.core.geometry.instances import Objects
 from steadydet.core.problems import Problems
 from steadydet.core.reporter import NotesTo
 from steadydet.formats.readers.coco import read_object
-from steadydet.metrics.arrays import Fields, as_found, check_mask_sizes
+from steadydet.metrics.arrays import Fields, as_predicted, check_mask_sizes
 from steadydet.metrics.curves import RECALL_POINTS, coco_curves, scores_at_recall
 from steadydet.metrics.matching import AREA_RANGES, IOU_THRESHOLDS
 from steadydet.metrics.metric import check_cap, checked_id, checked_types
@@ -44,7 +42,7 @@ class CocoEvaluator:
         self._problems = Problems()
 
     def update(self, predictions: Mapping[Any, Fields]) -> None:
-        """By image id: "boxes" (xyxy), "scores", "labels" (category ids) and any "masks"."""
+        """Each image id maps to "boxes" (xyxy), "scores", "labels" (category ids), any "masks"."""
         for key, fields in predictions.items():
             image_id = checked_id(key)
             if image_id not in self.coco_gt.imgs:
@@ -56,7 +54,7 @@ class CocoEvaluator:
 
     def synchronize_between_processes(self) -> None:
         """Under torch.distributed, give every rank all the images, each of them once."""
-        distributed = sys.modules.get("torch.distributed")  # The caller's; we never import it.
+        distributed = sys.modules.get("torch.distributed")  # This package never imports torch.
         if not (distributed and distributed.is_available() and distributed.is_initialized()):
             return
         for evaluation in self.coco_eval.values():
@@ -82,23 +80,25 @@ class CocoEvaluator:
             return  # Distributed samplers repeat images to fill the last batch.
         objects, image = self._objects(image_id), self.coco_gt.imgs[image_id]
         for kind, evaluation in self.coco_eval.items():
-            found = as_found(fields, kind, "xyxy")
+            predicted = as_predicted(fields, kind, "xyxy")
             truth = truth_of(objects, kind, (image.get("width", 1), image.get("height", 1)))
-            check_mask_sizes(truth, found)
-            evaluation.take_params()
-            evaluation.tally.add(image_id, truth, found)
+            check_mask_sizes(truth, predicted)
+            evaluation.apply_params()
+            evaluation.tally.add(image_id, truth, predicted)
 
     def _objects(self, image_id: Id) -> Objects:
         place = f"image {brief(image_id)}"
         entries = self.coco_gt.imgToAnns.get(image_id, ())
-        if "segm" not in self.iou_types:  # Then a mask is read only where it must stand in.
+        if "segm" not in self.iou_types:  # Then a mask is needed only for a missing box or area.
             entries = [
-                e | {"segmentation": None} if "bbox" in e and "area" in e else e for e in entries
+                entry | {"segmentation": None} if "bbox" in entry and "area" in entry else entry
+                for entry in entries
             ]
-        read = (
-            read_object(_plain(e), 0, lambda kind: self._problems.add(kind, place)) for e in entries
+        parsed = (
+            read_object(_plain(entry), 0, lambda kind: self._problems.add(kind, place))
+            for entry in entries
         )
-        records = [record for record in read if record]
+        records = [record for record in parsed if record]
         return Objects(
             xywh=np.array([record.xywh for record in records], np.float64).reshape(-1, 4),
             labels=np.array([record.class_id for record in records], np.int64),
@@ -125,7 +125,7 @@ class _Evaluation:
         self.stats = np.zeros(0)
         self.tally = Tally("coco", 100)
 
-    def take_params(self) -> None:
+    def apply_params(self) -> None:
         """`maxDets` may change before the first image, and `catIds` at any time."""
         for name, value in _fixed_params().items():
             if not np.array_equal(getattr(self.params, name), value):
@@ -138,7 +138,7 @@ class _Evaluation:
         self.tally.max_dets = cap
 
     def accumulate(self) -> None:
-        self.take_params()
+        self.apply_params()
         params = self.params
         params.maxDets, params.imgIds = sorted(params.maxDets), sorted(self.tally.images)
         params.catIds = sorted(set(params.catIds))
@@ -147,9 +147,12 @@ class _Evaluation:
         scores = precision.copy()
         for row, ranked in enumerate(self.tally.by_class(params.catIds)):
             for column, cap in enumerate(params.maxDets):
-                own, reached = coco_curves(capped := ranked.capped(cap), (cap,))
+                curve, final_recall = coco_curves(capped := ranked.capped(cap), (cap,))
                 scores[:, :, row, :, column] = scores_at_recall(capped)
-                precision[:, :, row, :, column], recall[:, row, :, column] = own, reached[..., 0]
+                precision[:, :, row, :, column], recall[:, row, :, column] = (
+                    curve,
+                    final_recall[..., 0],
+                )
         self.eval = {
             "params": params,
             "counts": list(precision.shape),
@@ -177,7 +180,7 @@ class _Evaluation:
 
 
 def _plain(value: Any) -> Any:
-    """Ground truth that was built in memory holds tuples, arrays and tensors."""
+    """Convert to JSON's types. Ground truth built in memory can hold tuples, arrays and tensors."""
     if isinstance(value, dict):
         return {key: _plain(member) for key, member in value.items()}
     if isinstance(value, list | tuple):

@@ -1,7 +1,6 @@
 """One class's precision and recall, from its ranked detections."""
 
 import functools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,19 +9,19 @@ from steadydet.core.geometry.instances import Flags, Floats, Ints
 from steadydet.metrics.matching import AREA_RANGES, IOU_THRESHOLDS
 from steadydet.metrics.tally import Ranked
 
-UNDEFINED = -1.0  # As in pycocotools: there was no object to find.
+UNDEFINED = -1.0  # The score when there is no object to find, as in pycocotools.
 RECALL_POINTS = np.linspace(0.0, 1.0, 101)
-# As the reference code has them, rounding included. "voc" takes the whole area.
+# The reference code's recall points, with its rounding. "voc" integrates the whole curve instead.
 _POINTS = {"coco": RECALL_POINTS, "voc07": np.arange(0, 1.1, 0.1)}
 
 
 class Lanes(NamedTuple):
-    """Most detections match nothing at any threshold, so only the others are unpacked."""
+    """Match bits as booleans, for only the `rows` that match, since most detections do not."""
 
     rows: Ints
     hit: Flags  # [threshold, area, rows]
-    missed: Flags  # A false positive.
-    strays: Flags  # [area, detections]: the false positives among those that match nothing.
+    missed: Flags  # The false positives, in the same shape.
+    strays: Flags  # [area, detections]: the false positives that match at no threshold.
 
 
 def unpack(ranked: Ranked) -> Lanes:
@@ -46,30 +45,27 @@ def coco_curves(ranked: Ranked, caps: tuple[int, ...]) -> tuple[Floats, Floats]:
     lanes = unpack(ranked)
     within_cap = ranked.ranks[lanes.rows] < np.array(caps)[:, None]
     for area in range(len(AREA_RANGES)):
-        if not (positives := np.count_nonzero(counted_objects(ranked, area))):
+        if not (positives := int(counted_objects(ranked, area).sum())):
             continue
         strays = lanes.strays[area].cumsum()[lanes.rows]
-        for threshold, (hit, missed) in enumerate(_thresholds(lanes, area)):
+        for threshold, hit in enumerate(lanes.hit[:, area]):
             # Precision peaks only at hits, so the misses need no entries.
-            misses = (strays + missed.cumsum())[hit]
-            found = np.arange(1, len(misses) + 1)
-            envelope = _envelope(np.append(found / (found + misses + np.spacing(1)), 0.0))
-            precision[threshold, :, area] = envelope[
-                (found / positives).searchsorted(RECALL_POINTS)
-            ]
+            misses = (strays + lanes.missed[threshold, area].cumsum())[hit]
+            hits = np.arange(1, len(misses) + 1)
+            envelope = _envelope(hits / (hits + misses + np.spacing(1)))
+            precision[threshold, :, area] = _at_recall_points(envelope, positives)
             recall[threshold, area] = np.count_nonzero(hit & within_cap, axis=1) / positives
     return precision, recall
 
 
 def precision_curve(ranked: Ranked) -> Floats | None:
-    """At IoU 0.5 over all areas, for each recall point. None if the class has no object."""
-    if not (positives := np.count_nonzero(counted_objects(ranked, 0))):
+    """Precision at each recall point, for IoU 0.5 and all areas. None if there is no object."""
+    if not (positives := int(counted_objects(ranked, 0).sum())):
         return None
     hit, matched = (ranked.lanes[:, :, 0] & 1 == 1).T
     misses = (~matched & (ranked.outside & 1 == 0)).cumsum()[hit]
-    found = np.arange(1, len(misses) + 1)
-    envelope = _envelope(np.append(found / (found + misses), 0.0))
-    return envelope[(found / positives).searchsorted(RECALL_POINTS)]
+    hits = np.arange(1, len(misses) + 1)
+    return _at_recall_points(_envelope(hits / (hits + misses)), positives)
 
 
 def scores_at_recall(ranked: Ranked) -> Floats:
@@ -77,11 +73,10 @@ def scores_at_recall(ranked: Ranked) -> Floats:
     scores = np.full((len(IOU_THRESHOLDS), len(RECALL_POINTS), len(AREA_RANGES)), UNDEFINED)
     lanes = unpack(ranked)
     for area in range(len(AREA_RANGES)):
-        if positives := np.count_nonzero(counted_objects(ranked, area)):
+        if positives := int(counted_objects(ranked, area).sum()):
             for threshold, hit in enumerate(lanes.hit[:, area]):
-                own = np.append(ranked.scores[lanes.rows[hit]], 0.0)
-                reached = np.arange(1, len(own)) / positives
-                scores[threshold, :, area] = own[reached.searchsorted(RECALL_POINTS)]
+                hit_scores = ranked.scores[lanes.rows[hit]]
+                scores[threshold, :, area] = _at_recall_points(hit_scores, positives)
             scores[:, 0, area] = ranked.scores[0] if len(ranked.scores) else 0.0
     return scores
 
@@ -89,27 +84,29 @@ def scores_at_recall(ranked: Ranked) -> Floats:
 def average_precisions(ranked: Ranked, lanes: Lanes, weights: Ints, protocol: str) -> Floats:
     """AP [threshold, set] over all areas, where set n has image i `weights[n, i]` times.
 
-    It is NaN for a set that has no object of this class.
+    AP is NaN for a set that has no object of this class.
     """
     positives = weights[:, ranked.object_images[counted_objects(ranked, 0)]].sum(axis=1)
     strays = (weights[:, ranked.images] * lanes.strays[0]).cumsum(axis=1)[:, lanes.rows]
-    own = weights[:, ranked.images[lanes.rows]]
+    row_weights = weights[:, ranked.images[lanes.rows]]
     scores = []
-    for hit, missed in _thresholds(lanes, 0):
-        found = own[:, hit].cumsum(axis=1)
-        seen = found + (strays + (own * missed).cumsum(axis=1))[:, hit]
-        reached = found / positives.clip(1)[:, None]
+    for hit, missed in zip(lanes.hit[:, 0], lanes.missed[:, 0], strict=True):
+        hits = row_weights[:, hit].cumsum(axis=1)
+        hits_and_misses = hits + (strays + (row_weights * missed).cumsum(axis=1))[:, hit]
+        reached = hits / positives.clip(1)[:, None]
         if (points := _POINTS.get(protocol)) is not None:
             reached = points.searchsorted(reached, "right") / len(points)
         gains = np.diff(reached, prepend=0)
-        scores.append((_envelope(found / seen.clip(1)) * gains).sum(axis=1))
+        scores.append((_envelope(hits / hits_and_misses.clip(1)) * gains).sum(axis=1))
         if protocol != "coco":
             break
     return np.where(positives > 0, scores, np.nan)
 
 
-def _thresholds(lanes: Lanes, area: int) -> Iterator[tuple[Flags, Flags]]:
-    return zip(lanes.hit[:, area], lanes.missed[:, area], strict=True)
+def _at_recall_points(values: Floats, positives: int) -> Floats:
+    """`values` has one entry for each hit. A recall point that no hit reaches gets 0."""
+    recalls = np.arange(1, len(values) + 1) / positives
+    return np.append(values, 0.0)[recalls.searchsorted(RECALL_POINTS)]
 
 
 def _envelope(precision: Floats) -> Floats:

@@ -1,4 +1,4 @@
-"""Give detections their objects, by COCO's rules or by Pascal VOC's.
+"""Match detections to objects, by COCO's rules or by Pascal VOC's.
 
 pycocotools matches each image 40 times: 10 IoU thresholds by 4 area ranges. Here those 40 lanes
 are the bits of one integer (bit 4 * threshold + area), and only close pairs are visited. VOC has
@@ -16,13 +16,13 @@ from steadydet.metrics.overlap import Pairs
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 AREA_RANGES = np.array([[0, 1e10], [0, 32**2], [32**2, 96**2], [96**2, 1e10]])  # Ends included.
-AreaBits = NDArray[np.uint8]  # One for each area range.
+AreaBits = NDArray[np.uint8]  # One bit for each area range.
 ALL_AREAS = 0b1111
 _ALL_THRESHOLDS = 0x1111111111
 
 
 class Matches(NamedTuple):
-    """For each detection, the lanes in which it found an object that counts, and any object."""
+    """For each detection, the lanes in which it matched an object that counts, or any object."""
 
     hit: Ints
     matched: Ints
@@ -36,7 +36,7 @@ def ranges_excluding(areas: Floats) -> AreaBits:
 
 
 def match_coco(pairs: Pairs, detections: int, ignored: AreaBits, crowd: Flags) -> Matches:
-    """Within a group, the detections are numbered from the best score down."""
+    """The detections of each image and class must be numbered from the best score down."""
     # Best detection first; then its best IoU; on equal IoU pycocotools takes the later object.
     order = np.lexsort((-pairs.truth, -pairs.iou, pairs.detection))
     passed = np.searchsorted(IOU_THRESHOLDS, pairs.iou[order], side="right")
@@ -46,13 +46,13 @@ def match_coco(pairs: Pairs, detections: int, ignored: AreaBits, crowd: Flags) -
     ignored_lanes = (ignored.astype(np.int64) * _ALL_THRESHOLDS).tolist()
     is_crowd, taken, hits, matches = crowd.tolist(), [0] * len(crowd), [], []
     for start, end in pairwise(bounds):
-        done, own = 0, choices[start:end]
-        for truth, lanes in own:
+        done, candidates = 0, choices[start:end]
+        for truth, lanes in candidates:
             won = lanes & ~(ignored_lanes[truth] | taken[truth] | done)
             taken[truth] |= won
             done |= won
         hits.append(done)
-        for truth, lanes in own:  # Crowds and out-of-range objects come second.
+        for truth, lanes in candidates:  # Crowds and out-of-range objects come second.
             won = lanes & ignored_lanes[truth] & ~(taken[truth] | done)
             if not is_crowd[truth]:
                 taken[truth] |= won
@@ -64,7 +64,7 @@ def match_coco(pairs: Pairs, detections: int, ignored: AreaBits, crowd: Flags) -
 
 
 def match_voc(pairs: Pairs, detections: int, difficult: Flags) -> Matches:
-    # Each detection has one choice, taken or not: its best IoU, the first object on a tie.
+    # A detection tries only the object with its best IoU (the first on a tie), even if it is taken.
     order = np.lexsort((pairs.truth, -pairs.iou, pairs.detection))
     choosers, first = np.unique(pairs.detection[order], return_index=True)
     chosen = pairs.truth[order][first]

@@ -9,7 +9,7 @@ from typing import Any
 from steadydet.core.classes import Id
 from steadydet.core.errors import InputError, brief
 from steadydet.metrics import summary
-from steadydet.metrics.arrays import Fields, as_found, as_truth, check_mask_sizes
+from steadydet.metrics.arrays import Fields, as_predicted, as_truth, check_mask_sizes
 from steadydet.metrics.tally import Tally
 
 MOST_DETECTIONS = 65_535  # A rank is kept in 16 bits.
@@ -18,7 +18,7 @@ MOST_DETECTIONS = 65_535  # A rank is kept in 16 bits.
 class Metric:
     """COCO's or Pascal VOC's AP over images that come one at a time, in any order.
 
-    It keeps 27 bytes a detection, and can be pickled to send it to another process.
+    The metric keeps 27 bytes per detection, and can be pickled for another process.
     """
 
     def __init__(
@@ -53,17 +53,17 @@ class Metric:
             try:
                 truth = as_truth(targets, kind, self._box_format)
                 place = "its predictions: "
-                found = as_found(predictions, kind, self._box_format)
+                predicted = as_predicted(predictions, kind, self._box_format)
                 place = ""
-                check_mask_sizes(truth, found)
+                check_mask_sizes(truth, predicted)
             except (ValueError, TypeError) as error:
                 raise InputError(f"Image {brief(image_id)}: {place}{error}.") from None
-            parts[kind] = truth, found
-        for kind, (truth, found) in parts.items():  # Only now, so that a fault changes nothing.
-            self._tallies[kind].add(image_id, truth, found)
+            parts[kind] = truth, predicted
+        for kind, (truth, predicted) in parts.items():  # Last, so that an error changes nothing.
+            self._tallies[kind].add(image_id, truth, predicted)
 
     def merge(self, *others: Metric) -> None:
-        """Add other metrics' images. One that several have, as samplers pad, counts once."""
+        """Add other metrics' images. An image that a sampler repeated counts once."""
         for other in others:
             if other._settings != self._settings:
                 raise InputError(
@@ -75,7 +75,7 @@ class Metric:
                 tally.merge(other._tallies[kind])
 
     def compute(self, *, interval: bool = False) -> dict[str, Any]:
-        """What `steadydet score --json` prints. `interval` adds 95% bootstrap intervals."""
+        """The object that `steadydet score --json` prints. `interval` adds 95% intervals."""
         labels = next(iter(self._tallies.values())).labels()
         classes = {label: {"id": label} for label in labels}
         return summary.result(self._tallies, classes, interval=interval)

@@ -18,51 +18,52 @@ _PAIRS_AT_ONCE = 1 << 16
 
 
 class Judged(NamedTuple):
-    """Crowds and what is found in them are left out. A score of -1 means that there is none."""
+    """One image's verdicts. Crowds, and detections inside them, are left out."""
 
-    labels: Ints  # Of the detections.
+    labels: Ints  # This field and the next two have a row for each detection.
     scores: Floats
     kinds: Ints
-    object_labels: Ints
-    found_at: Floats  # The score of each object's correct detection.
-    noticed_at: Floats  # Its best detection that is correct, or wrong in class or location.
-    confused_at: Floats  # Its best detection of another class, and that class.
-    confused_with: Ints
+    object_labels: Ints  # The rest have a row for each object. -1 means no such detection.
+    correct_scores: Floats  # The score of the object's correct detection.
+    noticed_scores: Floats  # The best score that is correct, or wrong only in class or location.
+    confused_scores: Floats  # The best score of a detection of another class.
+    confused_with: Ints  # The class of that detection.
 
     @property
     def badness(self) -> float:
-        """Wrong detections and objects not found, averaged over all thresholds from 0 to 1."""
+        """The number of wrong detections and missed objects, averaged over all thresholds."""
         wrong = self.scores[self.kinds != CORRECT].clip(0, 1)
-        return float(wrong.sum() + (1 - self.found_at.clip(0, 1)).sum())
+        return float(wrong.sum() + (1 - self.correct_scores.clip(0, 1)).sum())
 
 
-def judge(objects: Objects, found: Detections, protocol: str) -> Judged:
+def judge(objects: Objects, detections: Detections, protocol: str) -> Judged:
     ignored = objects.crowd | (objects.difficult & (protocol != "coco"))
-    found = found.select(np.argsort(-found.scores, kind="stable"))
-    kinds, blamed = np.full(len(found), BACKGROUND), np.full(len(found), -1)
+    detections = detections.select(np.argsort(-detections.scores, kind="stable"))
+    kinds, blamed = np.full(len(detections), BACKGROUND), np.full(len(detections), -1)
     taken, step = np.zeros(len(objects), bool), max(_PAIRS_AT_ONCE // max(len(objects), 1), 1)
-    for first in range(0, len(found) if len(objects) else 0, step):
+    for first in range(0, len(detections) if len(objects) else 0, step):
         rows = slice(first, first + step)
         kinds[rows], blamed[rows] = _judge_rows(
-            found.xywh[rows], found.labels[rows], objects, ignored, taken
+            detections.xywh[rows], detections.labels[rows], objects, ignored, taken
         )
 
     def best(*wanted: int) -> Ints:
         """For each object, the row of its best detection of these kinds, or one past the last."""
-        rows, own = np.flatnonzero(np.isin(kinds, wanted)), np.full(len(objects), len(found))
-        np.minimum.at(own, blamed[rows], rows)
-        return own[~ignored]
+        rows = np.flatnonzero(np.isin(kinds, wanted))
+        best_rows = np.full(len(objects), len(detections))
+        np.minimum.at(best_rows, blamed[rows], rows)
+        return best_rows[~ignored]
 
-    scores, labels = np.append(found.scores, -1), np.append(found.labels, -1)
+    scores, labels = np.append(detections.scores, -1), np.append(detections.labels, -1)
     counted, confusers = kinds != _IGNORED, best(CLASS)
     return Judged(
-        labels=found.labels[counted],
-        scores=found.scores[counted],
+        labels=detections.labels[counted],
+        scores=detections.scores[counted],
         kinds=kinds[counted],
         object_labels=objects.labels[~ignored],
-        found_at=scores[best(CORRECT)],
-        noticed_at=scores[best(CORRECT, CLASS, LOCATION)],
-        confused_at=scores[confusers],
+        correct_scores=scores[best(CORRECT)],
+        noticed_scores=scores[best(CORRECT, CLASS, LOCATION)],
+        confused_scores=scores[confusers],
         confused_with=labels[confusers],
     )
 
@@ -73,17 +74,18 @@ def _judge_rows(
     """Each detection's kind, and the object that it is about. Updates `taken`."""
     ious = mask_api.iou(xywh, objects.xywh, objects.crowd.astype(np.uint8))
     same = labels[:, None] == objects.labels
-    own, other = np.where(same & ~ignored, ious, 0), np.where(~same & ~ignored, ious, 0)
-    nearest, is_confused = own.max(axis=1), other.max(axis=1) >= MIN_IOU
+    same_ious = np.where(same & ~ignored, ious, 0)  # With objects of the detection's class.
+    other_ious = np.where(~same & ~ignored, ious, 0)
+    nearest, is_confused = same_ious.max(axis=1), other_ious.max(axis=1) >= MIN_IOU
     is_ignored = (same & ignored & (ious >= MIN_IOU)).any(axis=1)
     kinds = np.select(
         [is_ignored, nearest >= MIN_IOU, is_confused, nearest >= _NEAR_IOU],
         [_IGNORED, DUPLICATE, CLASS, LOCATION],
         BACKGROUND,
     )
-    blamed = np.where(kinds == CLASS, other.argmax(axis=1), own.argmax(axis=1))
+    blamed = np.where(kinds == CLASS, other_ious.argmax(axis=1), same_ious.argmax(axis=1))
     for row in np.flatnonzero(nearest >= MIN_IOU):
-        free = np.where(taken, 0, own[row])
+        free = np.where(taken, 0, same_ious[row])
         choice = len(free) - 1 - free[::-1].argmax()  # On equal IoU, COCO takes the later object.
         if free[choice] >= MIN_IOU:
             kinds[row], blamed[row], taken[choice] = CORRECT, choice, True

@@ -1,7 +1,5 @@
 """Score detections against a store, image by image, for boxes and masks together."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +10,7 @@ from steadydet.core.geometry.masks import checked_areas, rectangle
 from steadydet.core.reporter import Reporter
 from steadydet.data.store import Store
 from steadydet.metrics import summary
-from steadydet.metrics.tally import Found, Tally, Truth
+from steadydet.metrics.tally import Predicted, Tally, Truth
 
 
 class Scorer:
@@ -26,21 +24,25 @@ class Scorer:
         self,
         image: int,
         size: tuple[int, int],
-        found: Detections,
+        detections: Detections,
         box_areas: Floats | None = None,
         mask_areas: Floats | None = None,
     ) -> None:
-        """`found` has the store's labels. Areas size the detections, if they are known already."""
+        """`detections` use the store's labels. Their areas are computed unless they are given."""
         objects = self._store.objects(image, masks="segm" in self.tallies)
         for kind, tally in self.tallies.items():
             if kind == "bbox":
-                areas = found.xywh[:, 2] * found.xywh[:, 3] if box_areas is None else box_areas
-                ours = Found(found.xywh, found.labels, areas, found.scores)
+                areas = (
+                    detections.xywh[:, 2] * detections.xywh[:, 3]
+                    if box_areas is None
+                    else box_areas
+                )
+                predicted = Predicted(detections.xywh, detections.labels, areas, detections.scores)
             else:
-                assert found.masks is not None
-                areas = checked_areas(found.masks) if mask_areas is None else mask_areas
-                ours = Found(found.masks, found.labels, areas, found.scores)
-            tally.add(int(self._store.id_ranks[image]), truth_of(objects, kind, size), ours)
+                assert detections.masks is not None
+                areas = checked_areas(detections.masks) if mask_areas is None else mask_areas
+                predicted = Predicted(detections.masks, detections.labels, areas, detections.scores)
+            tally.add(int(self._store.id_ranks[image]), truth_of(objects, kind, size), predicted)
 
     def merge(self, tallies: summary.Tallies) -> None:
         for kind, tally in self.tallies.items():
@@ -48,7 +50,7 @@ class Scorer:
 
     def result(self, *, interval: bool = False, total_images: int | None = None) -> dict[str, Any]:
         """The JSON object of `score` and `eval`."""
-        classes = {label: c._asdict() for label, c in enumerate(self._store.classes)}
+        classes = {label: category._asdict() for label, category in enumerate(self._store.classes)}
         return summary.result(self.tallies, classes, interval=interval, total_images=total_images)
 
 
@@ -65,7 +67,7 @@ def report_maskless(store: Store, origin: object, reporter: Reporter) -> None:
     if count := store.object_count - store.mask_count:
         reporter.note(
             f"{origin}: objects with no mask ({count:,}) count for boxes only; "
-            "mask AP ignores what is found inside them."
+            "mask AP ignores detections inside them."
         )
 
 

@@ -1,4 +1,4 @@
-"""All that follows an image's inference. A loader worker does it, while the device goes on."""
+"""Paste and score one image's detections. A loader worker does this while inference continues."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +29,7 @@ class Scoring(NamedTuple):
 class ScoringJob(NamedTuple):
     scoring: Scoring
     image: int
-    found: SoftDetections
+    detections: SoftDetections
 
 
 class Scored(NamedTuple):
@@ -41,14 +41,18 @@ class Scored(NamedTuple):
 
 def score_image(job: ScoringJob) -> Scored:
     scoring, store = job.scoring, shared_store(job.scoring.store)
-    found = job.found.pasted(masks=scoring.as_text or "segm" in scoring.iou_types)
-    found = replace(found, labels=scoring.labels[found.labels])
-    found = found.select(np.flatnonzero(found.labels >= 0))
+    detections = job.detections.pasted(masks=scoring.as_text or "segm" in scoring.iou_types)
+    detections = replace(detections, labels=scoring.labels[detections.labels])
+    detections = detections.select(np.flatnonzero(detections.labels >= 0))
     scorer = Scorer(store, scoring.iou_types, scoring.max_dets, scoring.protocol)
-    scorer.update(job.image, job.found.size, found)
-    text = result_lines(store.image_id(job.image), found, store.classes) if scoring.as_text else ""
+    scorer.update(job.image, job.detections.size, detections)
+    text = (
+        result_lines(store.image_id(job.image), detections, store.classes)
+        if scoring.as_text
+        else ""
+    )
     example = None
     if scoring.as_example:
-        judged = judge(store.objects(job.image, masks=False), found, scoring.protocol)
-        example = Example(job.image, judged, found)
+        judged = judge(store.objects(job.image, masks=False), detections, scoring.protocol)
+        example = Example(job.image, judged, detections)
     return Scored(job.image, scorer.tallies, text, example)

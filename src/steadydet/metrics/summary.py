@@ -1,4 +1,4 @@
-"""From tallies to the figures that `score` and `eval` print."""
+"""Turn tallies into the figures that `score` and `eval` print."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ Tallies = Mapping[str, Tally]  # By "bbox" and "segm".
 class Summary(NamedTuple):
     overall: dict[str, float]
     per_class: list[dict[str, float]]
-    objects: list[int]  # For each class, those that count.
+    objects: list[int]  # For each class, the number of objects that count.
 
 
 def result(
@@ -34,12 +34,14 @@ def result(
     interval: bool,
     total_images: int | None = None,
 ) -> dict[str, Any]:
-    """The JSON object. `classes` has each label's own keys, such as its id and name.
+    """The JSON object. `classes` maps each label to its extra keys, such as id and name.
 
     With `total_images` the tallies are of a subset, so the result is an estimate.
     """
+    first = next(iter(tallies.values()))
+    summarize = _coco if first.protocol == "coco" else _voc
     summaries = {kind: summarize(tally, list(classes)) for kind, tally in tallies.items()}
-    first, objects = next(iter(tallies.values())), next(iter(summaries.values())).objects
+    objects = next(iter(summaries.values())).objects
     scores = {
         "images": len(first.images),
         "estimate": total_images is not None,
@@ -59,10 +61,6 @@ def result(
             for kind, tally in tallies.items()
         }
     return scores
-
-
-def summarize(tally: Tally, labels: Sequence[int]) -> Summary:
-    return (_coco if tally.protocol == "coco" else _voc)(tally, labels)
 
 
 def empty_curves(classes: int) -> tuple[Floats, Floats]:
@@ -96,8 +94,8 @@ def _coco(tally: Tally, labels: Sequence[int]) -> Summary:
     (precision, recall), per_class, objects = empty_curves(len(labels)), [], []
     for row, ranked in enumerate(tally.by_class(labels)):
         precision[:, :, row], recall[:, row] = coco_curves(ranked, (1, 10, tally.max_dets))
-        own = precision[:, :, row, 0]
-        per_class.append({"AP": _defined_mean(own), "AP50": _defined_mean(own[0])})
+        curves = precision[:, :, row, 0]
+        per_class.append({"AP": _defined_mean(curves), "AP50": _defined_mean(curves[0])})
         objects.append(int(counted_objects(ranked, 0).sum()))
     return Summary(coco_figures(precision, recall), per_class, objects)
 

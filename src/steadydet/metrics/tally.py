@@ -1,4 +1,4 @@
-"""What stays of the images that were scored: 27 bytes a detection, and 7 an object."""
+"""The match results of scored images, kept in 27 bytes per detection and 7 per object."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Truth(NamedTuple):
     difficult: Flags
 
 
-class Found(NamedTuple):
+class Predicted(NamedTuple):
     shapes: Shapes
     labels: Ints
     areas: Floats
@@ -42,12 +42,12 @@ class Ranked(NamedTuple):
     """One class's detections, best first, and its objects. Images are numbered in id order."""
 
     images: Ints
-    ranks: NDArray[np.uint16]  # Within the image.
-    outside: NDArray[np.uint8]  # The area ranges that it is not in.
+    ranks: NDArray[np.uint16]  # Each detection's rank by score within its image.
+    outside: NDArray[np.uint8]  # The area ranges that the detection is not in.
     scores: Floats
     lanes: NDArray[np.uint8]  # [detections, hit or matched, 40 bits]
     object_images: Ints
-    object_ignored: NDArray[np.uint8]  # The area ranges in which it does not count.
+    object_ignored: NDArray[np.uint8]  # The area ranges in which the object does not count.
 
     def capped(self, cap: int) -> Ranked:
         kept = self.ranks < cap
@@ -55,51 +55,51 @@ class Ranked(NamedTuple):
 
 
 class Tally:
-    """For boxes or for masks. The order of the images changes nothing."""
+    """The matches of either boxes or masks. The order in which images come does not matter."""
 
     def __init__(self, protocol: str, max_dets: int) -> None:
         self.protocol, self.max_dets = protocol, max_dets
-        self.images: dict[Id, int] = {}  # Each one's number in the records.
+        self.images: dict[Id, int] = {}  # Maps an image's id to its number in the records.
         self._labels: dict[int, int] = {}
         self._detections, self._objects = bytearray(), bytearray()
-        self._waiting: list[tuple[Truth, Found]] = []
+        self._waiting: list[tuple[Truth, Predicted]] = []
         self._waiting_bytes = 0
 
-    def add(self, image_id: Id, truth: Truth, found: Found) -> None:
+    def add(self, image_id: Id, truth: Truth, predicted: Predicted) -> None:
         """The arrays are kept for a while, so they must not be changed afterwards."""
         assert image_id not in self.images
         self.images[image_id] = len(self.images)
-        self._waiting.append((truth, found))
-        for shapes in (truth.shapes, found.shapes):
+        self._waiting.append((truth, predicted))
+        for shapes in (truth.shapes, predicted.shapes):
             self._waiting_bytes += _ROW_BYTES * (len(shapes) + 1)
             if not isinstance(shapes, np.ndarray):
                 self._waiting_bytes += sum([len(mask.counts) for mask in shapes])
         if self._waiting_bytes > _WAITING_BYTES:
-            self._settle()
+            self._match_waiting()
 
     def merge(self, other: Tally) -> None:
-        """An image that both have keeps its first result."""
-        self._settle()
-        other._settle()
+        """An image that is in both tallies keeps the result of this one."""
+        self._match_waiting()
+        other._match_waiting()
         known = len(self.images)
         images = np.array([self.images.setdefault(i, len(self.images)) for i in other.images], int)
         labels = self._slots(other._labels)
-        for ours, theirs, kind in (
+        for buffer, other_buffer, kind in (
             (self._detections, other._detections, _DETECTION),
             (self._objects, other._objects, _OBJECT),
         ):
-            records = np.frombuffer(theirs, kind)
+            records = np.frombuffer(other_buffer, kind)
             records = records[images[records["image"]] >= known]
             records["image"], records["label"] = images[records["image"]], labels[records["label"]]
-            ours += records.tobytes()
+            buffer += records.tobytes()
 
     def labels(self) -> list[int]:
-        self._settle()
+        self._match_waiting()
         return sorted(self._labels)
 
     def by_class(self, labels: Iterable[int]) -> Iterator[Ranked]:
-        self._settle()
-        # Equal scores go by image id, and then in the order given.
+        self._match_waiting()
+        # Equal scores are ordered by image id, and then as they were given.
         places = np.argsort([self.images[image] for image in id_order(self.images)])
         detection_labels = np.frombuffer(self._detections, _DETECTION)["label"].copy()
         object_labels = np.frombuffer(self._objects, _OBJECT)["label"].copy()
@@ -114,7 +114,7 @@ class Tally:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        self._settle()
+        self._match_waiting()
         return vars(self)
 
     def _slots(self, labels: Iterable[int]) -> Ints:
@@ -123,31 +123,32 @@ class Tally:
             raise InputError(f"There are over {MAX_CLASSES:,} classes, which is the limit.")
         return np.array(slots, np.int64)
 
-    def _settle(self) -> None:
+    def _match_waiting(self) -> None:
         if not self._waiting:
             return
-        truths, founds = zip(*self._waiting, strict=True)
+        truths, predictions = zip(*self._waiting, strict=True)
         first_image = len(self.images) - len(truths)
-        (truth, truth_groups), (found, groups) = self._joined(truths), self._joined(founds)
-        rows = np.lexsort((-found.scores, groups))
+        (truth, truth_groups), (predicted, groups) = self._joined(truths), self._joined(predictions)
+        rows = np.lexsort((-predicted.scores, groups))
         groups = groups[rows]
         ranks = _ranks(groups)
         if self.protocol == "coco" and ranks.max(initial=0) >= self.max_dets:
             rows, groups, ranks = (c[ranks < self.max_dets] for c in (rows, groups, ranks))
         detections = _records(_DETECTION, groups, first_image)
         objects = _records(_OBJECT, truth_groups, first_image)
-        shapes = take(found.shapes, rows), groups, truth.shapes, truth_groups
+        shapes = take(predicted.shapes, rows), groups, truth.shapes, truth_groups
         if self.protocol == "coco":
             ignored = np.where(truth.crowd, np.uint8(ALL_AREAS), ranges_excluding(truth.areas))
             matches = match_coco(close_pairs(*shapes, truth.crowd), len(rows), ignored, truth.crowd)
-            detections["outside"], detections["rank"] = ranges_excluding(found.areas[rows]), ranks
+            detections["outside"] = ranges_excluding(predicted.areas[rows])
+            detections["rank"] = ranks
         else:
             ignored = truth.crowd | truth.difficult
             matches = match_voc(close_pairs(*shapes, np.zeros_like(ignored)), len(rows), ignored)
         matched = np.flatnonzero(matches.matched)
         lanes = np.stack([matches.hit[matched], matches.matched[matched]], axis=1).astype("<i8")
         detections["lanes"][matched] = lanes.view(np.uint8).reshape(-1, 2, 8)[..., :5]
-        detections["score"], objects["ignored"] = found.scores[rows], ignored
+        detections["score"], objects["ignored"] = predicted.scores[rows], ignored
         self._detections += detections.tobytes()
         self._objects += objects.tobytes()
         self._waiting, self._waiting_bytes = [], 0
@@ -157,13 +158,13 @@ class Tally:
         shapes, *columns = zip(*parts, strict=True)
         boxes = isinstance(shapes[0], np.ndarray)
         joined = np.concatenate(shapes) if boxes else [mask for masks in shapes for mask in masks]
-        whole = type(parts[0])(joined, *map(np.concatenate, columns))
-        labels = np.unique(whole.labels)
-        slots = self._slots(labels.tolist())[labels.searchsorted(whole.labels)]
-        return whole, np.repeat(np.arange(len(parts)) << 16, list(map(len, shapes))) | slots
+        all_rows = type(parts[0])(joined, *map(np.concatenate, columns))
+        labels = np.unique(all_rows.labels)
+        slots = self._slots(labels.tolist())[labels.searchsorted(all_rows.labels)]
+        return all_rows, np.repeat(np.arange(len(parts)) << 16, list(map(len, shapes))) | slots
 
 
-_Part = TypeVar("_Part", Truth, Found)
+_Part = TypeVar("_Part", Truth, Predicted)
 
 
 def _ranks(groups: Ints) -> Ints:

@@ -49,18 +49,18 @@ class GridAnchors(nn.Module):
 
 
 def default_box_shapes(spec: ModelSpec) -> list[Shapes]:
-    """SSD's, for each map: two squares, and a box for each other ratio."""
-    (first, last), count = spec.box_scales, spec.maps
+    """SSD's default boxes for each map: two squares, and a box for each other ratio."""
+    (first, last), count = spec.one_stage.box_scales, spec.one_stage.maps
     scales = [first + (last - first) * n / max(count - 1, 1) for n in range(count)] + [1.0]
     ratios = [[ratio for ratio in spec.anchor_ratios if ratio != 1]] * count
-    if spec.stock_body == "vgg":
+    if spec.one_stage.stock_body == "vgg":
         scales, ratios = list(_VGG_SCALES), [ratios[0][:n] for n in (2, 4, 4, 4, 2, 2)]
     shapes = []
-    for scale, following, own in zip(scales, scales[1:], ratios, strict=False):
+    for scale, following, map_ratios in zip(scales, scales[1:], ratios, strict=False):
         between = math.sqrt(scale * following)
-        oblongs = [(scale / math.sqrt(ratio), scale * math.sqrt(ratio)) for ratio in own]
+        oblongs = [(scale / math.sqrt(ratio), scale * math.sqrt(ratio)) for ratio in map_ratios]
         shapes.append([(scale, scale), (between, between), *oblongs])
-    if spec.small_first_boxes:
+    if spec.one_stage.small_first_boxes:
         wide = (first * math.sqrt(2), first / math.sqrt(2))
         shapes[0] = [(0.1, 0.1), wide, wide[::-1]]
     return shapes

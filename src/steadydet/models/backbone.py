@@ -16,7 +16,8 @@ from torchvision.ops import FeaturePyramidNetwork
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool, LastLevelP6P7
 
 from steadydet.core.errors import InputError, first_line
-from steadydet.families.names import ModelName, unknown_model
+from steadydet.families.family import ModelName
+from steadydet.families.names import unknown_model
 from steadydet.models.norms import norm_layer, replace_batch_norms
 from steadydet.models.recompute import recomputed
 from steadydet.models.spec import ModelSpec
@@ -59,8 +60,10 @@ class TimmBackbone(nn.Module):
     def features(self, images: Tensor) -> list[Tensor]:
         maps, chosen = self._all_maps(images), []
         for level in self._levels:
-            own = maps[level].permute(0, 3, 1, 2) if self._channels_last else maps[level]
-            chosen.append(_centred(own, images, self._reductions[level]) if self._border else own)
+            feature = maps[level].permute(0, 3, 1, 2) if self._channels_last else maps[level]
+            chosen.append(
+                _centred(feature, images, self._reductions[level]) if self._border else feature
+            )
         return chosen
 
     def set_frugal(self, frugal: bool) -> None:
@@ -81,19 +84,22 @@ class TimmBackbone(nn.Module):
         """Freeze what no feature uses, and with `stem` all up to stride 4."""
         with torch.enable_grad():
             maps = self._all_maps(torch.zeros(1, 3, 64, 96))
-        early = [own for own, stride in zip(maps, self._reductions, strict=True) if stride <= 4]
+        early = [
+            feature for feature, stride in zip(maps, self._reductions, strict=True) if stride <= 4
+        ]
         trainable = _leaves([maps[level] for level in self._levels]) - _leaves(early * stem)
         for parameter in self.body.parameters():
             parameter.requires_grad_(id(parameter) in trainable)
 
 
 class PyramidBackbone(TimmBackbone):
-    def __init__(self, spec: ModelSpec, weights: Path | None) -> None:
+    def __init__(self, spec: ModelSpec, weights: Path | None, *, pooled_top: bool = False) -> None:
+        """Levels past stride 32 come from convolutions, or with `pooled_top` from pooling."""
         (first, last), name, width = spec.levels, spec.parsed_name, spec.channels
         super().__init__(spec, weights, STRIDES[first - 2 :])
         self._count = last - first + 1
         extra = LastLevelMaxPool()
-        if not name.is_rcnn:
+        if not pooled_top:
             extra = LastLevelP6P7(self.channels[-1] if name.v2 else width, width)
         norm = norm_layer(spec.head_norm, spec.norm_eps)
         self.fpn = FeaturePyramidNetwork(self.channels, width, extra, norm)
@@ -126,7 +132,7 @@ class SingleMapBackbone(TimmBackbone):
         return self.features(images)
 
     def take_last_stage(self) -> nn.Module:
-        """A ResNet's, to describe each region. Regions are small, so it runs at stride 1."""
+        """Take a ResNet's last stage for the box head. Regions are small, so its stride is 1."""
         stage = self.body.pop("layer4").requires_grad_(True)
         for layer in stage.modules():
             if isinstance(layer, nn.Conv2d):
@@ -152,7 +158,7 @@ def separable(layer: nn.Conv2d) -> nn.Sequential:
 
 
 def _centred(features: Tensor, images: Tensor, stride: int) -> Tensor:
-    """Cut or padded evenly, to the size at which its cells lie over the image's."""
+    """Crop or pad a feature map evenly, so that its cells line up with the image."""
     gaps = [-(-images.shape[axis] // stride) - features.shape[axis] for axis in (3, 2)]
     return functional.pad(features, [side for gap in gaps for side in (gap // 2, gap - gap // 2)])
 

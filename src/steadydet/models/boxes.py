@@ -62,7 +62,7 @@ def paired_overlaps(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def best(scores: Tensor, most: int) -> tuple[Tensor, Tensor]:
-    """Along the last axis, however short. Unlike `min`, this leaves an export's sizes open."""
+    """The top `count` along the last axis, or all if it is shorter. An export's sizes stay open."""
     return scores.topk(torch.sym_min(most, scores.shape[-1]))
 
 

@@ -40,7 +40,7 @@ def fetch(tensors: Iterable[Tensor]) -> Iterator[np.ndarray]:
     waiting: list[Tensor] = []
     for tensor in tensors:
         waiting.append(tensor)
-        if sum(own.numel() for own in waiting) >= _NUMBERS_AT_ONCE:
+        if sum(member.numel() for member in waiting) >= _NUMBERS_AT_ONCE:
             yield from _together(waiting)
             waiting = []
     if waiting:

@@ -54,7 +54,7 @@ def match(
 
 
 def ignore_crowds(matches: Tensor, candidates: Tensor, crowds: PaddedBoxes) -> Tensor:
-    """What lies mostly inside a crowd is not known to be background."""
+    """Marks background candidates that lie mostly inside a crowd as IGNORED."""
     if not any(crowds.counts):
         return matches
     least, inside = _INSIDE_CROWD * area(candidates), torch.zeros_like(matches, dtype=torch.bool)
@@ -64,12 +64,12 @@ def ignore_crowds(matches: Tensor, candidates: Tensor, crowds: PaddedBoxes) -> T
 
 
 def of_matches(column: Tensor, matches: Tensor) -> Tensor:
-    """From a value for each object, that of each candidate's. Negatives get an arbitrary one."""
+    """Gives each candidate the value of its matched object. Negatives get an arbitrary value."""
     return column.gather(1, matches.clamp(min=0))
 
 
 def matched_boxes(objects: PaddedBoxes, matches: Tensor, candidates: Tensor) -> Tensor:
-    """Each positive's object. The others get themselves, which keeps their targets finite."""
+    """Each positive's matched box. Other candidates get their own box, so targets stay finite."""
     matched = take_rows(objects.xyxy, matches.clamp(min=0))
     return torch.where(matches[..., None] >= 0, matched, candidates)
 

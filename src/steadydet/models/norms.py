@@ -134,7 +134,7 @@ def norm_layer(kind: Norm, eps: float | None) -> Callable[[int], nn.Module] | No
 def replace_batch_norms(
     module: nn.Module, kind: Norm, eps: float | None, *, keep_names: bool = False
 ) -> None:
-    """Each layer keeps its values, and its own epsilon unless `eps` is given."""
+    """Each new layer takes the old one's values, and its epsilon unless `eps` is given."""
     for name, child in module.named_children():
         if not (isinstance(child, nn.BatchNorm2d) or type(child).__name__ == _DETRS_OWN):
             replace_batch_norms(child, kind, eps, keep_names=keep_names)

@@ -1,52 +1,27 @@
 """The description from which a model is rebuilt. Imports no torch."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ValidationError, model_serializer, model_validator
 from safetensors import SafetensorError, safe_open
 
 from steadydet.core.classes import Category
 from steadydet.core.errors import InputError
 from steadydet.core.files import parse_versioned_json
 from steadydet.core.geometry.resize import Mode, Resize
-from steadydet.families.names import ModelName, parse_name
+from steadydet.families.family import ModelName
+from steadydet.families.names import parse_name
 
 Norm = Literal["frozen", "live", "group", "none"]
 
 WEIGHTS_FILE = "model.safetensors"
-SPEC_KEY = "steadydet"  # In that file's metadata.
+SPEC_KEY = "steadydet"  # The spec's key in a weights file's metadata.
 
 
-class ModelSpec(BaseModel):
-    """Stored in every checkpoint. The defaults are those of torchvision's R-CNN."""
+class RcnnSpec(BaseModel, frozen=True):
+    """`RcnnConfig` explains these fields."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    version: Literal[1] = 1
-    name: str
-    classes: list[Category]
-    size: tuple[int, int]
-    resize: Mode | None = None
-    max_dets: int = 100
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
-    backbone_norm: Norm = "frozen"
-    head_norm: Norm = "none"
-    norm_eps: float | None = None  # Overrides each frozen layer's own.
-    group_width: int | None = None  # The fewest channels in a GroupNorm's group; see `norms`.
-    freeze_stem: bool = True
-    channels: int = 256
-    levels: tuple[int, int] = (2, 6)  # The pyramid's strides, as powers of two.
-    anchor_size: int = 32
-    anchor_scales: tuple[float, ...] = (1.0,)
-    anchor_ratios: tuple[float, ...] = (0.5, 1.0, 2.0)
-    score_threshold: float = 0.05
-    nms_iou: float = 0.5
-    class_weight: float = 1.0
-    box_weight: float = 1.0
-
-    # R-CNN. `RcnnConfig` explains these.
     box_features: int = 1024
     box_pool: int = 7
     rois: int = 512
@@ -58,7 +33,6 @@ class ModelSpec(BaseModel):
     train_proposals: int = 2000
     proposals: int = 1000
     mask_rois: int = 128
-    mask_size: int = 28
     mask_convs: int = 4
     mask_channels: int | None = None
     rpn_class_weight: float = 1.0
@@ -66,9 +40,16 @@ class ModelSpec(BaseModel):
     mask_weight: float = 1.0
     dice_weight: float = 0.0
     shared_rows: bool = False  # See `RegionHeads`.
-    whole_pixel_masks: bool = True  # See `core.paste`.
 
-    # RetinaNet, FCOS and SSD. `OneStageConfig` explains these.
+    @property
+    def most_positives(self) -> int:
+        """How many of the regions sampled from an image may show an object."""
+        return max(int(self.rois * self.positive_share), 1)
+
+
+class OneStageSpec(BaseModel, frozen=True):
+    """`OneStageConfig` explains these fields."""
+
     head_convs: int = 4
     positive_iou: float = 0.5
     negative_iou: float = 0.4
@@ -81,7 +62,10 @@ class ModelSpec(BaseModel):
     small_first_boxes: bool = False
     stock_body: Literal["vgg", "reduced", "full"] | None = None  # See `StockMaps`.
 
-    # DETR and RT-DETR. `DetrConfig` explains these. The defaults are RT-DETR R50's.
+
+class DetrSpec(BaseModel, frozen=True):
+    """`DetrConfig` explains these fields. The defaults are RT-DETR R50's."""
+
     timm_body: str | None = None  # Else the backbone is transformers' own.
     dilated: bool = False  # DETR's DC5.
     queries: int = 300
@@ -109,6 +93,73 @@ class ModelSpec(BaseModel):
     cost_alpha: float = 0.25
     cost_gamma: float = 2.0
     transposed_positions: bool = False  # See `RtDetr`.
+    focal_alpha: float = 0.25
+    focal_gamma: float = 2.0
+
+
+_HEADS: dict[str, type[BaseModel]] = {"rcnn": RcnnSpec, "one_stage": OneStageSpec, "detr": DetrSpec}
+_HEAD_KEYS = {key for head in _HEADS.values() for key in head.model_fields}
+
+
+class ModelSpec(BaseModel, frozen=True, extra="forbid"):
+    """Every checkpoint stores one. The defaults are those of torchvision's R-CNN.
+
+    A spec is read and written as one flat mapping, with the head's fields beside the shared ones.
+    Keys that belong to another kind of head are ignored, since older checkpoints hold them all.
+    """
+
+    version: Literal[1] = 1
+    name: str
+    classes: list[Category]
+    size: tuple[int, int]
+    resize: Mode | None = None
+    max_dets: int = 100
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    backbone_norm: Norm = "frozen"
+    head_norm: Norm = "none"
+    norm_eps: float | None = None  # Overrides each frozen layer's own.
+    group_width: int | None = None  # The fewest channels in a GroupNorm's group; see `norms`.
+    freeze_stem: bool = True
+    channels: int = 256
+    levels: tuple[int, int] = (2, 6)  # The pyramid's strides, as powers of two.
+    anchor_size: int = 32
+    anchor_scales: tuple[float, ...] = (1.0,)
+    anchor_ratios: tuple[float, ...] = (0.5, 1.0, 2.0)
+    score_threshold: float = 0.05
+    nms_iou: float = 0.5
+    class_weight: float = 1.0
+    box_weight: float = 1.0
+    mask_size: int = 28
+    whole_pixel_masks: bool = True  # See `core.geometry.paste`.
+    head: RcnnSpec | OneStageSpec | DetrSpec
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_flat(cls, flat: Any) -> Any:
+        if not (isinstance(flat, dict) and isinstance(flat.get("name"), str)):
+            return flat  # Validation will report the fault.
+        head = _HEADS[parse_name(flat["name"]).family.section].model_validate(flat)
+        return {"head": head} | {key: flat[key] for key in flat.keys() - _HEAD_KEYS}
+
+    @model_serializer(mode="wrap")
+    def _to_flat(self, serialize: Any) -> dict[str, Any]:
+        fields = serialize(self)
+        head = fields.pop("head")
+        return fields | head
+
+    # These three give `head` its exact type, for the families that have such a head.
+    @property
+    def rcnn(self) -> RcnnSpec:
+        return cast(RcnnSpec, self.head)
+
+    @property
+    def one_stage(self) -> OneStageSpec:
+        return cast(OneStageSpec, self.head)
+
+    @property
+    def detr(self) -> DetrSpec:
+        return cast(DetrSpec, self.head)
 
     @property
     def parsed_name(self) -> ModelName:
@@ -116,71 +167,44 @@ class ModelSpec(BaseModel):
 
     @property
     def masks(self) -> bool:
-        return self.parsed_name.masks
-
-    @property
-    def most_positives(self) -> int:
-        """Of the regions that an R-CNN trains on in an image, how many may show an object."""
-        return max(int(self.rois * self.positive_share), 1)
+        return self.parsed_name.family.masks
 
     @property
     def has_live_norm(self) -> bool:
-        return self.backbone_norm == "live" or (
-            self.head_norm == "live" and self.parsed_name.is_rtdetr
-        )
+        """A family that does not accept `head_norm` has no batch norm outside its backbone."""
+        in_head = self.head_norm == "live" and self.parsed_name.accepts("head_norm")
+        return in_head or self.backbone_norm == "live"
 
     @property
     def resizing(self) -> Resize:
         return self.parsed_name.resizing(self.size, self.resize)
 
     def changed(self, **settings: Any) -> "ModelSpec":
-        return self.model_copy(update=settings)
+        """A copy with these flat settings, unvalidated. Keys that this spec lacks are ignored."""
+        return _updated(self, settings | {"head": _updated(self.head, settings)})
 
 
-def family_settings(name: ModelName) -> dict[str, Any]:
-    """Where a family's usual values differ from those defaults."""
-    if name.is_detr:
-        return _detr_settings(name)
-    if name.nano:
-        heads = {"channels": 48, "box_features": 256, "mask_convs": 2, "anchor_size": 24}
-        return heads | {"rois": 96, "mask_rois": 16, "train_proposals": 400, "proposals": 200}
-    if name.single_map:
-        anchors = {"anchor_scales": (1, 2, 4, 8, 16), "rpn_channels": 512}
-        return anchors | {"rois": 64, "train_proposals": 300, "proposals": 300}
-    if name.is_rcnn and name.light:  # torchvision's 512 regions would be half of a step.
-        return {"rois": 128, "positive_share": 0.5, "train_proposals": 1000}
-    if name.is_ssd:
-        boxes = {"anchor_ratios": (1 / 2, 2, 1 / 3, 3), "candidates": 300}
-        return boxes | {"score_threshold": 0.01, "nms_iou": 0.55}
-    if name.family == "retinanet":
-        return {"levels": (3, 7), "anchor_scales": (1, 2 ** (1 / 3), 2 ** (2 / 3))}
-    return {"levels": (3, 7), "nms_iou": 0.6} if name.family == "fcos" else {}
-
-
-def _detr_settings(name: ModelName) -> dict[str, Any]:
-    settings: dict[str, Any] = {"box_weight": 5.0, "score_threshold": 0.0, "head_norm": "frozen"}
-    if not name.is_rtdetr:
-        layers = {"encoder_layers": 6, "encoder_ffn": 2048, "decoder_ffn": 2048}
-        return settings | layers | {"queries": 100, "class_cost": 1.0, "denoising": 0}
-    small, wide = {"expansion": 0.5, "freeze_stem": False}, {"encoder_ffn": 2048}
-    sizes: dict[str, dict[str, Any]] = {
-        "resnet18": small | {"decoder_layers": 3},
-        "resnet34": small | {"decoder_layers": 4},
-        "resnet101": wide | {"encoder_channels": 384},
-        "hgnetv2_b5": wide | {"encoder_channels": 384},
-        "hgnetv2_b6": wide | {"encoder_channels": 512, "encoder_layers": 2},
-    }
-    settings |= {"focal_alpha": 0.75, "mean": (0.0,) * 3, "std": (1.0,) * 3}
-    return settings | sizes.get(name.backbone, {})
+def stored_json(path: Path, key: str) -> dict[str, Any] | None:
+    """The object under `key` in a safetensors file's metadata; None for any other file."""
+    try:
+        with safe_open(path, "numpy") as file:
+            text = (file.metadata() or {}).get(key)
+    except (OSError, SafetensorError):
+        return None
+    return parse_versioned_json(text, path, 1) if text else None
 
 
 def stored_spec(path: Path) -> ModelSpec | None:
-    """The spec in one of our checkpoints; None for any other file."""
+    """The spec in a steadydet checkpoint; None for any other file."""
+    stored = stored_json(path, SPEC_KEY)
     try:
-        with safe_open(path, "numpy") as file:
-            text = (file.metadata() or {}).get(SPEC_KEY)
-        return ModelSpec.model_validate(parse_versioned_json(text, path, 1)) if text else None
-    except (OSError, SafetensorError):
-        return None
+        return ModelSpec.model_validate(stored) if stored else None
     except ValidationError:
-        raise InputError(f"{path} describes a model unknown here. Upgrade steadydet.") from None
+        raise InputError(
+            f"{path} describes a model that this version does not know. Upgrade steadydet."
+        ) from None
+
+
+def _updated(fields: BaseModel, settings: dict[str, Any]) -> Any:
+    keys = settings.keys() & type(fields).model_fields.keys()
+    return fields.model_copy(update={key: settings[key] for key in keys})

@@ -1,1 +1,1 @@
-"""Events, and how people see them."""
+"""A run's events, and everything that shows them to people. Imports no torch."""

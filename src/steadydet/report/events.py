@@ -1,4 +1,4 @@
-"""Everything that a run tells goes from here to the terminal, `events.jsonl` and TensorBoard."""
+"""Send a command's messages and events to the terminal, `events.jsonl` and TensorBoard."""
 
 from __future__ import annotations
 
@@ -6,26 +6,25 @@ import contextlib
 import io
 import json
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from steadydet.core.reporter import Reporter
 from steadydet.report.terminal import Terminal
 
-if TYPE_CHECKING:
-    from steadydet.report.tensorboard import TensorBoard
-
 EVENTS_VERSION = 1
+FINISHED_STATUSES = ("completed", "early_stopped")  # A run with any other status was cut short.
+Event = dict[str, Any]
 
 
 class Events(Reporter):
     def __init__(self, *, quiet: bool = False) -> None:
         self.terminal = Terminal(quiet=quiet)
-        self.board: TensorBoard | None = None
+        self.on_event: Callable[[Event], None] | None = None
         self._file: io.FileIO | None = None
-        self._early: list[dict[str, Any]] = []  # What happened before there was a run folder.
-        self._torn = False
+        self._unlogged: list[Event] = []  # Events wait here until there is a log file.
+        self._last_write_failed = False
 
     def __enter__(self) -> Events:
         return self
@@ -48,42 +47,42 @@ class Events(Reporter):
         if self._file:
             self._append(event)
         else:
-            self._early.append(event)
-        if self.board:
-            self.board.add(event)
+            self._unlogged.append(event)
+        if self.on_event:
+            self.on_event(event)
 
-    def take_unlogged(self, kinds: Container[str]) -> list[dict[str, Any]]:
-        """For a process with no log. Events of other kinds are let go."""
-        events, self._early = self._early, []
+    def take_unlogged(self, kinds: Container[str]) -> list[Event]:
+        """Hand over the waiting events of these kinds and drop the rest, on a rank with no log."""
+        events, self._unlogged = self._unlogged, []
         return [event for event in events if event["kind"] in kinds]
 
     def log_to(self, path: Path) -> None:
         self._file = io.FileIO(path, "a+")
         self._file.truncate(_whole_lines_length(self._file))
-        for event in self._early:
+        for event in self._unlogged:
             self._append(event)
-        self._early.clear()
+        self._unlogged.clear()
 
-    def _append(self, event: dict[str, Any]) -> None:
+    def _append(self, event: Event) -> None:
         assert self._file
         line = json.dumps(event).encode() + b"\n"
         try:
-            if self._torn:
+            if self._last_write_failed:
                 self._file.truncate(_whole_lines_length(self._file))
             if self._file.write(line) != len(line):
                 raise OSError(0, "No space left on device")
-            self._torn = False
+            self._last_write_failed = False
         except OSError as error:
-            if not self._torn:
+            if not self._last_write_failed:
                 self.line(
                     f"Cannot write {self._file.name} ({error.strerror}). The run goes on, "
                     "and its log has a gap until there is room."
                 )
-            self._torn = True
+            self._last_write_failed = True
 
 
 def _whole_lines_length(file: io.FileIO) -> int:
-    """A kill or a full disk can leave half a line at the end."""
+    """The length up to the last newline. A kill or a full disk can leave half a line after it."""
     end = file.seek(0, io.SEEK_END)
     while end:
         start = file.seek(max(end - 4096, 0))

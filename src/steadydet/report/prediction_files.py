@@ -21,29 +21,29 @@ from steadydet.report.text import spreadsheet_cell
 
 SUMMARY, RESULTS, IMAGES = "predictions.json", "detections.json", "images.json"
 TABLE, PICTURES = "detections.csv", "pictures"
-_OURS = (SUMMARY, RESULTS, IMAGES, TABLE, PICTURES)
+_OUTPUT_NAMES = (SUMMARY, RESULTS, IMAGES, TABLE, PICTURES)
 _MAKER = "steadydet predict"
 _STAMP = {"version": 1, "made_by": _MAKER}
 _COLUMNS = ("image_id", "image", "class_id", "class_name", "score", "x0", "y0", "x1", "y1")
-_LONGEST_STEM = 200  # In bytes; file systems take 255.
+_LONGEST_STEM = 200  # In bytes. File systems allow 255 for the whole name.
 
 
 def holds_pictures(folder: str) -> bool:
-    """Whether an earlier `predict` drew what is in this folder."""
+    """Whether this is the pictures folder of an earlier `predict`."""
     path = Path(os.path.abspath(folder))
-    return path.name == PICTURES and _is_ours(path.parent)
+    return path.name == PICTURES and _holds_predictions(path.parent)
 
 
 def choose_folder(out: Path | None, overwrite: bool, inputs: Sequence[str]) -> Path:
-    """Touches nothing. Without `out`, the first free of predictions, predictions-2 and so on."""
+    """Check the folder without changing it. The default is predictions, or predictions-2 etc."""
     if out is None:
         out, number = Path("predictions"), 1
-        while os.path.lexists(out) and not (overwrite and _is_ours(out)):
+        while os.path.lexists(out) and not (overwrite and _holds_predictions(out)):
             out = Path(f"predictions-{(number := number + 1)}")
     if os.path.exists(out) and not os.path.isdir(out):
         raise InputError(f"--out {out} is a file. Name a folder.")
-    if taken := [name for name in _OURS if os.path.lexists(out / name)]:
-        if not _is_ours(out):
+    if taken := [name for name in _OUTPUT_NAMES if os.path.lexists(out / name)]:
+        if not _holds_predictions(out):
             raise InputError(
                 f"{out / taken[0]} exists, and `predict` did not write it. Choose another --out."
             )
@@ -52,9 +52,10 @@ def choose_folder(out: Path | None, overwrite: bool, inputs: Sequence[str]) -> P
                 f"{out} holds earlier predictions. Choose another --out, or replace them with "
                 "--overwrite."
             )
-        doomed = Path(os.path.realpath(out / PICTURES))
+        pictures = Path(os.path.realpath(out / PICTURES))
         for name in inputs:
-            if (path := Path(os.path.realpath(name))).parent == doomed and _is_our_picture(path):
+            path = Path(os.path.realpath(name))
+            if path.parent == pictures and _is_prediction_picture(path):
                 raise InputError(
                     f"--overwrite would remove the input {name}. Choose another --out."
                 )
@@ -62,22 +63,23 @@ def choose_folder(out: Path | None, overwrite: bool, inputs: Sequence[str]) -> P
 
 
 class PredictionFiles:
-    """Pictures appear as they are drawn; the other files once they are whole."""
+    """Pictures appear as they are drawn. The other files appear once they are complete."""
 
     def __init__(self, folder: Path, classes: Sequence[Category], masks: bool) -> None:
         self.folder, self._classes, self._masks = folder, classes, masks
         self.renamed = 0
-        self.is_torn = False  # An image is half written, so the files cannot be finished.
+        self.is_torn = False  # True while an image's rows are half written.
 
     @contextmanager
     def writing(self) -> Iterator[None]:
         folder = self.folder
         make_folder(folder, "--out")
-        if _is_ours(folder):
-            for name in (TABLE, RESULTS, IMAGES):  # A spreadsheet may hold the table open.
+        if _holds_predictions(folder):
+            # The table goes first: if a spreadsheet has it open, nothing else has been removed.
+            for name in (TABLE, RESULTS, IMAGES):
                 for earlier in (folder / name, *folder.glob(f"{name}.*.partial")):
                     remove(earlier)
-            for earlier in filter(_is_our_picture, (folder / PICTURES).glob("*")):
+            for earlier in filter(_is_prediction_picture, (folder / PICTURES).glob("*")):
                 remove(earlier)
         self.summarise({"status": "running"})
         with ExitStack() as stack:
@@ -91,22 +93,22 @@ class PredictionFiles:
             yield
             self._images.write('\n],\n"annotations": []}\n')
 
-    def add(self, image_id: int, name: str, found: Detections, facts: dict[str, Any]) -> None:
+    def add(self, image_id: int, name: str, detections: Detections, facts: dict[str, Any]) -> None:
         self.is_torn = True
         entry = {"id": image_id, "file_name": name} | facts
         self._images.write(self._separator + json.dumps(entry))
         self._separator = ",\n"
-        self._results.add(result_lines(image_id, found, self._classes))
-        for row, box in enumerate(to_xyxy(found.xywh).round(2).tolist()):
-            key, title = self._classes[found.labels[row]]
-            cells = [image_id, name, key, key if title is None else title]
-            area = [] if found.masks is None else [int(found.masks[row].area())]
-            score = round(float(found.scores[row]), 4)
+        self._results.add(result_lines(image_id, detections, self._classes))
+        for row, box in enumerate(to_xyxy(detections.xywh).round(2).tolist()):
+            category = self._classes[detections.labels[row]]
+            cells = [image_id, name, category.id, str(category)]
+            area = [] if detections.masks is None else [int(detections.masks[row].area())]
+            score = round(float(detections.scores[row]), 4)
             self._table.writerow([*map(spreadsheet_cell, cells), score, *box, *area])
         self.is_torn = False
 
     def save_picture(self, image_id: int, name: str, picture: Image.Image) -> str:
-        """Named after its image. If that name is taken, the image's id is added to it."""
+        """Name the picture after its image, and add the image's id if that name is taken."""
         folder = self.folder / PICTURES
         folder.mkdir(exist_ok=True)
         stem = Path(name).stem.encode(errors="replace")[:_LONGEST_STEM].decode(errors="ignore")
@@ -126,16 +128,16 @@ class PredictionFiles:
         write_json(self.folder / SUMMARY, _STAMP | summary)
 
 
-def _is_our_picture(path: Path) -> bool:
-    """Its comment says so. Users put their own files among ours, too."""
-    return path.suffix == ".jpg" and _starts_with_mark(path, _MAKER)
+def _is_prediction_picture(path: Path) -> bool:
+    """Checks the JPEG comment, because users also put their own files into this folder."""
+    return path.suffix == ".jpg" and _has_mark_near_start(path, _MAKER)
 
 
-def _is_ours(folder: Path) -> bool:
-    return _starts_with_mark(folder / SUMMARY, f'"made_by": "{_MAKER}"')
+def _holds_predictions(folder: Path) -> bool:
+    return _has_mark_near_start(folder / SUMMARY, f'"made_by": "{_MAKER}"')
 
 
-def _starts_with_mark(path: Path, mark: str) -> bool:
+def _has_mark_near_start(path: Path, mark: str) -> bool:
     try:
         with path.open("rb") as file:
             return mark.encode() in file.read(100)

@@ -1,4 +1,4 @@
-"""Figures of any number of steps, in a fixed number of bins that widen as the run goes on."""
+"""Figures for any number of steps, kept in a fixed number of bins that widen as the run grows."""
 
 from collections.abc import Mapping
 
@@ -11,22 +11,24 @@ _BINS, _WAITING_STEPS, _MOST_NAMES = 512, 2048, 40
 
 class Series:
     def __init__(self) -> None:
-        self.width = 1  # Steps in a bin.
+        self.width = 1  # The number of steps in a bin.
         self._first: int | None = None
+        # Steps are binned in batches, which is much faster than one at a time.
         self._waiting: list[tuple[int, Mapping[str, float]]] = []
-        self._bins: dict[str, Floats] = {}  # Rows: count, sum of steps, sum, highest.
+        # For each figure, four rows: the count, the sum of steps, the sum and the highest value.
+        self._bins: dict[str, Floats] = {}
 
     def add(self, step: int, figures: Mapping[str, float]) -> None:
         self._waiting.append((step, figures))
         if len(self._waiting) >= _WAITING_STEPS:
-            self._settle()
+            self._bin_waiting_steps()
 
     def names(self) -> list[str]:
-        self._settle()
+        self._bin_waiting_steps()
         return list(self._bins)
 
     def means(self, name: str) -> tuple[Floats, Floats]:
-        """Each filled bin's middle step, and its mean."""
+        """The mean step and the mean value of each bin that has values."""
         count, steps, total, _ = self._filled(name)
         return steps / count, total / count
 
@@ -35,11 +37,11 @@ class Series:
         return steps / count, highest
 
     def _filled(self, name: str) -> Floats:
-        self._settle()
+        self._bin_waiting_steps()
         bins = self._bins.get(name, np.zeros((4, 0)))
         return bins[:, bins[0] > 0]
 
-    def _settle(self) -> None:
+    def _bin_waiting_steps(self) -> None:
         if not self._waiting:
             return
         numbers, rows = zip(*self._waiting, strict=True)
@@ -47,18 +49,17 @@ class Series:
         self._first = int(steps[0]) if self._first is None else self._first
         while (steps.max() - self._first) // self.width >= _BINS:
             self._widen()
-        places = (steps - self._first).clip(0) // self.width
-        for name in dict.fromkeys(
-            name for names in dict.fromkeys(map(tuple, rows)) for name in names
-        ):
+        bin_numbers = (steps - self._first).clip(0) // self.width
+        distinct_keys = dict.fromkeys(map(tuple, rows))
+        for name in dict.fromkeys(name for keys in distinct_keys for name in keys):
             if name not in self._bins and len(self._bins) >= _MOST_NAMES:
                 continue
             bins = self._bins.setdefault(name, np.zeros((4, _BINS)))
             values = np.array([row.get(name) for row in rows], np.float64)
-            known = np.isfinite(values)
-            for row, weights in enumerate((None, steps[known], values[known])):
-                bins[row] += np.bincount(places[known], weights, _BINS)
-            np.maximum.at(bins[3], places[known], values[known])
+            finite = np.isfinite(values)
+            for row, weights in enumerate((None, steps[finite], values[finite])):
+                bins[row] += np.bincount(bin_numbers[finite], weights, _BINS)
+            np.maximum.at(bins[3], bin_numbers[finite], values[finite])
 
     def _widen(self) -> None:
         self.width *= 2

@@ -7,15 +7,14 @@ import time
 from collections.abc import Mapping
 from typing import Any, TextIO
 
-from steadydet.core.sizes import format_bytes
 from steadydet.report import text
 
 _LIVE_SECONDS = 0.2
-_LOGGED_SECONDS = 15.0  # A log file or a notebook gets whole lines, and fewer.
+_LOGGED_SECONDS = 15.0  # A log file or a notebook keeps every line, so it gets fewer.
 
 
 def write(stream: TextIO | None, content: str) -> None:
-    """Never fails: a closed terminal or a narrow code page must not end a run."""
+    """Write without ever raising: a closed terminal or a narrow code page must not end a run."""
     if stream is not None:
         encoding = getattr(stream, "encoding", None) or "utf-8"
         with contextlib.suppress(OSError, ValueError):
@@ -73,8 +72,6 @@ def _step_line(event: Mapping[str, Any]) -> str:
         f"{text.duration(event['seconds_left'])} left",
     ]
     for label, kind in (("GPU", "vram"), ("RAM", "ram")):
-        if budget := event[f"{kind}_budget_bytes"]:
-            parts.append(
-                f"{label} {format_bytes(event[f'{kind}_bytes'])} of {format_bytes(budget)}"
-            )
+        if event[f"{kind}_budget_bytes"]:
+            parts.append(f"{label} {text.memory_use(event, kind)}")
     return "  ".join(parts) + " a rank" * (event.get("ranks", 1) > 1)

@@ -1,10 +1,8 @@
 """The run folder: its lock, its record, and its checkpoint folders. Imports no torch.
 
-`checkpoints/index.json` is the one pointer. It is replaced atomically after all that it names is
-on disk, and nothing that it names is changed or removed.
+`checkpoints/index.json` holds the record, and names the checkpoints that count. It is replaced
+atomically once they are on disk, and no checkpoint that it names is changed or removed.
 """
-
-from __future__ import annotations
 
 import shutil
 from collections.abc import Iterator, Mapping
@@ -20,8 +18,8 @@ from steadydet.core.files import is_held, make_folder, read_versioned_json, writ
 from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
 
 STATE_FILE = "training.safetensors"
-_INNER_LENGTH = 64  # Of the longest path in a run folder, which is in a checkpoint.
-_OUR_FILES = (
+_INNER_LENGTH = 64  # The length of the longest path inside a run folder.
+_RUN_FILES = (
     *("config.yaml", "summary.json", "events.jsonl", "checkpoints"),
     *("report.html", "diagnostics.json"),
 )
@@ -34,16 +32,16 @@ class Best(BaseModel):
 
 
 class Record(BaseModel):
-    """All that resuming needs beside tensors. Randomness follows from the seed and the step."""
+    """All that resuming needs besides tensors. Randomness follows from the seed and the step."""
 
     version: Literal[1] = 1
-    requested: dict[str, Any]  # The settings as given, and with every default chosen.
-    resolved: dict[str, Any]
+    requested: dict[str, Any]  # The settings as the user gave them.
+    resolved: dict[str, Any]  # The settings with every default filled in.
     data_digests: dict[str, str | None]
-    model: ModelSpec | None = None  # So that a watcher is ready before the first checkpoint.
-    held_out: bool = False  # The validation images are a part of the training file.
-    status: str = "running"  # As in the summary, once it has ended.
-    resources: str = ""  # What the micro-batch was chosen for.
+    model: ModelSpec | None = None  # Lets a watcher get ready before the first checkpoint.
+    held_out: bool = False  # Whether the validation images were split off the training file.
+    status: str = "running"  # Once the run has ended, this is the status in its summary.
+    resources: str = ""  # The device and budgets that the micro-batch was chosen for.
     planned_micro_batch: int | None = None
     micro_batch: int | None = None  # Less than planned while memory is short.
     step: int = 0
@@ -53,10 +51,10 @@ class Record(BaseModel):
     best: Best | None = None
     evaluations: int = 0
     evaluations_since_best: int = 0
-    counted_step: int = 0  # The last whose score counted toward patience.
+    counted_step: int = 0  # The last step whose score counted toward patience.
     evaluated_step: int = 0
-    scored: list[int] = []  # Those of the kept steps that have a score.
-    yardstick: str | None = None  # Only scores with this one compare; see `Evaluator`.
+    scored: list[int] = []  # The kept steps that have a score.
+    yardstick: str | None = None  # Identifies the validation images and settings; see `Evaluator`.
     eval_interval: int | None = None
     eval_seconds: float | None = None
     skipped_steps: int = 0
@@ -91,11 +89,11 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The operating system holds the lock, so it ends with its process, however that ends."""
+        """The operating system holds the lock, so it is released however the process ends."""
         self._refuse_foreign_files()
         is_new = not self.path.exists()
         make_folder(self.path, "--out", _INNER_LENGTH)
-        lock = FileLock(self.path / ".lock", timeout=1)  # A watcher may be trying it.
+        lock = FileLock(self.path / ".lock", timeout=1)  # A watcher may hold it for a moment.
         try:
             lock.acquire()
         except Timeout:
@@ -110,7 +108,7 @@ class RunFolder:
             yield
         finally:
             lock.release()
-            if is_new and not self._index.exists():  # It was refused before it began.
+            if is_new and not self._index.exists():  # The run was refused before it began.
                 with suppress(OSError):
                     (self.path / ".lock").unlink(missing_ok=True)
                     self.path.rmdir()
@@ -119,14 +117,15 @@ class RunFolder:
         return is_held(self.path / ".lock")
 
     def commit(self, record: Record) -> None:
-        """Point at `record`'s checkpoints, then remove all others."""
+        """Write the record, then remove every checkpoint that it does not keep."""
         self.checkpoints.mkdir(exist_ok=True)
         write_json(self._index, record.model_dump(mode="json"))
         kept = [self.checkpoint(step) for step in record.kept]
         for entry in self.checkpoints.glob("step-*"):
             if entry not in kept:
                 shutil.rmtree(entry, ignore_errors=True)
-        # Only the newest is resumed from. On Windows a reader can block these for now.
+        # Only the newest checkpoint needs its training state. On Windows a reader can block the
+        # removal, and then the next commit tries again.
         stale = [folder / STATE_FILE for folder in kept[:-1]]
         stale += [*self.checkpoints.glob("index.json.*.partial")]
         for file in stale:
@@ -134,16 +133,16 @@ class RunFolder:
                 file.unlink(missing_ok=True)
 
     def mark(self, status: str) -> None:
-        """The rest stays as it was last saved, since the run may have gone on from there."""
+        """Store a new status, and keep the rest of the record as the last checkpoint saved it."""
         if record := self.read():
             write_json(self._index, record.model_dump(mode="json") | {"status": status})
 
     def _refuse_foreign_files(self) -> None:
         if self._index.exists():
             return
-        for name in _OUR_FILES:
-            found = self.path / name
-            if found.is_file() or any(f.suffix != ".partial" for f in found.glob("*")):
+        for name in _RUN_FILES:
+            entry = self.path / name
+            if entry.is_file() or any(f.suffix != ".partial" for f in entry.glob("*")):
                 raise InputError(
                     f"{self.path} is not a steadydet run, and its {name} would be overwritten. "
                     "Choose another --out."
@@ -169,6 +168,7 @@ def local_weights(source: Path) -> Path | None:
 
 
 def differences(record: Record, requested: Mapping[str, Any]) -> list[str]:
+    """A line for each requested setting that differs from the saved run's."""
     return [
         f"  {key}: {record.resolved[key]} -> {'its default' if value is None else value}"
         for key, value in requested.items()

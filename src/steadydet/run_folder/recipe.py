@@ -9,10 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
-from steadydet.core.files import parse_versioned_json
-from steadydet.models.spec import ModelSpec
+from steadydet.models.spec import ModelSpec, stored_json
 
 _KEY, _VERSION = "steadydet.config", 1
 _KEPT = (
@@ -23,7 +20,7 @@ _KEPT = (
 
 def recipe_metadata(resolved: Mapping[str, Any], spec: ModelSpec) -> dict[str, str]:
     """`resolved` is a run record's flat settings."""
-    kept = (*_KEPT, spec.parsed_name.section)
+    kept = (*_KEPT, spec.parsed_name.family.section)
     config = {k: v for k, v in resolved.items() if k.partition(".")[0] in kept and v is not None}
     if PureWindowsPath(config.get("weights", "")).anchor:  # It takes both kinds of slash.
         config["weights"] = "a local file"
@@ -31,9 +28,4 @@ def recipe_metadata(resolved: Mapping[str, Any], spec: ModelSpec) -> dict[str, s
 
 
 def stored_recipe(path: Path) -> dict[str, Any] | None:
-    try:
-        with safe_open(path, "numpy") as file:
-            text = (file.metadata() or {}).get(_KEY)
-    except (OSError, SafetensorError):
-        return None
-    return parse_versioned_json(text, path, _VERSION).get("config") if text else None
+    return (stored_json(path, _KEY) or {}).get("config")

@@ -1,4 +1,4 @@
-"""A run's scores so far, its own and its watcher's: the best checkpoint, and the patience left."""
+"""Track the scores from a run and from its watcher: the best checkpoint, and the patience left."""
 
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -14,7 +14,7 @@ _LISTEN_SECONDS = 0.25
 
 
 def full_metric(metric: str | None, iou_types: Collection[str], protocol: str) -> tuple[str, str]:
-    """The IoU type and the figure. By default, masks where they are scored, and AP."""
+    """Split --metric into IoU type and figure. The default is mask AP, or box AP without masks."""
     kind, _, figure = (metric or "AP").rpartition(".")
     kind = kind or ("segm" if "segm" in iou_types else "bbox")
     if kind not in iou_types:
@@ -32,7 +32,8 @@ class Standings:
         self._record, self._config, self._events = record, config, events
         self._files = WatchFolder(folder.path)
         self._listener, self._next_listen = Listener(self._files.watcher, self._files.lock), 0.0
-        # Given what a watcher's score took, the steps that must lie between two that count.
+        # Maps the seconds that a watcher's score took to the fewest steps between two scores that
+        # count toward patience.
         self.spacing: Callable[[float], int] = lambda seconds: 1
         self.watched = False
         self.claimed: int | None = None  # The step that the watcher is scoring.
@@ -52,7 +53,7 @@ class Standings:
         counts: bool,
         **facts: int,
     ) -> None:
-        """Any score can be the best. One with no gain uses up patience if it `counts`."""
+        """Record a score. A score with no gain uses up patience only if it `counts`."""
         record = self._record
         kind, figure = full_metric(self._config.metric, result["metrics"], result["protocol"])
         score = result["metrics"][kind][figure]
@@ -78,17 +79,18 @@ class Standings:
         if time.monotonic() < self._next_listen and not now:
             return
         self._next_listen, record = time.monotonic() + _LISTEN_SECONDS, self._record
-        # The claim comes first: the watcher posts a score before it lets the claim go.
-        heard = self._listener.listen() or {}
-        record.yardstick = record.yardstick or heard.get("yardstick")
-        watched = bool(heard) and heard.get("yardstick") == record.yardstick
+        # Read the claim before the scores, because the watcher posts a score and then drops its
+        # claim. In the other order, both could be missed.
+        watcher_state = self._listener.listen() or {}
+        record.yardstick = record.yardstick or watcher_state.get("yardstick")
+        watched = bool(watcher_state) and watcher_state.get("yardstick") == record.yardstick
         if watched != self.watched:
             self._events.note(
                 "A watcher has joined, and scores this run's checkpoints."
                 if watched
                 else "The watcher is gone."
             )
-        self.watched, self.claimed = watched, heard.get("scoring") if watched else None
+        self.watched, self.claimed = watched, watcher_state.get("scoring") if watched else None
         for verdict in self._files.verdicts():
             is_new = verdict.step in record.kept and verdict.step not in record.scored
             if is_new and verdict.yardstick == record.yardstick:
@@ -100,7 +102,7 @@ class Standings:
         return self.claimed
 
     def forget_verdicts(self) -> None:
-        """Call once the record is on disk. Until then, a kill would lose them."""
+        """Delete the watcher's used score files. Save the record first, or a kill loses them."""
         for verdict in self._files.verdicts():
             if verdict.step in self._record.scored or verdict.step not in self._record.kept:
                 self._files.discard(verdict.step)

@@ -1,7 +1,7 @@
 """How a run and its watcher talk: small files in the run's `watch` folder. Imports no torch.
 
-They may be on two machines, so neither reads the other's clock. Each rewrites its own file every
-few seconds, and counts as gone when that file stops changing.
+The two may be on different machines, so neither reads the other's clock. Each rewrites one file
+every few seconds, and counts as gone when that file stops changing.
 """
 
 from __future__ import annotations
@@ -36,18 +36,18 @@ class Verdict(BaseModel):
 class WatchFolder:
     def __init__(self, run: Path) -> None:
         self.path = run / "watch"
-        self.lock = self.path / ".lock"  # The watcher's.
+        self.lock = self.path / ".lock"  # The watcher holds this lock.
         self.trainer, self.watcher = self.path / "trainer.json", self.path / "watcher.json"
 
     def post(self, verdict: Verdict) -> None:
         write_json(self.path / f"step-{verdict.step:08}.json", verdict.model_dump())
 
     def verdicts(self) -> list[Verdict]:
-        found = []
+        verdicts = []
         for file in sorted(self.path.glob("step-*.json")):
             with suppress(OSError, ValidationError):
-                found.append(Verdict.model_validate_json(file.read_bytes()))
-        return found
+                verdicts.append(Verdict.model_validate_json(file.read_bytes()))
+        return verdicts
 
     def discard(self, step: int) -> None:
         with suppress(OSError):
@@ -55,7 +55,7 @@ class WatchFolder:
 
 
 class Beat:
-    """Keeps a file changing from a thread, however long a step takes. It waits for its folder."""
+    """Rewrites a file from a thread, as a sign of life. Writes start once its folder exists."""
 
     def __init__(self, path: Path, **fields: Any) -> None:
         self._path, self._fields = path, fields
@@ -87,7 +87,7 @@ class Beat:
 
 class Listener:
     def __init__(self, path: Path, lock: Path | None = None) -> None:
-        """A killed process leaves its file, so at first sight it needs `lock` to be held."""
+        """A killed process leaves its file behind, so the first reading needs `lock` held."""
         self._path, self._lock = path, lock
         self._heard: dict[str, Any] | None = None
         self._changed = time.monotonic()
@@ -97,12 +97,12 @@ class Listener:
         return time.monotonic() - self._changed > SILENT_SECONDS
 
     def listen(self) -> dict[str, Any] | None:
-        """What the other side last told, or None if it is gone."""
+        """The other side's latest fields, or None if that side is gone."""
         try:
             heard = dict(json.loads(self._path.read_bytes()))
         except FileNotFoundError:
             return None
-        except (OSError, ValueError, TypeError):  # It is being replaced.
+        except (OSError, ValueError, TypeError):  # The file is being replaced.
             heard = self._heard or {}
         if heard != self._heard:
             is_stale = self._heard is None and self._lock and not is_held(self._lock)

@@ -10,13 +10,14 @@ from filelock import FileLock, Timeout
 
 from steadydet.core.errors import InputError
 from steadydet.core.reporter import Reporter
+from steadydet.report.events import FINISHED_STATUSES
 from steadydet.report.text import duration
 from steadydet.run_folder.folder import Record, RunFolder
 from steadydet.run_folder.watch_link import Beat, Listener, Verdict, WatchFolder
 
 _POLL_SECONDS = 0.25
-_FINISHED = ("completed", "early_stopped")
 _LONGEST_WAIT_FOR_A_START = 3600.0
+_USES = "the run's best checkpoint and its patience"
 
 
 class Watch:
@@ -25,22 +26,20 @@ class Watch:
         self._files = WatchFolder(run)
         self._trainer = Listener(self._files.trainer)
         self._beat: Beat | None = None
-        self._yardstick, self._saw_it_run = "", False
+        self._yardstick, self._saw_running = "", False
 
     def wait_for_start(self) -> Record:
-        """The two commands can be started in either order."""
+        """Wait for the run's record, so that the run and its watcher can start in either order."""
         path, deadline = self.folder.path, time.monotonic() + _LONGEST_WAIT_FOR_A_START
         if path.is_file() or path.parent.name == "checkpoints":
             raise InputError(f"--watch follows a run folder, and {path} is not one.")
-        said = False
+        has_announced = False
         while not ((record := self.folder.read()) and (path / "config.yaml").exists()):
-            if not said:
+            if not has_announced:
                 self._reporter.note(f"Waiting for a run to start in {path}. Ctrl-C ends this.")
                 if any(path.glob("*.index")):
-                    self._reporter.note(
-                        "The TensorFlow checkpoints in that folder cannot be scored."
-                    )
-                said = True
+                    self._reporter.note("TensorFlow checkpoints in that folder cannot be scored.")
+                has_announced = True
             if time.monotonic() > deadline:
                 waited = duration(_LONGEST_WAIT_FOR_A_START)
                 raise InputError(f"No run started in {path} within {waited}. Check the path.")
@@ -49,29 +48,21 @@ class Watch:
 
     @contextmanager
     def feeding(self, yardstick: str) -> Iterator[None]:
-        """Let the run use our scores, if they measure what its own do."""
+        """Send scores to the run during this block, if they measure what the run's scores do."""
         record, self._trainer = self._record(), Listener(self._files.trainer)
         with ExitStack() as stack:
-            if record.status in _FINISHED and self._has_ended(record):
-                self._reporter.note("The run has ended, so only its last checkpoint is scored.")
-            elif record.yardstick not in (None, yardstick):
-                self._reporter.note(
-                    "These images or settings are not those of the run's validation, so the "
-                    "scores do not count toward its best checkpoint or its patience."
-                )
-            elif self._take_the_post(stack):
+            if not (obstacle := self._become_feeder(record, yardstick, stack)):
                 beat = Beat(self._files.watcher, yardstick=yardstick, scoring=None)
                 self._beat, self._yardstick = stack.enter_context(beat), yardstick
-                self._reporter.note(
-                    "The scores count toward the run's best checkpoint and its patience."
-                )
+            self._reporter.note(obstacle or f"The scores count toward {_USES}.")
             yield
 
     def steps(self, pause: float) -> Iterator[int]:
-        """Each is the newest at that moment, so there is never a backlog."""
+        """Yield the newest checkpoint's step each time, so that there is never a backlog."""
         last, not_before = 0, 0.0
         while True:
-            ended = self._has_ended(self._record())  # Before the look for a last checkpoint.
+            # Look for the end first, or a last checkpoint saved in between would be missed.
+            ended = self._has_ended(self._record())
             kept = self._record().kept
             is_wanted = ended or (self._trainer.listen() or {}).get("waiting")
             if kept and kept[-1] != last and (is_wanted or time.monotonic() >= not_before):
@@ -94,7 +85,7 @@ class Watch:
                 self._reporter.note(
                     f"Could not tell the run the score of step {step:,} ({error.strerror})."
                 )
-                self._beat.tell(yardstick=None)  # So that it does not wait for us.
+                self._beat.tell(yardstick=None)  # Keeps the run from waiting for this watcher.
                 self._beat = None
 
     def is_kept(self, step: int) -> bool:
@@ -108,22 +99,21 @@ class Watch:
         if self._beat:
             self._beat.tell(scoring=step)
 
-    def _take_the_post(self, stack: ExitStack) -> bool:
+    def _become_feeder(self, record: Record, yardstick: str, stack: ExitStack) -> str | None:
+        """Take the watcher's lock, or return why this watcher's scores cannot count."""
+        if record.status in FINISHED_STATUSES and self._has_ended(record):
+            return "The run has ended, so only its last checkpoint is scored."
+        not_counted = f"so these scores do not count toward {_USES}."
+        if record.yardstick not in (None, yardstick):
+            return f"These images or settings are not those of the run's validation, {not_counted}"
         try:
             self._files.path.mkdir(exist_ok=True)
             stack.enter_context(FileLock(self._files.lock, timeout=1))
         except Timeout:
-            self._reporter.note(
-                "Another watcher feeds this run, so these scores do not count toward it."
-            )
+            return f"Another watcher feeds this run, {not_counted}"
         except OSError as error:
-            self._reporter.note(
-                f"Cannot write in {self._files.path} ({error.strerror}), so these scores do not "
-                "count toward the run's best checkpoint or its patience."
-            )
-        else:
-            return True
-        return False
+            return f"Cannot write in {self._files.path} ({error.strerror}), {not_counted}"
+        return None
 
     def _record(self) -> Record:
         if (record := self.folder.read()) is None:
@@ -131,12 +121,10 @@ class Watch:
         return record
 
     def _has_ended(self, record: Record) -> bool:
-        # Some shared drives keep locks to one machine, so a killed run must also fall silent.
         self._trainer.listen()
-        self._saw_it_run |= record.status == "running"
-        # One that was stopped before we came may be starting again beside us.
-        has_said_so = record.status in _FINISHED or (
-            record.status != "running" and self._saw_it_run
-        )
-        may_have = has_said_so or self._trainer.is_silent
-        return may_have and not self.folder.is_locked()
+        self._saw_running |= record.status == "running"
+        # A run that had stopped before this watcher came may be about to resume.
+        has_stopped = record.status != "running" and self._saw_running
+        # A free lock alone proves nothing: some shared drives keep locks to one machine.
+        seems_over = record.status in FINISHED_STATUSES or has_stopped or self._trainer.is_silent
+        return seems_over and not self.folder.is_locked()

@@ -11,9 +11,10 @@ _CLOSE_EVENT = 2  # CTRL_CLOSE_EVENT
 
 @contextmanager
 def on_console_close(react: Callable[[], None]) -> Iterator[None]:
-    """Windows calls a handler on a new thread, and ends the process when it returns, or after 5 s.
+    """Call `react` when the console is closed, and keep the process alive for the 5 s allowed.
 
-    Python's own handler returns at once. This one calls `react`, then waits for the process to end.
+    Windows calls a handler on a new thread, and ends the process as soon as the handler returns.
+    Python's handler returns at once, so this one blocks instead.
     """
     if sys.platform == "win32":
         closing = threading.Event()

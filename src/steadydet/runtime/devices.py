@@ -1,6 +1,4 @@
-"""The CPU, CUDA and MPS behind one thin interface: precision, copies, and the device's memory."""
-
-from __future__ import annotations
+"""The CPU, CUDA and MPS behind one interface: precision, copies, and the device's memory."""
 
 import re
 from collections.abc import Callable
@@ -12,39 +10,37 @@ import torch
 from torch import Tensor
 
 from steadydet.config.schema import Resources
-from steadydet.core.cores import usable_cores
-from steadydet.core.errors import DoesNotFitError, InputError, plural
+from steadydet.core.errors import DoesNotFitError
 from steadydet.core.reporter import Reporter
 from steadydet.core.sizes import MIB, format_bytes
 from steadydet.memory.allocator import release_free_memory
 from steadydet.memory.gpu_budget import commit_advice, gpu_budget
-from steadydet.memory.gpus import find_gpus
+from steadydet.memory.gpus import Gpu, find_gpus
 from steadydet.memory.machine import tightest_limit
 from steadydet.models.detector import Detector, Features
-from steadydet.runtime.doctor import cuda_obstacle
 from steadydet.runtime.out_of_memory import PINNED, Exhausted, Result, attempt, exhausted_memory
 from steadydet.runtime.ranks import Ranks
 from steadydet.runtime.torch_versions import empty_pinned_cache, end_failed_capture
 
-# What stands in for `Detector.features`, by a micro-batch's images, height and width.
+# Captured replacements for `Detector.features`, by a micro-batch's (images, height, width).
 Graphs = dict[tuple[int, ...], Callable[[Tensor], Features]]
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LAZY_CONTEXT_BYTES = 256 * MIB  # cuDNN and cuBLAS load their kernels at first use.
-_NCCL_BYTES = 384 * MIB  # Its buffers lie outside torch's allocator.
+_NCCL_BYTES = 384 * MIB  # NCCL's buffers lie outside torch's allocator.
 _TYPICAL_CONTEXT_BYTES = 500 * MIB
 _NO_TENSOR_CORES = r"GTX 16|\bT\d{3,4}\b|\bMX\d"  # Turing cards on which fp16 often gives NaN.
 _DEFAULT_VRAM_SHARE_ON_MPS = 0.7
-_TORCH_MPS_FRACTION = 1.7  # Its default cap.
+_TORCH_MPS_FRACTION = 1.7  # torch's default cap on MPS memory.
 
 
 class Device:
-    """The CPU. Its tensors live in RAM, so it has no memory of its own."""
+    """The CPU, and the base class of the GPUs. Its tensors live in RAM, so it has no GPU budget."""
 
     vram_budget = 0
     context_bytes = 0
     pins_memory = False
-    uses_ram = True  # So smaller pieces free RAM.
-    works_apart = False  # Whether the host is free while the device works and copies.
+    uses_ram = True  # Whether a smaller micro-batch frees RAM.
+    works_apart = False  # Whether the host can go on while the device computes and copies.
 
     def __init__(self, name: str, precision: str) -> None:
         self.name, self.torch = name, torch.device(name)
@@ -61,16 +57,17 @@ class Device:
         return torch.autocast(self.torch.type, _DTYPES[self.precision] if mixed else None, mixed)
 
     def hold(self, model: Detector) -> Detector:
+        """Move the model to this device, in the memory layout that is fastest there."""
         model.channels_first = not self._prefers_channels_last(model)
         layout = torch.contiguous_format if model.channels_first else torch.channels_last
         return model.to(self.torch, memory_format=layout)  # type: ignore[call-overload]
 
     def host_buffer(self, length: int) -> Tensor:
-        """Bytes to fill, and then `send`."""
+        """An empty buffer of bytes, to fill and then `send`."""
         try:
             return torch.empty(length, dtype=torch.uint8, device="cpu", pin_memory=self.pins_memory)
         except RuntimeError as error:
-            # CUDA words this failure as it does a full GPU, which misleads people.
+            # CUDA reports a lack of pinned memory as a full GPU, which misleads people.
             if self.pins_memory and exhausted_memory(error):
                 raise Exhausted(PINNED) from error
             raise
@@ -79,24 +76,25 @@ class Device:
         return buffer.to(self.torch)
 
     def synchronize(self) -> None:
-        """Wait for queued work, so that a clock means something."""
+        """Wait for queued work, so that it can be timed."""
 
     def take_peak_vram(self) -> int:
-        """The most held on the device since the last call, context included."""
+        """The peak of GPU memory since the last call, including the CUDA context."""
         return 0
 
     def release(self) -> None:
-        """Give back all that is free."""
+        """Return all cached and freed memory to the system."""
         release_free_memory()
 
     def other_users(self) -> str:
+        """Sentences to append to a message, on what else takes this device's memory."""
         return ""
 
     def close(self) -> None:
         pass
 
     def _prefers_channels_last(self, model: Detector) -> bool:
-        """Images arrive in that order, and other weights would be reordered at each use."""
+        """Images arrive channels last, so weights in another layout are reordered at each use."""
         return True
 
 
@@ -128,18 +126,18 @@ class CudaDevice(Device):
             ) from None
         reserved, self._total = cuda.memory_reserved(index), total
         context = self._measured_context() or min(total - free - reserved, _TYPICAL_CONTEXT_BYTES)
-        device_free = next((gpu.free for gpu in find_gpus() if gpu.uuid == self._uuid), None)
+        gpu = self._driver_view()
         self.vram_budget, note, self._commit_sets_budget = gpu_budget(
             resources.vram,
             index,
             held=reserved + context,
             free=free,
-            device_free=device_free,
+            device_free=gpu.free if gpu else None,
             ranks=ranks.local_size,
         )
         if note:
             reporter.note(note + self.other_users())
-        self._set_aside(context + _LAZY_CONTEXT_BYTES + _NCCL_BYTES * (ranks.size > 1))
+        self._cap_allocator(context + _LAZY_CONTEXT_BYTES + _NCCL_BYTES * (ranks.size > 1))
         self._copy_stream, self._capture_stream = _side_streams(cuda.Stream, index)
 
     def best_precision(self) -> str:
@@ -149,13 +147,13 @@ class CudaDevice(Device):
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
 
     def send(self, buffer: Tensor) -> Tensor:
-        """On a stream of its own, so that the copy overlaps the work that is queued."""
+        """Copy on a separate stream, so that the copy overlaps the queued work."""
         with self._cuda.stream(self._copy_stream):
             # torch keeps a pinned buffer out of reuse until its copy is done.
             sent = buffer.to(self.torch, non_blocking=self.pins_memory)
         working_stream = self._cuda.current_stream(self._index)
         working_stream.wait_stream(self._copy_stream)
-        sent.record_stream(working_stream)  # Or a later copy could overwrite it too early.
+        sent.record_stream(working_stream)  # Otherwise a later copy could overwrite it.
         return sent
 
     def graph_pool(self) -> object:
@@ -165,7 +163,7 @@ class CudaDevice(Device):
     def capture(
         self, work: Callable[[], Result], pool: object
     ) -> tuple[Callable[[], None], Result]:
-        """What replays the kernels of `work`, and the result whose tensors a replay fills."""
+        """Capture `work` as a graph. Returns the replay, and the result that a replay fills."""
         graph = self._cuda.CUDAGraph()
         try:
             # A failed capture leaves its context unclosed, so the outer one restores the stream.
@@ -180,7 +178,7 @@ class CudaDevice(Device):
         return graph.replay, result
 
     def rehearse_capture(self, work: Callable[[], object]) -> None:
-        """Libraries set themselves up at their first call on a stream, which no graph may hold."""
+        """Warm up the capture stream, since a library's first call on it cannot be captured."""
         self.synchronize()
         with self._cuda.stream(self._capture_stream):
             work()
@@ -200,14 +198,13 @@ class CudaDevice(Device):
         if self.torch.type == "cuda":
             empty_pinned_cache()
         if (context := self._measured_context()) > self.context_bytes:  # More kernels have loaded.
-            self._set_aside(context)
+            self._cap_allocator(context)
 
     def other_users(self) -> str:
+        gpu = self._driver_view()
         users = [
             f"{user.name} (pid {user.pid}{f', {format_bytes(user.bytes)}' if user.bytes else ''})"
-            for gpu in find_gpus()
-            if gpu.uuid == self._uuid
-            for user in gpu.other_users()
+            for user in (gpu.other_users() if gpu else ())
         ]
         listed = f" Also on this GPU: {', '.join(users[:5])}." if users else ""
         return listed + commit_advice(self._commit_sets_budget)
@@ -217,8 +214,10 @@ class CudaDevice(Device):
         self._cuda.set_per_process_memory_fraction(1.0, self._index)
 
     def _prefers_channels_last(self, model: Detector) -> bool:
-        """Tensor cores want that order, and other convolutions the usual one. CUDA's GroupNorm
-        knows only the usual one, so a backbone made of it would be reordered twice a layer.
+        """Only tensor cores gain from channels last.
+
+        CUDA's GroupNorm lacks that layout, so a GroupNorm backbone would be reordered twice a
+        layer.
         """
         major, _ = self._cuda.get_device_capability(self._index)
         uses_tensor_cores = major >= (8 if self.precision == "fp32" else 7)
@@ -229,18 +228,23 @@ class CudaDevice(Device):
         return self._cuda.mem_get_info(self._index)
 
     def _measured_context(self) -> int:
-        """What the driver counts for us beyond torch's blocks; 0 where it does not say."""
-        ours = next((gpu.own_bytes() for gpu in find_gpus() if gpu.uuid == self._uuid), None)
-        return ours - self._cuda.memory_reserved(self._index) if ours else 0
+        """This process's GPU memory outside torch's allocator, or 0 if the driver does not say."""
+        gpu = self._driver_view()
+        held = gpu and gpu.this_process_bytes()
+        return held - self._cuda.memory_reserved(self._index) if held else 0
 
-    def _set_aside(self, context_bytes: int) -> None:
+    def _driver_view(self) -> Gpu | None:
+        return next((gpu for gpu in find_gpus() if gpu.uuid == self._uuid), None)
+
+    def _cap_allocator(self, context_bytes: int) -> None:
+        """Limit torch's allocator to what the context leaves of the budget."""
         self.context_bytes = context_bytes
         cap = max(self.vram_budget - context_bytes, 0)
         self._cuda.set_per_process_memory_fraction(cap / self._total, self._index)
 
 
 class MpsDevice(Device):
-    """Its memory is the machine's RAM, so its budget must also fit in what is free of that."""
+    """An Apple GPU. Its memory is the machine's RAM, so its budget must fit in the free RAM."""
 
     def __init__(self, resources: Resources, reporter: Reporter) -> None:
         super().__init__("mps", resources.precision)
@@ -272,65 +276,7 @@ class MpsDevice(Device):
         torch.mps.set_per_process_memory_fraction(_TORCH_MPS_FRACTION)
 
 
-def open_device(resources: Resources, ranks: Ranks, reporter: Reporter) -> Device:
-    torch.set_num_threads(min(torch.get_num_threads(), cores_for_each(ranks)))
-    name = resources.device.strip().lower()
-    if not (match := re.fullmatch(r"auto|cpu|mps|cuda|(?:cuda:)?(\d{1,3})", name)):
-        raise InputError(f"--device {resources.device}: choose auto, cpu, cuda, cuda:N or mps.")
-    if name not in ("cpu", "mps"):
-        index = _gpu_index(match[1], ranks)
-        obstacle = cuda_obstacle(index)
-        if obstacle is None:
-            return CudaDevice(index, resources, ranks, reporter)
-        if name != "auto":
-            cause = obstacle or f"torch finds no CUDA GPU number {index}. Use --device cpu."
-            raise InputError(f"--device {name}: {cause} `steadydet doctor` says more.")
-        if obstacle:
-            reporter.note(f"Warning: running on the CPU. {obstacle}")
-    if name == "mps":
-        ranks.refuse_several("--device mps")
-    if name != "cpu" and ranks.size == 1 and torch.backends.mps.is_available():
-        if _mps_works():
-            return MpsDevice(resources, reporter)
-        reporter.note(
-            "Warning: MPS is present but cannot allocate memory, as in a virtual machine."
-        )
-    if name == "mps":
-        raise InputError("--device mps: torch finds no usable Apple GPU. Use --device cpu.")
-    if resources.vram:
-        reporter.note("--vram has no effect on the CPU.")
-    return Device("cpu", resources.precision)
-
-
-def cores_for_each(ranks: Ranks) -> int:
-    return max(usable_cores() // ranks.local_size, 1)
-
-
 @cache
 def _side_streams(stream_type: Any, index: int) -> tuple[Any, Any]:
-    """The same for each opening of a GPU, since the allocator keeps a cache for every stream."""
+    """Reused each time a GPU is opened, since the allocator keeps a cache for every stream."""
     return stream_type(index), stream_type(index)
-
-
-def _gpu_index(named: str | None, ranks: Ranks) -> int:
-    if ranks.local_size == 1:
-        return int(named or 0)
-    if named:
-        raise InputError(
-            f"--device {named} names one GPU for {ranks.local_size} ranks. Use --device cuda, and "
-            "choose the GPUs with CUDA_VISIBLE_DEVICES."
-        )
-    if 0 < (gpus := torch.cuda.device_count()) < ranks.local_size:
-        raise InputError(
-            f"This machine has {plural(gpus, 'GPU')} for {ranks.local_size} ranks. Give torchrun "
-            f"--nproc-per-node {gpus}, or use --device cpu."
-        )
-    return ranks.local_rank
-
-
-def _mps_works() -> bool:
-    try:
-        torch.ones(1, device="mps")
-    except RuntimeError:
-        return False
-    return True

@@ -9,20 +9,20 @@ from steadydet.memory.torch_build import TorchBuild, mismatch
 
 
 def installed_build() -> TorchBuild:
-    # torch.cuda.get_arch_list is empty exactly when the GPU cannot be used.
+    # The public torch.cuda.get_arch_list is empty when the GPU is unusable, just when it is needed.
     flags = getattr(torch._C, "_cuda_getArchFlags", lambda: None)()
     return TorchBuild(torch.__version__, torch.version.cuda, (flags or "").split())
 
 
 def gpu_problems(gpus: list[Gpu]) -> dict[str, str]:
-    """By UUID, for the GPUs that the installed torch cannot drive."""
+    """Why the installed torch cannot drive a GPU, by UUID. Usable GPUs are left out."""
     build = installed_build()
     problems = {gpu.uuid: mismatch(build, gpu) or _start_problem(gpu) for gpu in gpus}
     return {uuid: problem for uuid, problem in problems.items() if problem}
 
 
 def cuda_obstacle(index: int) -> str | None:
-    """None if the GPU can be used, "" if there is none, and otherwise the problem."""
+    """None if this GPU can be used, "" if there is no such GPU, and otherwise the problem."""
     problems = gpu_problems(find_gpus())
     if torch.cuda.is_available() and index < torch.cuda.device_count():
         return problems.get(str(torch.cuda.get_device_properties(index).uuid))

@@ -1,4 +1,4 @@
-"""What a run will hold and where, and what to say when that is too much. Imports no torch."""
+"""Forecast a run's memory, and word the refusal when it does not fit. Imports no torch."""
 
 import sys
 from dataclasses import dataclass, field
@@ -10,18 +10,16 @@ from steadydet.core.geometry.resize import Resize
 from steadydet.core.sizes import MIB, format_bytes, round_up
 from steadydet.data.dataset import Split
 from steadydet.data.loading.augment import Augmentation
-from steadydet.data.loading.sample import bytes_per_object
-from steadydet.families.estimate import estimate
-from steadydet.families.names import ModelName
+from steadydet.data.loading.sample import MOST_PLACEMENTS, sample_bytes
+from steadydet.families.family import ModelName
 from steadydet.memory.budget import Budget
 from steadydet.memory.usage import held_bytes
 from steadydet.models.spec import ModelSpec
 from steadydet.report.text import holders
 from steadydet.runtime.pace import Pace
 
-PLANNED_SHARE = 0.92  # A long run's highest step lies a little above any probe.
-_IMPORTS = {"torch": 300 * MIB, "torchvision": 140 * MIB}  # The second brings timm too.
-_DETR_IMPORTS = {"transformers": 110 * MIB}  # With scipy.
+PLANNED_SHARE = 0.92  # The rest is headroom: a long run peaks a little above any probe.
+_IMPORTS = {"torch": 300 * MIB, "torchvision": 140 * MIB}  # torchvision's includes timm.
 _WORKER_BYTES = 40 * MIB
 _METRIC_BYTES_PER_DETECTION = 64  # For boxes and masks, with room to sort one class.
 _BYTES_PER_DETECTION = 56  # A box, a label and a score, as fetched and as kept.
@@ -30,7 +28,7 @@ _BATCHES_IN_REACH = 4
 
 @dataclass(frozen=True)
 class Workload:
-    """The worst that the data can ask for, from the stored sizes alone."""
+    """The most that the data can demand, worked out from the stored sizes alone."""
 
     canvas: tuple[int, int]
     objects: int
@@ -39,9 +37,9 @@ class Workload:
     batch: int
     metric_bytes: int
     scored_canvas: tuple[int, int] = (0, 0)
-    smaller_canvases: tuple[tuple[int, int], ...] = ()  # Those of the other batch scales.
+    smaller_canvases: tuple[tuple[int, int], ...] = ()  # The canvases of the other batch scales.
     sends_ahead: bool = False  # See `Feed.send_ahead`.
-    detections_bytes: int = 0  # Of one image, until it is scored.
+    detections_bytes: int = 0  # The size of one image's detections, until they are scored.
 
     @property
     def pixels(self) -> int:
@@ -51,7 +49,7 @@ class Workload:
         held = max(self.batch, pace.eval_batch)
         if self.sends_ahead:  # The samples, and a pinned buffer that torch may round up twofold.
             held += 3 * pace.micro_batch
-        # Batched results wait twice: for those of earlier images, and then for a worker.
+        # Batched results wait in two queues: for earlier images' results, then for a worker.
         results = 2 * evaluation_reach(pace) * self.detections_bytes
         if not pace.workers:
             return self.decode_bytes + held * self.sample_bytes + results
@@ -61,12 +59,12 @@ class Workload:
 
 
 def evaluation_reach(pace: Pace) -> int:
-    """Among how many neighbours an evaluation batch is gathered; 0 if there are no batches."""
+    """How many consecutive images an evaluation batch is picked from, or 0 without batches."""
     return _BATCHES_IN_REACH * pace.eval_batch if pace.eval_batch > 1 else 0
 
 
 def detections_bytes(spec: ModelSpec) -> int:
-    """At most what the model returns for one image."""
+    """An upper bound on the size of the model's output for one image."""
     return spec.max_dets * (_BYTES_PER_DETECTION + 4 * spec.masks * spec.mask_size**2)
 
 
@@ -87,10 +85,11 @@ def measure_workload(
             continue
         settings = augmentation if augmentation and is_trained_on else Augmentation()
         largest = resize.scaled(max(settings.batch_scales, default=1))
-        own = max(largest, resize) if settings.batch_scales_stop_epoch is not None else largest
+        if settings.batch_scales_stop_epoch is not None:
+            largest = max(largest, resize)
         frames = np.unique(split.frames[split.images], axis=0)
         sides, area = frames[:, :2], frames[:, 0] * frames[:, 1]
-        fitted = np.array([own.fitted(*size) for size in sides.tolist()])
+        fitted = np.array([largest.fitted(*size) for size in sides.tolist()])
         drafted = (
             area * np.minimum((2 * settings.largest_zoom * fitted / sides).max(axis=1), 1) ** 2
         )
@@ -98,19 +97,19 @@ def measure_workload(
         pixels = max(pixels, int(fitted.prod(axis=1).max()))
         if settings.rotate90 and resize.mode == "fit":
             fitted = np.vstack([fitted, fitted[:, ::-1]])
-        # Any two images can meet in a batch; alone, an image has its own shape.
+        # A training batch can pair the widest image with the tallest. A single image cannot.
         mixes = is_trained_on and batch > 1
         widest = fitted.max(axis=0) if mixes else fitted[fitted.prod(axis=1).argmax()]
-        canvases.append(own.canvas([(int(widest[0]), int(widest[1]))]))
-    objects = int(training.object_counts().max()) if training else 0
+        canvases.append(largest.canvas([(int(widest[0]), int(widest[1]))]))
+    objects = MOST_PLACEMENTS * int(training.object_counts().max()) if training else 0
     scales = augmentation.batch_scales if augmentation else ()
-    scaled = {own.canvas([own.fitted(1, 1)]) for own in map(resize.scaled, scales)}
+    scaled = {sized.canvas([sized.fitted(1, 1)]) for sized in map(resize.scaled, scales)}
     return Workload(
         smaller_canvases=tuple(sorted(scaled - {canvases[0]})),
         canvas=canvases[0],
         scored_canvas=canvases[-1],
         objects=objects,
-        sample_bytes=3 * pixels + objects * bytes_per_object(masks),
+        sample_bytes=sample_bytes(pixels, objects, masks),
         decode_bytes=decode_bytes + 8 * pixels,
         batch=-(-batch // ranks),
         metric_bytes=len(scored) * max_dets * _METRIC_BYTES_PER_DETECTION if scored else 0,
@@ -118,7 +117,7 @@ def measure_workload(
 
 
 def worst_workload(resize: Resize) -> Workload:
-    """For images that come as a stream, so the plan is for the largest shape that any can take."""
+    """The workload for images of unknown sizes: the largest shape that any image can take."""
     canvas = resize.canvas([resize.fitted(*resize.size[::-1])])
     pixels = canvas[0] * canvas[1]
     return Workload(canvas, 0, 3 * pixels, 8 * pixels, 1, 0, canvas)
@@ -126,21 +125,21 @@ def worst_workload(resize: Resize) -> Workload:
 
 @dataclass(frozen=True)
 class Forecast:
-    """The parts add up to the peak, so "evaluation" is only what it needs beyond a step."""
+    """The parts add up to the peak, so "evaluation" counts only the memory beyond a step's."""
 
     pace: Pace
     workload: Workload
     ram_parts: dict[str, int]
     vram_parts: dict[str, int] = field(default_factory=dict)
     step_seconds: float = 0.0
-    image_seconds: float = 0.0  # To evaluate one.
+    image_seconds: float = 0.0  # The time to evaluate one image.
 
     @property
     def ram_bytes(self) -> int:
         return sum(self.ram_parts.values())
 
     def ram_at(self, pace: Pace) -> int:
-        """Roughly, for a pace that was not probed."""
+        """Estimate the RAM peak at a pace that was not probed."""
         activations = self.ram_parts.get("activations", 0)
         fixed = self.ram_bytes - activations - self.ram_parts["loader"]
         share = pace.micro_batch / self.pace.micro_batch
@@ -149,8 +148,8 @@ class Forecast:
 
 
 def rough_parts(name: ModelName, workload: Workload, copies: int) -> dict[str, int]:
-    """`copies` of the weights are held beside them: gradients, optimizer state, EMA."""
-    model = estimate(name, workload.pixels)
+    """`copies` counts the extra sets of the weights' size: gradients, optimizer state and EMA."""
+    model = name.family.estimate(name, workload.pixels)
     return {
         "weights": model.weights,
         "optimizer": copies * model.weights,
@@ -160,24 +159,17 @@ def rough_parts(name: ModelName, workload: Workload, copies: int) -> dict[str, i
 
 def runtime_bytes(model: ModelName | None = None) -> int:
     """What this process holds, or will once it has imported its libraries."""
-    imports = _IMPORTS | (_DETR_IMPORTS if model and model.is_detr else {})
+    imports = _IMPORTS | dict(model.family.extra_imports if model else {})
     return held_bytes() + sum(size for name, size in imports.items() if name not in sys.modules)
 
 
 def torch_fits(ram: Budget) -> bool:
-    """Importing it can itself pass the budget."""
+    """Whether there is room to import torch. The import alone can exceed a small budget."""
     return runtime_bytes() <= PLANNED_SHARE * ram.bytes
 
 
-def refuse_unless_torch_fits(ram: Budget, name: ModelName, workload: Workload, copies: int) -> None:
-    runtime = runtime_bytes(name)
-    if runtime > PLANNED_SHARE * ram.bytes:
-        parts = {"runtime": runtime} | rough_parts(name, workload, copies)
-        raise too_little_ram(ram, parts | {"loader": workload.loader_bytes(Pace(1, 0, 0))}, None)
-
-
 def limit_and_fix(ram: Budget) -> tuple[str, str]:
-    """What to call the budget, and the words that lead up to a larger --ram."""
+    """Two phrases for a refusal: the budget's name, and the advice that precedes "--ram N"."""
     if ram.origin == "--ram":
         return f"--ram {format_bytes(ram.total)}", "Use"
     limit = f"the budget of {format_bytes(ram.total)}, which the {ram.origin} sets"
@@ -201,7 +193,7 @@ def too_little_vram(
 
 
 def sufficient_budget(need: int, failed: int) -> int:
-    """A round budget that holds `need` with its headroom, and is more than one that failed."""
+    """A round budget that holds `need` with headroom, and is above the budget that `failed`."""
     return round_up(int(1.05 * max(need / PLANNED_SHARE, failed)), 50 * MIB)
 
 

@@ -8,10 +8,9 @@ from enum import Enum
 from functools import partial
 
 from steadydet.core.errors import DoesNotFitError
-from steadydet.core.reporter import NotesTo
 from steadydet.core.sizes import MIB, format_bytes
 from steadydet.data.loading.loader import Loader
-from steadydet.data.loading.sample import NO_ROOM, Job, Sample, load_sample
+from steadydet.data.loading.sample import NO_ROOM, Sample, SamplePlan, load_sample
 from steadydet.memory.machine import tightest_limit
 from steadydet.models.detector import Detector
 from steadydet.report.text import holders
@@ -25,7 +24,7 @@ _PRESSURE_SHARE = 0.97
 _MACHINE_CHECK_SECONDS = 1.0
 _CLOSELY_WATCHED_STEPS = 5
 _FIRST_CALM_STEPS = 20
-_PLAIN_RETRIES = 3  # Another program's spike can pass.
+_PLAIN_RETRIES = 3  # Another program may have taken the memory only for a moment.
 _RETRY_SECONDS = 0.5
 
 
@@ -41,45 +40,35 @@ class Phase(Enum):
 class Governor:
     def __init__(self, model: Detector, place: Workplace, forecast: Forecast) -> None:
         self.device, self.ranks, self.pace = place.device, place.ranks, forecast.pace
-        self._model, self._place, self._forecast, self._events = (
-            model,
-            place,
-            forecast,
-            place.events,
-        )
-        self._given_up: list[Pace] = []
+        self._model, self._place, self._forecast = model, place, forecast
+        self._given_up: list[Pace] = []  # The faster paces to return to, the fastest first.
         self._calm_steps = self._calm_peak = 0
         self._calm_needed, self._took_back = _FIRST_CALM_STEPS, False
         self._machine, self._next_machine_check = tightest_limit(), 0.0
         self._heap, self._easy_steps = Heap(forecast), 0
         model.set_frugal(self.pace.frugal)
-        self.loader = Loader(
-            self.pace.workers,
-            self.pace.prefetch,
-            NotesTo(lambda line: place.events.emit("worker", message=line)),
-        )
+        self.loader = Loader(self.pace.workers, self.pace.prefetch, place.events)
 
     def close(self) -> None:
         self._heap.hand_back()
         self.loader.close()
 
     def resume_at(self, micro_batch: int) -> None:
-        """Go on with the split that the run was saved with, until there is room again."""
+        """Continue with the micro-batch that the run was saved with, until there is room again."""
         while self.pace.micro_batch > micro_batch and (
             half := self.pace.with_smaller_micro_batch()
         ):
-            self._give_up(half, "Memory was short when the run was saved", "")
+            self._give_up(half, "Memory was short when the run was saved")
 
-    def samples(self, jobs: Iterable[Job]) -> Generator[Sample, None, None]:
-        with closing(self.loader.stream(jobs)) as stream:
+    def samples(self, plans: Iterable[SamplePlan]) -> Generator[Sample, None, None]:
+        with closing(self.loader.stream(plans)) as stream:
             for sample in stream:
                 if sample.fault == NO_ROOM:
-                    self._shed_loading_for(sample.job)
-                    sample = self.survive(partial(load_sample, sample.job), Phase.LOADING)
+                    sample = self._load_again(sample.plan)
                 yield sample
 
     def survive(self, work: Callable[[], Result], phase: Phase) -> Result:
-        """Do `work`, which must be safe to repeat, again in smaller pieces until it fits."""
+        """Run `work`. If memory runs out, make room and repeat it, so it must be safe to repeat."""
         if phase in (Phase.EVALUATION, Phase.SAVING):
             self._place.watch.relaxed = False
             self._heap.hand_back()
@@ -123,7 +112,7 @@ class Governor:
             reason = f"Only {format_bytes(self._machine.free)} is left of the {self._machine.name}"
         else:
             if phase is Phase.STEP:
-                self._enjoy_calm(peak)
+                self._speed_up_if_calm(peak)
             return peak
         self._calm_steps = self._calm_peak = 0
         self._next_machine_check = 0.0
@@ -131,13 +120,13 @@ class Governor:
         if self.device.uses_ram:
             lighter = lighter or self._smaller_pieces(phase)
         if lighter:
-            self._give_up(lighter, reason, "")
+            self._give_up(lighter, reason)
         elif peak > budget:
             raise self._nothing_left(f"{reason}, with nothing left to shed", on_gpu=False)
         return peak
 
     def _tidy(self, phase: Phase, peak: int) -> None:
-        """Far from every limit, memory need be neither handed back nor watched so often."""
+        """Far from every limit, save time: sample memory less often, and keep freed blocks."""
         room = min(self._place.ram.bytes - peak, self._machine.free - self._machine_reserve())
         is_roomy, is_step = room > LEAST_ROOM, phase is Phase.STEP
         self._easy_steps = self._easy_steps + 1 if is_roomy and is_step else 0
@@ -145,25 +134,26 @@ class Governor:
         self._heap.tidy(peak, is_roomy=is_roomy, is_step=is_step)
 
     def _smaller_pieces(self, phase: Phase) -> Pace | None:
-        """Only what makes this phase smaller."""
+        """A slower pace that reduces this phase's memory, or None if there is none."""
         if phase is Phase.STEP:
             return self.pace.with_smaller_micro_batch() or self.pace.made_frugal()
         if phase is Phase.EVALUATION:
             return self.pace.with_smaller_eval_batch() or self.pace.made_frugal()
         return self.pace.made_frugal() if phase is Phase.SAVING else None
 
-    def _shed_loading_for(self, job: Job) -> None:
-        reason = f"Ran out of RAM in loading {job.path}"
+    def _load_again(self, plan: SamplePlan) -> Sample:
+        reason = f"Ran out of RAM in loading {plan.first.path}"
         if lighter := self.pace.with_less_loading():
             self._give_up(lighter, reason, "redoing it with ")
         else:
             self._tell(reason, "redoing it")
+        return self.survive(partial(load_sample, plan), Phase.LOADING)
 
     def _machine_reserve(self) -> float:
-        """With less than this free, other programs have taken our room."""
+        """If the machine has less than this free, other programs have taken the run's room."""
         return min(256 * MIB, 0.03 * self._machine.total)
 
-    def _enjoy_calm(self, peak: int) -> None:
+    def _speed_up_if_calm(self, peak: int) -> None:
         if not self._given_up:
             return
         self._calm_steps, self._calm_peak = self._calm_steps + 1, max(self._calm_peak, peak)
@@ -178,8 +168,8 @@ class Governor:
             self._took_back = True
             self._change(faster, "There is room again", "")
 
-    def _give_up(self, lighter: Pace, reason: str, lead: str) -> None:
-        if self._took_back:  # That was too early, so wait longer next time.
+    def _give_up(self, lighter: Pace, reason: str, lead: str = "") -> None:
+        if self._took_back:  # The last speed-up came too early, so wait longer for the next.
             self._calm_needed, self._took_back = 2 * self._calm_needed, False
         self._calm_steps = self._calm_peak = 0
         self._given_up.append(self.pace)
@@ -192,7 +182,7 @@ class Governor:
         self._tell(reason, action)
 
     def _tell(self, reason: str, action: str) -> None:
-        self._events.emit("memory", message=f"{reason}: {action}.", **asdict(self.pace))
+        self._place.events.emit("memory", message=f"{reason}: {action}.", **asdict(self.pace))
 
     def _nothing_left(self, cause: str, on_gpu: bool) -> DoesNotFitError:
         if on_gpu and self._forecast.vram_parts:
@@ -205,5 +195,5 @@ class Governor:
             need = sum(self._place.ram.for_machine({"peak": need}).values())
             fix = f"Make room for --ram {sufficient_budget(need, 0) // MIB}M"
         return DoesNotFitError(
-            f"{cause}. It was planned as: {holders(parts)}.{others} {fix}, or use a smaller --size."
+            f"{cause}. The plan was: {holders(parts)}.{others} {fix}, or use a smaller --size."
         )

@@ -9,12 +9,12 @@ from steadydet.memory.budget import Budget
 from steadydet.runtime.forecast import PLANNED_SHARE, Forecast
 
 LEAST_ROOM = 256 * MIB
-_USUAL_GAPS = 0.3  # As a share of the activations.
+_USUAL_GAPS = 0.3  # The heap's usual gaps, as a share of the activations.
 _RELEASE_SECONDS = 30.0
 
 
 def with_reuse_part(forecast: Forecast, ram: Budget) -> Forecast:
-    """Only where gaps as large as all the activations would still fit."""
+    """Add room for reusing pages, if gaps as large as all the activations would still fit."""
     activations = forecast.ram_parts.get("activations", 0)
     room = PLANNED_SHARE * ram.bytes - forecast.ram_bytes
     if activations <= 0 or room < max(activations, LEAST_ROOM) or not can_keep_freed():
@@ -24,7 +24,7 @@ def with_reuse_part(forecast: Forecast, ram: Budget) -> Forecast:
 
 
 class Heap:
-    """Freed pages go back after each piece of work, unless the plan has room to keep them."""
+    """Returns freed pages to the system after each piece of work, unless the plan has room."""
 
     def __init__(self, forecast: Forecast) -> None:
         gaps = forecast.ram_parts.get("reuse", 0)
@@ -33,7 +33,7 @@ class Heap:
         self._next_release, self._keeping = 0.0, False
 
     def tidy(self, peak: int, *, is_roomy: bool, is_step: bool) -> None:
-        """`peak` is that of the work just done. A GPU should not wait for a release either."""
+        """`peak` is the last work's RAM peak. With a GPU, releases are rare, as they stall it."""
         may_keep = (self._reuses and is_step) or self._on_gpu
         keeps = may_keep and is_roomy and peak <= self._ceiling
         if self._reuses:
@@ -44,7 +44,7 @@ class Heap:
             self._next_release = time.monotonic() + _RELEASE_SECONDS
 
     def hand_back(self) -> None:
-        """Before work of other shapes, which would lie on top of the steps' pages."""
+        """Release kept pages before work of other shapes, which would allocate on top of them."""
         if self._keeping:
             self._keeping = False
             keep_freed(False)

@@ -25,7 +25,7 @@ _SIGNS = (
 
 
 class Exhausted(Exception):
-    """Stands for an out-of-memory error, without the traceback that keeps its tensors alive."""
+    """Replaces an out-of-memory error, whose traceback would keep the tensors alive."""
 
     def __init__(self, memory: str) -> None:
         super().__init__(memory)
@@ -39,7 +39,7 @@ def exhausted_memory(error: BaseException) -> str | None:
     if memory is None and isinstance(error, torch.OutOfMemoryError | MemoryError):
         memory = RAM if isinstance(error, MemoryError) else GPU
     if memory is None and "_status_not_initialized" in text and _gpu_is_full():
-        memory = GPU  # cuBLAS and cuDNN say this of a full GPU, and of a broken installation.
+        memory = GPU  # cuBLAS and cuDNN report a full GPU and a broken installation alike.
     # Windows refuses an allocation when commit runs out, however much RAM is free.
     return PAGE_FILE if memory == RAM and sys.platform == "win32" else memory
 
@@ -58,5 +58,5 @@ def attempt(work: Callable[[], Result]) -> Result:
         if (memory := exhausted_memory(error)) is None:
             raise
     assert memory is not None
-    gc.collect()  # The failed work's tensors can hang in cycles of frames.
+    gc.collect()  # Reference cycles between frames can still hold the failed work's tensors.
     raise Exhausted(memory)

@@ -10,7 +10,7 @@ class Pace:
     micro_batch: int
     workers: int
     prefetch: int
-    frugal: bool = False  # Activation checkpointing, and smaller pieces in the heads.
+    frugal: bool = False  # Use activation checkpointing, and smaller chunks in the heads.
     eval_batch: int = 1
 
     def with_less_loading(self) -> "Pace | None":
@@ -19,9 +19,8 @@ class Pace:
         return replace(self, workers=0, prefetch=0) if self.workers else None
 
     def with_smaller_micro_batch(self) -> "Pace | None":
-        return (
-            replace(self, micro_batch=(self.micro_batch + 1) // 2) if self.micro_batch > 1 else None
-        )
+        halved = (self.micro_batch + 1) // 2
+        return replace(self, micro_batch=halved) if self.micro_batch > 1 else None
 
     def with_smaller_eval_batch(self) -> "Pace | None":
         return replace(self, eval_batch=self.eval_batch // 2) if self.eval_batch > 1 else None
@@ -30,7 +29,7 @@ class Pace:
         return None if self.frugal else replace(self, frugal=True)
 
     def change_from(self, old: "Pace") -> str:
-        """One setting differs."""
+        """Describe the one setting that differs from `old`."""
         if self.workers != old.workers:
             return f"loader workers {old.workers} -> {self.workers}"
         if self.prefetch != old.prefetch:

@@ -10,11 +10,11 @@ from steadydet.memory.watch import MemoryWatch
 from steadydet.runtime.out_of_memory import RAM, Exhausted
 
 _SMALL_BYTES = 1 << 17
-_LARGEST_GROWTH = 64  # From an operation's input to all that it allocates.
+_LARGEST_GROWTH = 64  # An operation allocates at most this many times its largest input.
 
 
 class RamGuard(TorchDispatchMode):
-    """Checks before each tensor operation. That is slow, so only probes and building use it."""
+    """Checks RAM before each tensor operation. That is slow, so only probes and building use it."""
 
     def __init__(self, watch: MemoryWatch, limit: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -30,7 +30,8 @@ class RamGuard(TorchDispatchMode):
 
     def _would_pass_limit(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         largest = max((t.nbytes for t in _tensors(args) if t.is_cpu), default=0)
-        makes_new = kwargs.get("device") == torch.device("cpu")  # Its size is only a number.
+        # An operation such as `zeros` has no input tensor to tell its size by.
+        makes_new = kwargs.get("device") == torch.device("cpu")
         if largest < _SMALL_BYTES and not makes_new:
             return False
         room = self._limit - self._watch.sample()
@@ -41,18 +42,16 @@ class RamGuard(TorchDispatchMode):
 
 
 def _output_bytes(operation: Any, args: Any, kwargs: dict[str, Any], fallback: int) -> int:
-    """Found by running the operation on tensors that have shapes and no data."""
+    """Find the output's size by running the operation on meta tensors, which have no data."""
     if operation._schema.is_mutable:
         return 0
     shapes = tree_map_only(torch.Tensor, lambda t: torch.empty_like(t, device="meta"), args)
-    options = {
-        key: value for key, value in kwargs.items() if key not in ("generator", "pin_memory")
-    }
+    options = {key: kwargs[key] for key in kwargs.keys() - {"generator", "pin_memory"}}
     if "device" in options:
         options["device"] = torch.device("meta")
     try:
         return sum(tensor.nbytes for tensor in _tensors(operation(*shapes, **options)))
-    except Exception:  # Its shape depends on the data, or it has no such kernel.
+    except Exception:  # The output's shape depends on the data, or there is no meta kernel.
         return fallback
 
 

@@ -1,7 +1,7 @@
-"""The processes that torchrun starts, and what they tell each other. One process is the plain case.
+"""The processes that torchrun starts, and the messages between them. A lone process is one rank.
 
-All talk goes over gloo, which notices at once when a rank has died. NCCL carries only tensors,
-right after such an exchange, so it never waits long. torch is imported at the first exchange.
+Messages go over gloo, which notices at once when a rank has died. NCCL carries only tensors, right
+after a gloo message, so it never waits long. torch is imported at the first message.
 """
 
 from __future__ import annotations
@@ -15,14 +15,16 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from steadydet.core.cores import usable_cores
 from steadydet.core.errors import InputError, SteadydetError, first_line
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Value = TypeVar("Value")
-_LONGEST_WAIT = timedelta(minutes=30)  # A slow rank, or a machine that vanished without a word.
-_LAST_WORD = "steadydet-last-word"
+# Allows for a slow rank, and ends the wait for a lost machine.
+_LONGEST_WAIT = timedelta(minutes=30)
+_EXIT_REASON_KEY = "steadydet-last-word"
 _LONGEST_TRANSFER = timedelta(minutes=3)
 
 
@@ -34,7 +36,7 @@ class RankLostError(SteadydetError):
 class Ranks:
     rank: int = 0
     size: int = 1
-    local_rank: int = 0  # On this machine.
+    local_rank: int = 0  # The rank among those on this machine.
     local_size: int = 1
 
     @classmethod
@@ -49,7 +51,7 @@ class Ranks:
 
     @property
     def leads(self) -> bool:
-        """One rank decides, prints and writes. No other needs the run folder."""
+        """Whether this rank decides, prints and writes. No other rank needs the run folder."""
         return self.rank == 0
 
     @property
@@ -57,12 +59,15 @@ class Ranks:
         """This rank's members of a batch, or of the images to score."""
         return slice(self.rank, None, self.size)
 
+    def cores_for_each(self) -> int:
+        return max(usable_cores() // self.local_size, 1)
+
     def refuse_several(self, command: str) -> None:
         if self.size > 1:
             raise InputError(f"`{command}` runs as one process. Start it without torchrun.")
 
     def join(self) -> None:
-        """From here on, the others notice if this rank ends."""
+        """Connect to the other ranks, so that they notice if this rank ends."""
         if self.size > 1:
             with self._exchange():
                 pass
@@ -104,11 +109,11 @@ class Ranks:
                 tensor.detach().copy_(dense)
 
     def leave_word(self, message: str) -> None:
-        """Why this rank is about to end, for the others to report."""
+        """Store why this rank is about to end, so that the other ranks can report it."""
         if self.size > 1:
             with suppress(RuntimeError, ValueError):
-                word = f"Rank {self.rank} ended: {message}"
-                _group("gloo").get_group_store().set(_LAST_WORD, word.encode(errors="replace"))
+                reason = f"Rank {self.rank} ended: {message}".encode(errors="replace")
+                _group("gloo").get_group_store().set(_EXIT_REASON_KEY, reason)
 
     @contextmanager
     def _exchange(self, tensor: Tensor | None = None) -> Iterator[tuple[Any, Any]]:
@@ -120,8 +125,8 @@ class Ranks:
         except (RuntimeError, ValueError) as error:
             with suppress(RuntimeError, ValueError):  # The store may have gone with its rank.
                 store = _group("gloo").get_group_store() if _group.cache_info().currsize else None
-                if store and store.check([_LAST_WORD]):
-                    raise RankLostError(store.get(_LAST_WORD).decode()) from error
+                if store and store.check([_EXIT_REASON_KEY]):
+                    raise RankLostError(store.get(_EXIT_REASON_KEY).decode()) from error
             raise RankLostError(
                 f"Rank {self.rank} of {self.size} lost touch with the others "
                 f"({first_line(error).rpartition('] ')[2][:160]}). If one has ended, its own "
@@ -131,17 +136,17 @@ class Ranks:
 
 @functools.cache
 def _group(backend: str) -> Any:
-    """Kept for the life of the process, since ranks that reconnect can meet stale addresses."""
+    """Groups are kept until exit, because ranks that reconnect can meet stale addresses."""
     from torch import distributed
 
     if not distributed.is_initialized():
         distributed.init_process_group("gloo", timeout=_LONGEST_WAIT)
-        atexit.register(_leave)
+        atexit.register(_disconnect)
     timeout = _LONGEST_WAIT if backend == "gloo" else _LONGEST_TRANSFER
     return distributed.new_group(backend=backend, timeout=timeout)
 
 
-def _leave() -> None:
+def _disconnect() -> None:
     from torch import distributed
 
     _group.cache_clear()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,7 +14,7 @@ _SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGBREAK") if has
 
 
 class Interrupted(KeyboardInterrupt):
-    """The run was stopped on request. `summary` is set once it is saved."""
+    """The run was stopped on request. `summary` is set once the run is saved."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__()
@@ -21,22 +22,26 @@ class Interrupted(KeyboardInterrupt):
         self.summary: dict[str, Any] | None = None
 
 
+def catch_signal(number: int, handler: Callable[[int, Any], None], until: ExitStack) -> None:
+    """Install `handler`, and restore the previous one when `until` closes."""
+    previous = signal.signal(number, handler)
+    until.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
+
+
 class StopRequest:
     def __init__(self) -> None:
         self._signal: int | None = None
-        self._previous: dict[int, Any] = {}
-        self._console = ExitStack()
+        self._handlers = ExitStack()
 
     def __enter__(self) -> StopRequest:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in _SIGNALS}
-            self._console.enter_context(on_console_close(lambda: self._note(signal.SIGTERM, None)))
+            for number in _SIGNALS:
+                catch_signal(number, self._note, self._handlers)
+            self._handlers.enter_context(on_console_close(lambda: self._note(signal.SIGTERM, None)))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._console.close()
-        for number, handler in self._previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._handlers.close()
 
     def interruption(self) -> Interrupted | None:
         return None if self._signal is None else Interrupted(self._signal)
@@ -46,6 +51,6 @@ class StopRequest:
             raise interruption
 
     def _note(self, number: int, _frame: object) -> None:
-        if self._signal == number == signal.SIGINT:  # A second Ctrl-C does not wait.
+        if self._signal == number == signal.SIGINT:  # A second Ctrl-C stops at once.
             raise KeyboardInterrupt
         self._signal = number

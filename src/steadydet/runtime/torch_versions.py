@@ -15,9 +15,10 @@ def empty_pinned_cache() -> None:
 
 
 def end_failed_capture(index: int, pool: Any) -> None:
-    """After a failed graph capture, the allocator of torch 2.11 and 2.12 thinks that it goes on.
+    """Tell the allocator that a failed graph capture is over.
 
-    It would then never free an upload, or its cache. Later versions have ended it, and raise here.
+    In torch 2.11 and 2.12 it would otherwise never free an upload or its cache again. Later
+    versions end the capture themselves, and raise the error that is ignored here.
     """
     if torch.cuda.is_initialized():
         with suppress(RuntimeError):

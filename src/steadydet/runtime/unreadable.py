@@ -6,7 +6,6 @@ import numpy as np
 
 from steadydet.core.errors import InputError
 from steadydet.data.dataset import Split
-from steadydet.data.loading.sample import Sample
 from steadydet.data.pixels.decode import UnreadableImageError, read_header
 from steadydet.report.events import Events
 
@@ -17,23 +16,23 @@ class UnreadableImages:
     def __init__(self, events: Events, known: Iterable[str] = ()) -> None:
         self._events = events
         self.paths = set(known)
-        self._failed: dict[int, set[int]] = {}  # For each split, since this process began.
+        self._failed: dict[int, set[int]] = {}  # The rows that failed in this process, by split.
 
     def is_new(self, path: str) -> bool:
-        """It is counted from now on."""
+        """Add `path` to the unreadable images, and return whether it was not yet among them."""
         count = len(self.paths)
         self.paths.add(path)
         return len(self.paths) > count
 
-    def note(self, sample: Sample, split: Split, consequence: str) -> None:
-        """Name each file once. Raises InputError if the fault is the whole set's."""
-        path, failed = str(sample.job.path), self._failed.setdefault(id(split), set())
-        if sample.job.image in failed:
+    def note(self, split: Split, image: int, fault: str, consequence: str) -> None:
+        """Report each file once. Raises InputError if most of the split is unreadable."""
+        path, failed = str(split.path(image)), self._failed.setdefault(id(split), set())
+        if image in failed:
             return
-        failed.add(sample.job.image)
+        failed.add(image)
         if 2 * len(failed) > len(split) or _mostly_gone(split):
             raise InputError(
-                f"Most images of {split.source} cannot be read, such as {path} ({sample.fault}). "
+                f"Most images of {split.source} cannot be read, such as {path} ({fault}). "
                 "Check that their drive is still there and the files are whole, "
                 "then repeat the command."
             )
@@ -41,7 +40,7 @@ class UnreadableImages:
             self._events.emit(
                 "unreadable_image",
                 path=path,
-                message=f"Cannot decode {path} ({sample.fault}); {consequence}. "
+                message=f"Cannot decode {path} ({fault}); {consequence}. "
                 f"Unreadable images so far: {len(self.paths):,}.",
             )
 

@@ -1,4 +1,4 @@
-"""Where a model runs: the device, the RAM budget and the watch over it, the other ranks."""
+"""Where a model runs: the device, the RAM budget and its watch, and the other ranks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -10,7 +10,8 @@ from steadydet.core.reporter import SILENT
 from steadydet.memory.budget import Budget
 from steadydet.memory.watch import MemoryWatch
 from steadydet.report.events import Events
-from steadydet.runtime.devices import Device, open_device
+from steadydet.runtime.device_choice import open_device
+from steadydet.runtime.devices import Device
 from steadydet.runtime.out_of_memory import Result, attempt
 from steadydet.runtime.ram_guard import RamGuard
 from steadydet.runtime.ranks import Ranks
@@ -34,11 +35,11 @@ class Workplace:
             return attempt(work)
 
     def report_to_leader(self, unreadable: UnreadableImages) -> int:
-        """Pass on what happened to this rank. On the leader, returns its machine's RAM peak."""
-        news = [] if self.ranks.leads else self.events.take_unlogged(_RELAYED)
-        reports = self.ranks.collect((self.watch.peak, news))
-        for rank, (_, happened) in enumerate(reports):
-            for event in happened:
+        """Send this rank's events to the leader, where the result is the machine's RAM peak."""
+        unlogged = [] if self.ranks.leads else self.events.take_unlogged(_RELAYED)
+        reports = self.ranks.collect((self.watch.peak, unlogged))
+        for rank, (_, rank_events) in enumerate(reports):
+            for event in rank_events:
                 if event["kind"] != "unreadable_image" or unreadable.is_new(event["path"]):
                     event.update(rank=rank, message=f"Rank {rank}: {event['message']}")
                     self.events.emit(**event)

@@ -18,10 +18,13 @@ from steadydet.config.schema import NAMED_WEIGHTS, Config, ReportConfig, Resourc
 from steadydet.core.errors import InputError, plural
 from steadydet.core.geometry.resize import Resize
 from steadydet.core.reporter import Reporter
-from steadydet.data.dataset import DataOptions, Split, open_for_training
+from steadydet.data.dataset import Split, open_for_training
 from steadydet.data.loading.augment import Augmentation
 from steadydet.data.loading.batches import TrainingBatches
-from steadydet.families.names import ModelName, parse_name
+from steadydet.data.options import DataOptions
+from steadydet.families.family import ModelName
+from steadydet.families.names import coco_source, parse_name
+from steadydet.families.table import FAMILIES
 from steadydet.memory.gpus import find_gpus
 from steadydet.models.weights.hub import DownloadError, hub_file, is_hub_name
 from steadydet.models.weights.rtdetr_files import stored_name
@@ -30,7 +33,7 @@ from steadydet.run_folder.folder import Record, RunFolder, differences, local_we
 from steadydet.runtime.forecast import Workload, measure_workload
 from steadydet.runtime.ranks import Ranks
 
-# Where things are, and how fast and how long the run goes. The data is compared by content.
+# Settings that may change on resuming: paths, speed and length. The data is compared by content.
 _MAY_CHANGE = {
     *Resources.model_fields.keys() - {"precision"},
     *("micro_batch", "cuda_graphs", "steps", "epochs", "checkpoint.minutes", "checkpoint.keep"),
@@ -39,11 +42,6 @@ _MAY_CHANGE = {
     *(f"report.{name}" for name in ReportConfig.model_fields),
 }
 _SHORTEST_EVAL_INTERVAL = 10
-_SGD_RATES = {"mask-rcnn": 0.02, "faster-rcnn": 0.02, "retinanet": 0.01, "fcos": 0.01}
-_SGD_RATES |= {"ssdlite": 0.0125, "ssd": 0.001}  # torchvision's recipes, at a batch of 16.
-
-_NANO_RATE = 3e-3  # From scratch.
-_DETR_RATES = {"detector": 5e-5, "backbone": 3e-4, "nothing": 3e-4}
 
 
 @dataclass(frozen=True)
@@ -67,18 +65,18 @@ class Assignment:
 
     @property
     def model_settings(self) -> dict[str, Any]:
-        return getattr(self.config, self.name.section).model_dump(exclude_none=True)
+        return getattr(self.config, self.name.family.section).model_dump(exclude_none=True)
 
     @property
     def schedule(self) -> ScheduleConfig:
-        """Counted in steps."""
-        own = self.config.schedule
-        unit = self.steps_per_epoch if own.in_epochs else 1
-        return own.model_copy(
+        """The schedule, with its lengths counted in steps."""
+        stated = self.config.schedule
+        unit = self.steps_per_epoch if stated.in_epochs else 1
+        return stated.model_copy(
             update={
-                "boundaries": tuple(unit * boundary for boundary in own.boundaries),
-                "total_steps": own.total_steps and unit * own.total_steps,
-                "decay_steps": unit * own.decay_steps,
+                "boundaries": tuple(unit * boundary for boundary in stated.boundaries),
+                "total_steps": stated.total_steps and unit * stated.total_steps,
+                "decay_steps": unit * stated.decay_steps,
             }
         )
 
@@ -103,7 +101,7 @@ class Assignment:
         return 1 + (1 if optimizer.name == "sgd" else 2) + bool(optimizer.ema_decay)
 
     def eval_interval(self, step_seconds: float, eval_seconds: float) -> int:
-        """In steps: the user's, or the shortest that keeps evaluation within its share."""
+        """Steps between evaluations: the user's choice, or the fewest that keep to `eval_share`."""
         every, share = self.config.eval_every, self.config.eval_share
         if every:
             return self.steps_per_epoch if every == "epoch" else every
@@ -123,7 +121,7 @@ class Assignment:
             resize=self.resizing,
             augmentation=self.augmentation,
             seed=self.config.seed,
-            masks=self.name.masks,
+            masks=self.name.family.masks,
         )
 
     def workload(self) -> Workload:
@@ -132,7 +130,7 @@ class Assignment:
             self.validation,
             resize=self.resizing,
             batch=self.config.batch,
-            masks=self.name.masks,
+            masks=self.name.family.masks,
             max_dets=self.config.max_dets,
             augmentation=self.augmentation,
             ranks=self.ranks.size,
@@ -168,7 +166,7 @@ def read_assignment(
         crowds_are_objects=config.crowds_are_objects,
         labels=str(config.labels) if config.labels else None,
         val_labels=str(config.val_labels) if config.val_labels else None,
-        masks=name is None or name.masks,
+        masks=name is None or name.family.masks,
         reporter=reporter,
     )
     training, validation = open_for_training(
@@ -210,7 +208,7 @@ def read_assignment(
 
 
 def refuse_unlike_ranks(assignment: Assignment) -> None:
-    """Each machine has its own command line, and its own copy of the data."""
+    """Ranks can differ, since each machine has its own command line and copy of the data."""
     ours = assignment.requested | assignment.data_digests() | {"length": assignment.steps}
     del ours["weights"]  # Only the leader reads them.
     first, *others = assignment.ranks.gather(ours)
@@ -230,20 +228,20 @@ def with_optimizer_defaults(
     Adam's steps do not grow with the weights, and timm's ResNets have weights ten times the usual
     size, so a backbone's rate follows `weight_spread`, their standard deviation.
     """
-    if config.optimizer.name in ("sgd", "rmsprop"):  # With its epsilon of 1, that is much like SGD.
-        rate = _SGD_RATES.get(name.family, 0.01) * min(config.batch, 128) / 16
+    rates = name.family.rates(name)
+    if config.optimizer.name in ("sgd", "rmsprop"):  # With an epsilon of 1, RMSProp acts like SGD.
+        rate = rates.sgd * min(config.batch, 128) / 16
         defaults = {"lr": rate, "backbone_lr_factor": 1.0, "weight_decay": 1e-4}
     else:
-        rate = {"detector": 1e-4, "backbone": 6e-4, "nothing": 1e-3}[pretrained]
-        if name.nano and pretrained == "nothing":
-            rate = _NANO_RATE
-        backbone_factor = round(min(max(8 * weight_spread, 0.2), 2), 1)
-        if name.is_detr:
-            rate, backbone_factor = _DETR_RATES[pretrained], round(backbone_factor / 2, 2)
-        trained_factor = 0.1 if name.is_detr and pretrained == "detector" else 1.0
+        spread_factor = round(min(max(8 * weight_spread, 0.2), 2), 1)
+        rate, backbone_factor = {
+            "detector": (rates.from_detector, rates.detector_backbone_factor),
+            "backbone": (rates.from_backbone, spread_factor * rates.imagenet_backbone_factor),
+            "nothing": (rates.from_nothing, 1.0),
+        }[pretrained]
         defaults = {
             "lr": rate * math.sqrt(min(config.batch, 16) / 4),
-            "backbone_lr_factor": backbone_factor if pretrained == "backbone" else trained_factor,
+            "backbone_lr_factor": backbone_factor,
             "weight_decay": 0.05 if config.optimizer.name == "adamw" else 0.0,
         }
     unset = {
@@ -253,7 +251,7 @@ def with_optimizer_defaults(
 
 
 def _with_absolute_weights(config: Config, saved: Record | None) -> Config:
-    """So that config.yaml works from any folder. Resuming no longer needs the file itself."""
+    """Make a local --weights path absolute, so that config.yaml works from any folder."""
     if config.weights is None or config.weights in NAMED_WEIGHTS:
         return config
     path = os.path.abspath(os.path.expanduser(config.weights))
@@ -274,7 +272,7 @@ def _with_model_defaults(config: Config, training: Split, reporter: Reporter) ->
     name = parse_name(config.model or held or _default_model(config, training, reporter))
     chosen = {
         "model": name.text,
-        "weights": config.weights or ("coco" if name.coco_source else "imagenet"),
+        "weights": config.weights or ("coco" if coco_source(name) else "imagenet"),
         "size": config.size or (spec.size if spec else name.default_size),
         "resize": config.resize or (spec.resize if spec and spec.name == name.text else None),
     }
@@ -328,10 +326,11 @@ def _check_labels(training: Split, name: ModelName, reporter: Reporter) -> None:
         reporter.note(
             f"{source}: {crowds} will count as neither object nor background. {crowd_fix}"
         )
-    if name.masks and not store.mask_count:
+    if name.family.masks and not store.mask_count:
+        relatives = (family for family in name.family.starts_from if not FAMILIES[family].masks)
+        boxes_only = name.text.replace(name.family.name, next(relatives, "faster-rcnn"), 1)
         raise InputError(
-            f"{source} has no masks, which {name.text} needs. "
-            f"Use --model {name.text.replace('mask', 'faster', 1)}."
+            f"{source} has no masks, which {name.text} needs. Use --model {boxes_only}."
         )
-    if name.masks and (maskless := store.object_count - store.mask_count):
+    if name.family.masks and (maskless := store.object_count - store.mask_count):
         reporter.note(f"{source}: objects with no mask ({maskless:,}) train the boxes only.")

@@ -37,9 +37,10 @@ class Checkpoints:
         return str(self._folder.checkpoint(record.kept[-1])) if record.kept else "none yet"
 
     def save(self, record: Record, claim: Callable[[], int | None], *, required: bool) -> bool:
-        """Make the folder hold `record`'s step. False if it could not; it then stays as it was.
+        """Save `record`'s step. On failure, return False and leave the run folder as it was.
 
-        `claim` gives the step that is being scored, which may yet turn out the best.
+        `claim` returns the step that a watcher is scoring. That checkpoint is kept, since it may
+        turn out to be the best.
         """
         try:
             self._commit(record, claim)
@@ -50,8 +51,8 @@ class Checkpoints:
                 f"The last checkpoint: {self.last(record)}."
             )
             is_held_open = isinstance(error, FileInUseError)
-            if is_held_open and (unnamed := self._folder.checkpoint(record.step)).exists():
-                message += f" To keep this step, copy {unnamed} for --weights."
+            if is_held_open and (unlisted := self._folder.checkpoint(record.step)).exists():
+                message += f" To keep this step, copy {unlisted} for --weights."
             message += f" {write_fix(error)}"
             if required:
                 raise SteadydetError(f"{message}, and repeat the command.") from error
@@ -83,11 +84,11 @@ class Checkpoints:
 
 def restore_checkpoint(checkpoint: Path, learner: Learner) -> None:
     with learner.averaged() as model:
-        _fill(model.state_dict(), checkpoint / WEIGHTS_FILE)
-    _fill(learner.state_tensors(), checkpoint / STATE_FILE)
+        _load_into(model.state_dict(), checkpoint / WEIGHTS_FILE)
+    _load_into(learner.state_tensors(), checkpoint / STATE_FILE)
 
 
-def _fill(tensors: dict[str, torch.Tensor], path: Path) -> None:
+def _load_into(tensors: dict[str, torch.Tensor], path: Path) -> None:
     try:
         with safe_open(path, "pt") as file, torch.no_grad():
             for name, tensor in tensors.items():

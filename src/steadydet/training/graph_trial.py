@@ -1,4 +1,4 @@
-"""The plan's trial of CUDA graphs. They stay only if they work, agree, fit and are faster."""
+"""Try CUDA graphs, and keep them only if they fit, give the same gradients and are faster."""
 
 import statistics
 import time
@@ -22,14 +22,14 @@ from steadydet.runtime.workplace import Workplace
 from steadydet.training.assignment import Assignment
 
 _SURVEYED_STEPS = 100
-_LEAST_SHARE = 0.05  # Of the batches, for a shape to get a graph.
+_LEAST_SHARE = 0.05  # A shape gets a graph if at least this share of the batches has it.
 _TIMED_PASSES = 5
-_MOST_DIFFERENCE = 0.05  # Of the gradient's norm. Some kernels add in no fixed order.
+_MOST_DIFFERENCE = 0.05  # As a share of the gradient's norm. Some kernels add in any order.
 _MOST_TIME = 0.97  # As a share of the time without graphs.
 
 
 class _RejectedError(Exception):
-    """Its message completes "Running without CUDA graphs:"."""
+    """The message is the reason that follows "Running without CUDA graphs:"."""
 
 
 def with_graphs(
@@ -39,7 +39,7 @@ def with_graphs(
     planner: Planner,
     place: Workplace,
 ) -> Forecast:
-    """Fills `place.device.graphs` and counts them in the forecast, or says why not."""
+    """Fill `place.device.graphs` and add them to the forecast, or tell the user why not."""
     device, canvases = place.device, _usual_canvases(assignment)
     reason = "they do not fit in the budget beside the largest step"
     if not isinstance(device, CudaDevice):
@@ -51,7 +51,7 @@ def with_graphs(
             canvases = canvases[: len(canvases) // 2]
         except _RejectedError as error:
             reason, canvases = str(error), []
-        except RuntimeError as error:  # Ending a failed capture raises too, on top of the cause.
+        except RuntimeError as error:  # Ending a failed capture raises a second error.
             reason, canvases = f"capturing failed ({first_line(error.__context__ or error)})", []
         device.graphs.clear()
         device.release()
@@ -101,7 +101,7 @@ def _try_graphs(
 
 
 def _usual_canvases(assignment: Assignment) -> list[tuple[int, int]]:
-    """Those of the first batches, commonest first."""
+    """The common canvases among the first batches, commonest first."""
     batches, steps = assignment.batches(), range(min(assignment.steps, _SURVEYED_STEPS))
     counts = Counter(batches.plan(step).canvas for step in steps).most_common()
     least = min(_LEAST_SHARE * len(steps), counts[0][1])
@@ -114,7 +114,7 @@ def _compare_gradients(
     graphs: Graphs,
     run_pass: Callable[[], object],
 ) -> None:
-    """The graphs were captured on blank pixels, so one that ignores its input shows here."""
+    """The graphs were captured on blank pixels, so this catches a graph that ignores its input."""
     device.graphs.clear()
     learner.zero_gradients()
     run_pass()

@@ -9,12 +9,12 @@ from typing import Any
 
 from steadydet.config.load import save_config
 from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError, first_line
-from steadydet.core.files import write_fix, write_json
+from steadydet.core.files import unwritable_folder, write_json
 from steadydet.data.loading.batches import BatchPlan
 from steadydet.engine.feed import Feed
 from steadydet.engine.probe import gives_finite_losses
 from steadydet.engine.step import StepResult, train_step
-from steadydet.inference.evaluation import Means
+from steadydet.inference.batching import EvaluationContext
 from steadydet.metrics.diagnosis import Diagnosis
 from steadydet.run_folder.folder import Record, RunFolder
 from steadydet.run_folder.standings import Standings
@@ -38,15 +38,11 @@ _ABOUT_THE_SCORE = ("protocol", "estimate", "images", "total_images", "intervals
 
 
 class Training:
-    """Every rank runs this loop. The leader says what comes next, and alone saves."""
+    """Every rank runs this loop. The leader chooses each task, and only the leader saves."""
 
     def __init__(self, ready: Ready, folder: RunFolder, place: Workplace, started: float) -> None:
-        self._folder, self._place, self._ranks, self._events = (
-            folder,
-            place,
-            place.ranks,
-            place.events,
-        )
+        self._folder, self._place = folder, place
+        self._ranks, self._events = place.ranks, place.events
         self._config = config = ready.assignment.config
         self._learner, self._evaluator = ready.learner, ready.evaluator
         self._steps, self._schedule = ready.assignment.steps, ready.assignment.schedule
@@ -86,7 +82,7 @@ class Training:
             self._showing.close()
 
     def _loop(self) -> dict[str, Any]:
-        # Signals stay caught while a run that is cut short saves: torchrun sends one just then.
+        # Keep catching signals while a stopped run saves, because torchrun sends one just then.
         with self._stop, self._beat if self._ranks.leads else nullcontext():
             try:
                 while (task := self._next_task()) is not Task.FINISH:
@@ -121,10 +117,7 @@ class Training:
             save_config(self._config, folder.path / "config.yaml")
             self._events.log_to(folder.path / "events.jsonl")
         except OSError as error:
-            raise SteadydetError(
-                f"Cannot write in {folder.path} ({error.strerror}). "
-                f"{write_fix(error)}, or choose another --out."
-            ) from error
+            raise unwritable_folder(folder.path, error) from error
         message = f"Saving to {folder.path}."
         if record.step:
             again = "is already at" if record.step >= self._steps else "resumes from"
@@ -151,7 +144,8 @@ class Training:
         batch, samples = feed.next_batch()
         for sample in samples:
             if sample.fault:
-                self._unreadable.note(sample, self._batches.split, "it adds nothing to its batches")
+                split, image = self._batches.split, sample.plan.first.image
+                self._unreadable.note(split, image, sample.fault, "it adds nothing to its batches")
         rate = rate_factor(self._schedule, record.step, self._steps)
         result = train_step(self._learner, self._governor, samples, batch, rate, self._stop, feed)
         record.step += 1
@@ -201,10 +195,10 @@ class Training:
         self._steps_timed += 1
         weight = 1 / min(self._steps_timed, _SMOOTHED_STEPS)
         self._mean_loss += weight * (loss - self._mean_loss)
-        # The first step also starts the workers, so the second replaces it.
+        # The first step's time includes starting the workers, so the second step's replaces it.
         weight = 1 / min(max(self._steps_timed - 1, 1), _SMOOTHED_STEPS)
         timetable.step_seconds += weight * (seconds - timetable.step_seconds)
-        identity = repr([(job.image, job.seed) for job in batch.jobs])
+        identity = repr([(plan.first.image, plan.seed) for plan in batch.members])
         self._events.emit(
             "step",
             step=self._record.step,
@@ -218,7 +212,7 @@ class Training:
             micro_batch=self._governor.pace.micro_batch,
             seconds=round(seconds, 4),
             data_wait_seconds=round(waited, 4),
-            images_per_second=round(len(batch.jobs) / timetable.step_seconds, 2),
+            images_per_second=round(len(batch.members) / timetable.step_seconds, 2),
             seconds_left=timetable.seconds_left(),
             ranks=self._ranks.size,
             ram_bytes=ram,
@@ -232,8 +226,8 @@ class Training:
         record, start = self._record, time.perf_counter()
         saved = self._save(required=record.step >= self._steps or self._standings.out_of_patience)
         diagnosis = Diagnosis(len(self._evaluator.split.store.classes))
-        with self._clock("eval"), self._means() as means:
-            scorer = self._evaluator.run(means, diagnosis=diagnosis)
+        with self._evaluating() as context:
+            scorer = self._evaluator.run(context, diagnosis=diagnosis)
             result = self._evaluator.result(scorer)
         record.evaluated_step, seconds = record.step, time.perf_counter() - start
         if self._ranks.leads:
@@ -242,17 +236,18 @@ class Training:
             with self._clock("eval"):
                 self._showing.show_evaluation(record, diagnosis, scorer, self._governor)
             self._timetable.note_cost(time.perf_counter() - start)
-        del scorer, diagnosis  # Saving needs their room.
+        del scorer, diagnosis  # Free their memory before saving.
         if saved:
             self._save()
         self._timetable.start_pause()
 
     def _rehearse(self) -> None:
         assert self._evaluator
-        with self._clock("eval"), self._means() as means:
-            self._timetable.note_cost(self._evaluator.rehearse(means))
+        with self._evaluating() as context:
+            self._timetable.note_cost(self._evaluator.rehearse(context))
 
     def _offer(self) -> None:
+        """Save a checkpoint for `eval --watch` to score."""
         record, start = self._record, time.perf_counter()
         record.evaluated_step = record.step
         self._save(required=record.step >= self._steps or self._standings.out_of_patience)
@@ -266,12 +261,12 @@ class Training:
         time.sleep(_WAIT_SECONDS)
 
     @contextmanager
-    def _means(self) -> Iterator[Means]:
-        with self._learner.averaged() as model:
-            yield Means(model, self._governor, self._unreadable, self._stop)
+    def _evaluating(self) -> Iterator[EvaluationContext]:
+        with self._clock("eval"), self._learner.averaged() as model:
+            yield EvaluationContext(model, self._governor, self._unreadable, self._stop)
 
     def _save(self, *, required: bool = False) -> bool:
-        """False if this step could not be saved, or its weights are not fit to go on from."""
+        """Returns False if this step could not be saved, or its weights give no finite loss."""
         record, standings = self._record, self._standings
         if not (self._ranks.leads and record.step) or (record.non_finite_streak and not required):
             return False
@@ -287,8 +282,8 @@ class Training:
             return saved
 
     def _cut_short(self, error: Interrupted | SteadydetError) -> BaseException:
-        """Save what is whole, and return the error to raise."""
-        if isinstance(error, RankLostError):  # A Ctrl-C reaches all ranks, and one goes first.
+        """Save the run if its weights are sound, and return the error to raise."""
+        if isinstance(error, RankLostError):  # The lost rank may just have seen Ctrl-C first.
             error = self._stop.interruption() or error
         elif isinstance(error, SteadydetError):
             self._ranks.leave_word(str(error))
@@ -344,7 +339,7 @@ class Training:
         self._events.emit("end", status=status, step=record.step, **details)
         self._write_summary(summary)
         self._showing.finish()
-        if self._place.watch.peak > record.peak_ram_bytes:  # A tiny model takes less than drawing.
+        if self._place.watch.peak > record.peak_ram_bytes:  # Drawing the report can set the peak.
             self._write_summary(summary := summary | {"peak_ram_bytes": self._place.watch.peak})
         return summary
 

@@ -13,12 +13,13 @@ def rate_factor(schedule: ScheduleConfig, step: int, steps: int) -> float:
     warmup = schedule.warmup_steps
     if warmup is None:
         warmup = min(steps // 10, _LONGEST_DEFAULT_WARMUP)
-    least = schedule.final_factor if schedule.name == "exponential" else 0.0
+    lowest = schedule.final_factor if schedule.name == "exponential" else 0.0
     if step < warmup:
         start = 1 / (warmup + 1) if schedule.warmup_from is None else schedule.warmup_from
         goal = _after_warmup(schedule, warmup, steps, warmup) if schedule.name == "manual" else 1.0
-        return max(start if schedule.warmup_flat else start + (goal - start) * step / warmup, least)
-    return max(_after_warmup(schedule, step, steps, warmup), least)
+        ramped = start + (goal - start) * step / warmup
+        return max(start if schedule.warmup_flat else ramped, lowest)
+    return max(_after_warmup(schedule, step, steps, warmup), lowest)
 
 
 def _after_warmup(schedule: ScheduleConfig, step: int, steps: int, warmup: int) -> float:
@@ -29,8 +30,8 @@ def _after_warmup(schedule: ScheduleConfig, step: int, steps: int, warmup: int) 
     if schedule.name == "manual":
         return (1.0, *schedule.factors)[bisect_right(schedule.boundaries, step)]
     if schedule.name == "exponential":
-        turns = (step - warmup) / schedule.decay_steps
-        return schedule.gamma ** (math.floor(turns) if schedule.staircase else turns)
+        decays = (step - warmup) / schedule.decay_steps
+        return schedule.gamma ** (math.floor(decays) if schedule.staircase else decays)
     start = warmup + schedule.hold_steps
     done = min(max(step - start, 0) / max((schedule.total_steps or steps) - start, 1), 1)
     left = (1 + math.cos(math.pi * done)) / 2 if schedule.name == "cosine" else 1 - done

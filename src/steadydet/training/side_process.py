@@ -1,4 +1,4 @@
-"""Work that a run can do without, in a process that takes its faults and its memory with it."""
+"""Run optional work in a helper process, so that its crashes and its memory stay out of the run."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ import psutil
 from steadydet.core.processes import start_helper
 from steadydet.memory.usage import process_bytes
 
-_LAST_WORDS_BYTES = 2000
+_OUTPUT_TAIL_BYTES = 2000
 
 
 class SideProcess:
@@ -35,7 +35,7 @@ class SideProcess:
         return self.has_ended
 
     def end(self) -> str | None:
-        """Kills it if need be. Returns the cause if it did not succeed."""
+        """Kill the process if it still runs. Returns the cause of its failure, or None."""
         had_ended = self.has_ended
         for member in self._family():
             with suppress(psutil.Error):
@@ -43,15 +43,15 @@ class SideProcess:
         self.close_input()
         status = self._process.wait()
         with self._output as output:
-            output.seek(max(output.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES, 0))
-            words = output.read().decode(errors="replace").strip().splitlines()
+            output.seek(max(output.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES, 0))
+            last_lines = output.read().decode(errors="replace").strip().splitlines()
         if not had_ended:
             return "it took too long"
-        return None if status == 0 else words[-1] if words else f"exit status {status}"
+        return None if status == 0 else last_lines[-1] if last_lines else f"exit status {status}"
 
     def _family(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
             if not self.has_ended:
-                own = psutil.Process(self._process.pid)
-                return [own, *own.children(recursive=True)]
+                process = psutil.Process(self._process.pid)
+                return [process, *process.children(recursive=True)]
         return []

@@ -1,4 +1,4 @@
-"""What the processes that show a run hold, and their part of its forecast. Imports no torch."""
+"""The RAM that the report's and trackers' processes add to the forecast. Imports no torch."""
 
 from dataclasses import replace
 
@@ -7,22 +7,27 @@ from steadydet.core.sizes import MIB
 from steadydet.memory.budget import Budget
 from steadydet.runtime.forecast import PLANNED_SHARE, Forecast, Workload
 
-DRAWING_BYTES = 75 * MIB  # For a moment, between two steps.
+DRAWING_BYTES = 75 * MIB  # Held only briefly, between two steps.
 TRACKER_BYTES = {"mlflow": 85 * MIB, "wandb": 70 * MIB}
 
 
 def with_room_for_trackers(workload: Workload, settings: ReportConfig) -> Workload:
-    """For the planner, which keeps a metric's bytes free beside the model."""
+    """Count the trackers as metric bytes, which the planner keeps free beside the model."""
     return replace(workload, metric_bytes=workload.metric_bytes + _tracker_bytes(settings))
 
 
 def with_report_part(forecast: Forecast, settings: ReportConfig, ram: Budget) -> Forecast:
-    """Of a workload with that room. Drawing adds what it needs beyond a step, where that fits."""
+    """Move the trackers' bytes into a "report" part, and add the drawing's bytes if they fit.
+
+    `forecast` must come from `with_room_for_trackers`. Drawing happens between steps, so only what
+    it needs beyond a step's memory counts.
+    """
     parts, trackers = dict(forecast.ram_parts), _tracker_bytes(settings)
     parts["evaluation"] -= trackers
     beyond = settings.html * DRAWING_BYTES - parts.get("activations", 0) - parts["evaluation"]
     drawing = max(min(beyond, int(PLANNED_SHARE * ram.bytes) - forecast.ram_bytes), 0)
-    if trackers + drawing:  # The first rank alone has them, and each part counts for every rank.
+    if trackers + drawing:
+        # Parts are later multiplied by the number of ranks, but only the leader has this one.
         parts["report"] = (trackers + drawing) // ram.ranks
     return replace(forecast, ram_parts=parts)
 

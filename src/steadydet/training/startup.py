@@ -11,14 +11,13 @@ from steadydet.core.sizes import round_up
 from steadydet.engine.learner import Learner
 from steadydet.engine.optimizers import report_idle_groups
 from steadydet.engine.planner import Planner
-from steadydet.families.names import ModelName
+from steadydet.families.family import ModelName
 from steadydet.inference.evaluation import Evaluator
 from steadydet.inference.stored_model import find_weights
 from steadydet.models.backbone import timm_settings
 from steadydet.models.build import build, freeze, is_detector, spec_of, training_spec, weight_spread
-from steadydet.models.detr.start import with_stated_labels
-from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
-from steadydet.models.weights.files import Weights, coco_file, imagenet_file, read_weights
+from steadydet.models.spec import WEIGHTS_FILE, DetrSpec, ModelSpec
+from steadydet.models.weights import files
 from steadydet.run_folder.folder import RunFolder
 from steadydet.run_folder.standings import full_metric
 from steadydet.runtime.forecast import Forecast, detections_bytes
@@ -46,10 +45,10 @@ def get_ready(assignment: Assignment, folder: RunFolder | None, place: Workplace
     checkpoint = folder.checkpoint(saved.kept[-1]) if folder and saved and ranks.leads else None
     start, choice = None, None
     if checkpoint:
-        choice = spec_of(read_weights(checkpoint / WEIGHTS_FILE)), assignment.config.optimizer
+        choice = spec_of(files.read_weights(checkpoint / WEIGHTS_FILE)), assignment.config.optimizer
     elif ranks.leads:
         start = _starting_weights(assignment.name, assignment.config.weights or "none", reporter)
-        start = start and with_stated_labels(start, assignment.model_settings, reporter)
+        start = start and files.with_stated_labels(start, assignment.model_settings, reporter)
         choice = _first_choices(assignment, start, reporter)
     choice = ranks.from_leader(choice)
     assert choice
@@ -105,7 +104,7 @@ def resources_key(assignment: Assignment, place: Workplace) -> str:
 
 
 def _first_choices(
-    assignment: Assignment, start: Weights | None, reporter: Reporter
+    assignment: Assignment, start: files.Weights | None, reporter: Reporter
 ) -> tuple[ModelSpec, OptimizerConfig]:
     config = assignment.config
     pretrained = "nothing" if not start else "detector" if is_detector(start) else "backbone"
@@ -127,20 +126,20 @@ def _first_choices(
 
 
 def _report_crowded_images(assignment: Assignment, spec: ModelSpec, reporter: Reporter) -> None:
-    if not spec.parsed_name.is_detr:
+    if not isinstance(head := spec.head, DetrSpec):
         return
     counts = assignment.training.object_counts()
-    if crowded := int((counts > spec.queries).sum()):
+    if crowded := int((counts > head.queries).sum()):
         reporter.note(
             f"Warning: {crowded:,} of the training images hold more objects (up to "
-            f"{counts.max():,}) than {spec.name} has queries ({spec.queries:,}). In each step the "
+            f"{counts.max():,}) than {spec.name} has queries ({head.queries:,}). In each step the "
             "others get no match, and it can never find them all. Raise them with "
             f"--set detr.queries={round_up(int(counts.max()), 100)} (in RT-DETR's YAML, "
             "num_queries)."
         )
-    if spec.denoising and counts.max() > spec.most_denoised:
+    if head.denoising and counts.max() > head.most_denoised:
         reporter.note(
-            f"Denoising takes a random {spec.most_denoised:,} objects of an image that has more."
+            f"Denoising takes a random {head.most_denoised:,} objects of an image that has more."
         )
 
 
@@ -154,11 +153,12 @@ def _earlier_micro_batch(assignment: Assignment, place: Workplace) -> int | None
     )
 
 
-def _starting_weights(name: ModelName, source: str, reporter: Reporter) -> Weights | None:
+def _starting_weights(name: ModelName, source: str, reporter: Reporter) -> files.Weights | None:
     if source == "none":
         return None
     if source in ("coco", "imagenet"):
-        return read_weights((coco_file if source == "coco" else imagenet_file)(name, reporter))
+        download = files.coco_file if source == "coco" else files.imagenet_file
+        return files.read_weights(download(name, reporter))
     return find_weights(source, reporter)
 
 

@@ -1,4 +1,4 @@
-"""What the loop does next. Evaluation gets its share of the clock, and no more."""
+"""Decide what the training loop does next, holding evaluation to its share of the run's time."""
 
 import time
 from enum import Enum, auto
@@ -15,7 +15,7 @@ class Task(Enum):
     REHEARSE = auto()  # Time a few images, before the first evaluation.
     EVALUATE = auto()
     OFFER = auto()  # Save a checkpoint for the watcher.
-    WAIT = auto()  # For the watcher's last score.
+    WAIT = auto()  # Wait for the watcher's last score.
     FINISH = auto()
 
 
@@ -31,7 +31,7 @@ class Timetable:
         step_seconds: float,
         eval_seconds: float,
     ) -> None:
-        """The two times are the plan's, until they are measured."""
+        """`step_seconds` and `eval_seconds` are the plan's forecasts, used until measured."""
         self._assignment, self._config, self._record = assignment, assignment.config, record
         self._standings, self._evaluator, self._reporter = standings, evaluator, reporter
         self._steps = assignment.steps
@@ -55,16 +55,13 @@ class Timetable:
             return Task.STEP
         if self._is_fixed or record.eval_seconds or not self._evaluator.can_rehearse:
             return Task.EVALUATE if self._evaluation_is_due() else Task.STEP
-        # The plan's figure is for the worst case, so the real one is wanted well before that.
-        return (
-            Task.REHEARSE
-            if 3 * (record.step - record.evaluated_step) >= self.interval()
-            else Task.STEP
-        )
+        # The planned interval assumes the worst cost, so measure the real cost a third of the way.
+        is_due = 3 * (record.step - record.evaluated_step) >= self.interval()
+        return Task.REHEARSE if is_due else Task.STEP
 
     def interval(self) -> int:
         saved = None if self._is_fixed else self._record.eval_interval
-        return saved or self._assignment.eval_interval(self.step_seconds, self.eval_seconds)
+        return saved or self._interval_for(self.eval_seconds)
 
     def start_pause(self) -> None:
         self._paused_at = time.monotonic()
@@ -75,22 +72,22 @@ class Timetable:
         return round(left * self.step_seconds + evaluations * self.eval_seconds)
 
     def note_cost(self, seconds: float) -> None:
-        """Of a whole evaluation, with its checkpoint."""
+        """Record the seconds that a whole evaluation took, including its checkpoint."""
         record = self._record
         self.eval_seconds = record.eval_seconds = seconds
-        record.eval_interval = self._assignment.eval_interval(self.step_seconds, seconds)
+        record.eval_interval = self._interval_for(seconds)
         too_often = self._is_fixed and self.interval() * self.step_seconds < seconds
         if too_often and record.step < self._steps and not self._warned:
             self._warned = True
             self._reporter.note(
-                "Evaluation takes over half of the clock at this fixed interval. With "
-                "--eval-share 0.1 in its place, it is held to a tenth."
+                "Evaluation takes over half of the clock at this fixed interval. Use "
+                "--eval-share 0.1 instead, to hold it to a tenth."
             )
 
     def _patience_spacing(self, watchers_seconds: float) -> int:
         """A watcher scores more often than the run would, which must not shorten its patience."""
         cost = self.eval_seconds if self._evaluator else watchers_seconds
-        return 1 if self._is_fixed else self._assignment.eval_interval(self.step_seconds, cost)
+        return 1 if self._is_fixed else self._interval_for(cost)
 
     def _closing_task(self) -> Task:
         record, standings = self._record, self._standings
@@ -106,9 +103,9 @@ class Timetable:
         record, share = self._record, self._config.eval_share
         if self._is_fixed:
             return self._fixed_time_has_come()
-        # Steps can speed up and evaluations slow down, so the account must also hold as a whole.
-        earned = (record.seconds["train"] + record.seconds["data_wait"]) * share / (1 - share)
-        affordable = record.seconds["eval"] + self.eval_seconds <= earned
+        # Steps can speed up and evaluations slow down, so the total share is checked too.
+        allowed = (record.seconds["train"] + record.seconds["data_wait"]) * share / (1 - share)
+        affordable = record.seconds["eval"] + self.eval_seconds <= allowed
         return affordable and record.step - record.evaluated_step >= self.interval()
 
     def _fixed_time_has_come(self) -> bool:
@@ -120,8 +117,9 @@ class Timetable:
         record = self._record
         if self._is_fixed:
             return self._fixed_time_has_come()
-        is_idle = not record.kept or record.kept[-1] in record.scored
-        since = record.step - (record.kept[-1] if record.kept else 0)
-        return is_idle and since >= self._assignment.eval_interval(
-            self.step_seconds, self.save_seconds
-        )
+        watcher_is_idle = not record.kept or record.kept[-1] in record.scored
+        steps_since_save = record.step - (record.kept[-1] if record.kept else 0)
+        return watcher_is_idle and steps_since_save >= self._interval_for(self.save_seconds)
+
+    def _interval_for(self, cost_seconds: float) -> int:
+        return self._assignment.eval_interval(self.step_seconds, cost_seconds)

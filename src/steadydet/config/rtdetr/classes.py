@@ -1,4 +1,4 @@
-"""RT-DETR's class count, held against the data."""
+"""Compare the class count in an RT-DETR config with the classes in the data."""
 
 from collections.abc import Sequence
 
@@ -12,11 +12,11 @@ from steadydet.core.reporter import Reporter
 def report_class_count(
     settings: DetrConfig, classes: Sequence[Category], source: object, reporter: Reporter
 ) -> None:
-    """The data decides, so a run goes on. But RT-DETR's own code would fail or mislabel."""
+    """A mismatch only gets a note: we use the data's classes, where RT-DETR's code would fail."""
     if (stated := settings.num_classes) is None:
         return
     ids = [category.id for category in classes]
-    needed = max((own for own in ids if isinstance(own, int)), default=len(ids) - 1) + 1
+    needed = max((number for number in ids if isinstance(number, int)), default=len(ids) - 1) + 1
     if settings.class_ids == "coco":
         fits = stated == len(COCO_CLASSES) and set(classes) <= set(COCO_CLASSES)
         fits |= set(ids) == {category.id for category in COCO_CLASSES[:stated]}

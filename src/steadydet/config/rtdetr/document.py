@@ -1,6 +1,6 @@
-"""One tree from a YAML file, its includes and `-u` updates, merged by RT-DETR's rules.
+"""Merge a YAML file, its includes and `-u` updates into one tree, by RT-DETR's rules.
 
-Mappings merge key by key; a list or a value replaces what was there. Each value keeps its place.
+Mappings merge key by key; a list or a value replaces the earlier one. Values keep file and line.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from steadydet.core.text_proto import Entry, Scalar
 INCLUDE = "__include__"
 MAX_INCLUDE_DEPTH, _MAX_FILES = 32, 256
 _ODD_SPACES = "\x85\xa0\u2028\u2029"  # What \N, \_, \L and \P become in double quotes.
-_TRUTHS = {"true": "true", "yes": "true", "on": "true"}
+_TRUE = ("true", "yes", "on")
 
 
 class _Node(NamedTuple):
@@ -56,14 +56,16 @@ class _Reader:
                 f"{file}: includes go past the limit of {MAX_INCLUDE_DEPTH} levels or {_MAX_FILES} "
                 "files. Merge some of them."
             )
-        own = self.tree(parse_yaml(file, _composed), file)
-        if not isinstance(own.value, dict | None):
+        body = self.tree(parse_yaml(file, _composed), file)
+        if not isinstance(body.value, dict | None):
             raise InputError(f"{file} must hold settings, one `key: value` a line.")
-        merged, listed = _Node({}, file, 1), (own.value or {}).get(INCLUDE, _Node([], file, 1))
+        merged, listed = _Node({}, file, 1), (body.value or {}).get(INCLUDE, _Node([], file, 1))
         for member in listed.value if isinstance(listed.value, list) else [listed]:
             if member.value is not None:
-                merged = _merged(merged, self.with_includes(_found(member, file), (*above, real)))
-        return _merged(merged, own) if own.value else merged
+                merged = _merged(
+                    merged, self.with_includes(_included(member, file), (*above, real))
+                )
+        return _merged(merged, body) if body.value else merged
 
     def tree(self, node: yaml.Node | None, file: object) -> _Node:
         line = node.start_mark.line + 1 if node else 1
@@ -86,13 +88,12 @@ class _Reader:
                 f"{file}, line {line}: in double quotes, the backslashes of {brief(node.value)} "
                 f"were read as escapes. {WINDOWS_PATHS}"
             )
-        is_truth = node.tag.endswith(":bool")
-        return _Node(
-            _TRUTHS.get(node.value.lower(), "false") if is_truth else node.value, file, line
-        )
+        if node.tag.endswith(":bool"):
+            return _Node("true" if node.value.lower() in _TRUE else "false", file, line)
+        return _Node(node.value, file, line)
 
     def _mapping(self, node: yaml.MappingNode, file: object) -> dict[str, _Node]:
-        inherited, own = dict[str, _Node](), dict[str, _Node]()
+        inherited, members = dict[str, _Node](), dict[str, _Node]()
         for key, value in node.value:
             child, line = self.tree(value, file), key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarNode):
@@ -101,12 +102,10 @@ class _Reader:
                 for base in child.value if isinstance(child.value, list) else [child]:
                     inherited = (base.value if isinstance(base.value, dict) else {}) | inherited
                 continue
-            if key.value in own:
-                self._notes.append(
-                    f"{file}, line {line}: {key.value} is set twice; this one counts."
-                )
-            own[key.value] = child._replace(line=line)
-        return inherited | own
+            if key.value in members:
+                self._notes.append(f"{file}, line {line}: {key.value} is set twice; the last wins.")
+            members[key.value] = child._replace(line=line)
+        return inherited | members
 
 
 def _composed(text: str) -> yaml.Node | None:
@@ -114,20 +113,20 @@ def _composed(text: str) -> yaml.Node | None:
 
 
 def _has_escapes(node: yaml.ScalarNode) -> bool:
-    """A tab or a no-break space that was typed as one is not an escape."""
+    """Whether double quotes turned a backslash into a control character or an odd space."""
     written = (node.start_mark.buffer or "")[node.start_mark.pointer : node.end_mark.pointer]
     is_odd = any(c < " " or c in _ODD_SPACES for c in node.value)
     return node.style == '"' and is_odd and "\\" in written
 
 
-def _found(include: _Node, file: Path) -> Path:
+def _included(include: _Node, file: Path) -> Path:
     if isinstance(include.value, str):
         path = file.parent / os.path.expanduser(include.value.replace("\\", "/"))
         if os.path.isfile(path):
             return path.resolve() if ".." in path.parts else path
     raise InputError(
         f"{file}, line {include.line}: the included file {brief(include.value)} does not exist. "
-        "Its path starts at this file's folder, so copy RT-DETR's whole configs folder."
+        "Includes start at this file's folder, so copy RT-DETR's whole configs folder."
     )
 
 
@@ -141,7 +140,7 @@ def _merged(base: _Node, change: _Node) -> _Node:
 
 
 def _entries(parent: _Node) -> list[Entry]:
-    """A list becomes an entry for each member, and null an entry with nothing in it."""
+    """A list becomes one entry for each member, and null becomes an empty entry."""
     assert isinstance(parent.value, dict)
     return [entry for name, node in parent.value.items() for entry in _named(name, node)]
 

@@ -1,11 +1,10 @@
-"""The model, its criterion and its post-processor."""
+"""Translate the model, its starting weights, its criterion and its post-processor."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from steadydet.config.blocks import Block
 from steadydet.config.model_settings import heeded_settings
-from steadydet.config.paths import PathFinder
 from steadydet.families.names import parse_name
 
 _DECODERS = {"RTDETRTransformer": "rtdetr", "RTDETRTransformerv2": "rtdetrv2"}
@@ -36,7 +35,7 @@ _LOSSES = {"loss_vfl": ("class_weight", 0.0), "loss_bbox": ("box_weight", 0.0)}
 _LOSSES |= {"loss_giou": ("giou_weight", 0.0)}
 _COSTS = {"cost_class": ("class_cost", 2.0), "cost_bbox": ("box_cost", 5.0)}
 _COSTS |= {"cost_giou": ("giou_cost", 2.0)}
-# The only values that transformers' network, or our loss, can have.
+# Keys that transformers' network allows only one value for. A scalar is a list of one.
 _Fixed = dict[str, list[Any]]
 _FIXED_RESNET: _Fixed = {
     "variant": ["d"],
@@ -66,16 +65,16 @@ _FIXED_DECODER: _Fixed = {
 
 
 class Model:
-    """The config's parts, and which of their settings the model that will be built takes."""
+    """The blocks of the config's model, and the model that will be built, which may be another."""
 
     def __init__(self, root: Block) -> None:
         self.kind, self.block = part(root, root, "model")
         self.backbone_kind, self.backbone = part(root, self.block, "backbone")
         self.encoder_kind, self.encoder = part(root, self.block, "encoder")
         self.decoder_kind, self.decoder = part(root, self.block, "decoder")
-        self.own_name = f"{_DECODERS.get(self.decoder_kind, 'rtdetr')}-{self._backbone_name()}"
-        self.name = parse_name(root.ledger.overrides.get("model") or self.own_name)
-        self.is_its_own = self.name.is_rtdetr and self.name[2:] == parse_name(self.own_name)[2:]
+        self.written = f"{_DECODERS.get(self.decoder_kind, 'rtdetr')}-{self._backbone_name()}"
+        self.name = parse_name(root.overrides.get("model") or self.written)
+        self.is_as_written = self.name.is_rtdetr and self.name[2:] == parse_name(self.written)[2:]
 
     def put(self, block: Block, setting: str, value: Any, *keys: str) -> None:
         if self.name.is_rtdetr and f"detr.{setting}" in heeded_settings(self.name):
@@ -96,11 +95,11 @@ class Model:
 
 
 def part(root: Block, owner: Block, key: str) -> tuple[str, Block]:
-    """A class and its arguments: in place, with a `type`, or under its name at the top."""
+    """A component's class and arguments, given inline with `type` or in a top-level block."""
     if owner.is_block(key):
         inline = owner.sub(key)
         kind = inline.get("type", "")
-        inline.mark("kept", f"it is {kind}.", "type")
+        inline.mark("kept", f"the class is {kind}.", "type")
         return kind, inline
     kind = owner.get(key, "")
     return kind, root.sub(kind)
@@ -108,13 +107,13 @@ def part(root: Block, owner: Block, key: str) -> tuple[str, Block]:
 
 def translate_model(root: Block) -> Model:
     model = Model(root)
-    if "model" not in root.ledger.overrides:
+    if "model" not in root.overrides:
         _refuse_unknown_parts(root, model)
-    root.put("model", model.own_name, "model")
+    root.put("model", model.written, "model")
     for key in ("backbone", "encoder", "decoder"):
         if not model.block.is_block(key):
-            model.block.mark("translated", f"model = {model.own_name}", key)
-    if model.is_its_own:
+            model.block.mark("translated", f"model = {model.written}", key)
+    if model.is_as_written:
         _translate_shape(model)
     model.carry(model.decoder, _QUERIES)
     _translate_start(root, model)
@@ -125,44 +124,41 @@ def translate_model(root: Block) -> Model:
     remaps = root.get("remap_mscoco_category", datasets.get("remap_mscoco_category", False))
     for block in (root, datasets, root.sub("val_dataloader", "dataset")):
         model.put(block, "class_ids", "coco" if remaps else "raw", "remap_mscoco_category")
-    _, after = part(root, root, "postprocessor")
-    count = root.get("num_top_queries", after.get("num_top_queries", 300))
-    for block in (root, after):
+    _, postprocessor = part(root, root, "postprocessor")
+    count = root.get("num_top_queries", postprocessor.get("num_top_queries", 300))
+    for block in (root, postprocessor):
         block.put("max_dets", count, "num_top_queries")
     root.mark("kept", "the best pairs of query and class are the detections.", "postprocessor")
-    for block in (model.backbone, model.encoder, model.decoder) if not model.is_its_own else ():
-        block.leave("not-needed", "another model is built.", ("",))
+    for block in (model.backbone, model.encoder, model.decoder) if not model.is_as_written else ():
+        block.mark_rest("not-needed", "another model is built.")
     used = (model.backbone_kind, model.decoder_kind, part(root, root, "criterion")[0])
     unused = [kind for kind in ("PResNet", *_DECODERS, *_CRITERIA) if kind not in used]
-    root.mark("not-needed", "nothing in the config uses it.", *unused)
+    root.mark("not-needed", "nothing in the config uses this block.", *unused)
     return model
 
 
 def _refuse_unknown_parts(root: Block, model: Model) -> None:
-    other = "steadydet builds RT-DETR and RT-DETRv2; --model names one of its own."
+    advice = "steadydet builds RT-DETR and RT-DETRv2. Choose one of its models with --model."
     if model.kind != "RTDETR":
-        root.mark("unsupported", "it is not RT-DETR.", "model")
-        root.stop(f"is {model.kind}. {other}", "model")
+        root.refuse(f"is {model.kind}. {advice}", "model")
         return
     for key, kind, known in (
         ("encoder", model.encoder_kind, ["HybridEncoder"]),
         ("decoder", model.decoder_kind, _DECODERS),
     ):
         if kind not in known:
-            model.block.mark("unsupported", f"transformers has no {kind}.", key)
-            model.block.stop(f"is {kind}. {other}", key)
-    if model.own_name.endswith("-other"):
+            model.block.refuse(f"is {kind}. {advice}", key)
+    if model.written.endswith("-other"):
         lacks = f"transformers' RT-DETR has no {model.backbone_kind} backbone."
-        model.block.mark("unsupported", lacks, "backbone")
         model.backbone.mark("unsupported", lacks)
-        stand_in = model.own_name.replace("other", _TIMM_NAMES.get(model.backbone_kind, "r50"))
+        stand_in = model.written.replace("other", _TIMM_NAMES.get(model.backbone_kind, "r50"))
         fix = f"Use PResNet or HGNetv2, or one of timm's with --model {stand_in}."
-        model.block.stop(f"cannot be built: {lacks} {fix}", "backbone")
+        model.block.refuse(f"cannot be built: {lacks} {fix}", "backbone")
 
 
 def _translate_shape(model: Model) -> None:
     backbone, encoder, decoder = model.backbone, model.encoder, model.decoder
-    backbone.mark("translated", f"model = {model.own_name}", "depth", "name")
+    backbone.mark("translated", f"model = {model.written}", "depth", "name")
     _require(backbone, _FIXED_HGNET if model.backbone_kind == "HGNetv2" else _FIXED_RESNET)
     _require(encoder, _FIXED_ENCODER)
     _require(decoder, _FIXED_DECODER)
@@ -175,41 +171,40 @@ def _translate_shape(model: Model) -> None:
         _require(decoder, {"num_points": points[:1] * 3})
     model.put(decoder, "points", points[0], "num_points", "num_decoder_points")
     model.carry(decoder, {"cross_attn_method": ("sampling", "default")})
-    encoder.mark("not-needed", "it follows from the backbone.", "in_channels")
-    encoder.mark("not-needed", "it changes only the names in a checkpoint.", "version")
-    decoder.mark("not-needed", "it follows from the encoder.", "feat_channels")
+    encoder.mark("not-needed", "the backbone determines this.", "in_channels")
+    encoder.mark("not-needed", "this changes only the names in a checkpoint.", "version")
+    decoder.mark("not-needed", "the encoder determines this.", "feat_channels")
     for block in (encoder, decoder):
         if block.get("dropout", 0.0):
-            block.mark("unsupported", "there is no dropout, so that a split is exact.", "dropout")
-        block.mark("kept", "there is none.", "dropout")
+            block.mark("unsupported", "dropout would make a split batch inexact.", "dropout")
+        block.mark("kept", "dropout is off.", "dropout")
 
 
 def _require(block: Block, fixed: _Fixed) -> None:
     for key, wanted in fixed.items():
         if (block.all(key, type(wanted[0])) or wanted) != wanted:
             shown = wanted[0] if len(wanted) == 1 else wanted
-            block.mark("unsupported", f"it can only be {shown} here.", key)
-            block.stop(f"can only be {shown} here. Set it to that.", key)
-        block.mark("kept", "it is the same here.", key)
+            block.refuse(f"can only be {shown} here. Set it to that.", key)
+        block.mark("kept", "steadydet uses the same value.", key)
 
 
 def _translate_start(root: Block, model: Model) -> None:
-    backbone, ledger = model.backbone, root.ledger
+    backbone = model.backbone
     stages = backbone.get("freeze_at", -1)
     model.put(backbone, "freeze_stem", stages >= 0, "freeze_at")
     if stages > 0 and model.name.is_rtdetr:
         last = min(stages, 4)
         stage = rf"(res_layers\.|stages[._])[0-{last - 1}]|layer[1-{last}]"
-        ledger.put("freeze", [rf"^backbone\.({stage})\."])
+        root.settings["freeze"] = [rf"^backbone\.({stage})\."]
     is_frozen = backbone.get("freeze_norm", model.backbone_kind == "PResNet")
     model.put(backbone, "backbone_norm", "frozen" if is_frozen else "live", "freeze_norm")
     if not is_frozen:
         model.put(backbone, "head_norm", "live", "freeze_norm")
-    finder = PathFinder(root.file, ledger.overrides.get("remap") or (), ledger.result.notes)
+    finder = root.path_finder()
     start = next((key for key in ("resume", "tuning") if root.get(key, "")), None)
-    if start == "resume" and "weights" not in ledger.overrides:
-        root.mark("substituted", "only its weights are taken; the rest starts anew.", start)
-    if start or "weights" in ledger.overrides:
+    if start == "resume" and "weights" not in root.overrides:
+        root.mark("substituted", "only the weights are taken; training starts anew.", start)
+    if start or "weights" in root.overrides:
         backbone.mark("not-needed", "other weights are named.", "pretrained")
     if start:
         written = root.get(start, "")
@@ -220,7 +215,7 @@ def _translate_start(root: Block, model: Model) -> None:
         backbone.put("weights", "imagenet" if source == "true" else "none", "pretrained")
     else:
         backbone.put("weights", finder.find(source, required=True) or source, "pretrained")
-    root.mark("not-needed", "it is empty, or resume comes first.", "resume", "tuning")
+    root.mark("not-needed", "this is empty, or resume takes precedence.", "resume", "tuning")
 
 
 def _translate_criterion(root: Block, model: Model) -> None:
@@ -235,7 +230,7 @@ def _translate_criterion(root: Block, model: Model) -> None:
     _, matcher = part(root, criterion, "matcher")
     model.carry(matcher.sub("weight_dict"), _COSTS)
     model.carry(matcher, {"alpha": ("cost_alpha", 0.25), "gamma": ("cost_gamma", 2.0)})
-    criterion.mark("kept", "varifocal, L1 and GIoU.", "losses")
+    criterion.mark("kept", "the losses are varifocal, L1 and GIoU.", "losses")
     if not root.is_block("criterion"):
-        root.mark("kept", "matched for each image, with paired IoU.", "criterion")
+        root.mark("kept", "each image is matched separately, with paired IoU.", "criterion")
     _require(root, {"use_focal_loss": [True]})

@@ -1,9 +1,9 @@
-"""The optimizer with its parameter groups, the two schedulers, and EMA."""
+"""Translate the optimizer with its parameter groups, the two schedulers, and EMA."""
 
 from steadydet.config.blocks import Block
 from steadydet.config.rtdetr.model import Model
 
-_USUAL_DECAY = {"AdamW": 0.01, "Adam": 0.0, "SGD": 0.0}  # torch's.
+_USUAL_DECAY = {"AdamW": 0.01, "Adam": 0.0, "SGD": 0.0}  # These are torch's defaults.
 
 
 def translate_optimizer(root: Block, model: Model) -> None:
@@ -23,31 +23,27 @@ def translate_optimizer(root: Block, model: Model) -> None:
         optimizer.carry("eps", "optimizer.eps", 1e-8)
     if not model.name.is_rtdetr:
         optimizer.mark("not-needed", "--model names another model.", "params")
-    elif rate > 0:  # Any other is refused with its place.
+    elif rate > 0:  # The schema refuses any other rate, and names its line.
         _translate_groups(optimizer, rate)
     root.carry("clip_max_norm", "optimizer.clip_norm", 0.0)
     _translate_ema(root)
     _translate_schedule(root.sub("lr_scheduler"), rate)
     warmup = root.sub("lr_warmup_scheduler")
-    steps = max(warmup.get("warmup_duration", 1) - 1, 0)  # Its last step has the full rate.
+    steps = max(warmup.get("warmup_duration", 1) - 1, 0)  # The last step is at the full rate.
     warmup.put("schedule.warmup_steps", steps, "type", "warmup_duration")
-    warmup.mark_if_empty("not-needed", "it is empty.")
+    warmup.mark_if_empty()
 
 
 def _translate_groups(optimizer: Block, rate: float) -> None:
     groups = []
-    for own in optimizer.each("params"):
-        own.mark_if_empty("not-needed", "it is empty.")
-        if own.names():
-            group: dict[str, object] = {
-                "pattern": own.get("params", ""),
-                "lr_factor": own.get("lr", rate) / rate,
-            }
-            groups.append(
-                group | {"weight_decay": next(iter(own.all("weight_decay", float)), None)}
-            )
-            own.mark("translated", "one of optimizer.groups.", "params", "lr", "weight_decay")
-    optimizer.ledger.put("optimizer.groups", groups)
+    for group in optimizer.each("params"):
+        group.mark_if_empty()
+        if group.names():
+            pattern, factor = group.get("params", ""), group.get("lr", rate) / rate
+            decay = next(iter(group.all("weight_decay", float)), None)
+            groups.append({"pattern": pattern, "lr_factor": factor, "weight_decay": decay})
+            group.mark("translated", "this is in optimizer.groups.", "params", "lr", "weight_decay")
+    optimizer.settings["optimizer.groups"] = groups
 
 
 def _translate_ema(root: Block) -> None:
@@ -62,8 +58,8 @@ def _translate_ema(root: Block) -> None:
 
 
 def _translate_schedule(scheduler: Block, rate: float) -> None:
-    kind, ledger = scheduler.get("type", ""), scheduler.ledger
-    ledger.put("schedule.in_epochs", True)
+    kind = scheduler.get("type", "")
+    scheduler.settings["schedule.in_epochs"] = True
     if kind == "MultiStepLR":
         epochs, gamma = sorted(scheduler.all("milestones", int)), scheduler.get("gamma", 0.1)
         scheduler.put("schedule.name", "manual", "type")
@@ -77,8 +73,8 @@ def _translate_schedule(scheduler: Block, rate: float) -> None:
         scheduler.put("schedule.name", "exponential", "type")
         scheduler.carry("step_size", "schedule.decay_steps", 1)
         scheduler.carry("gamma", "schedule.gamma", 0.1)
-        ledger.put("schedule.final_factor", 0.0)
+        scheduler.settings["schedule.final_factor"] = 0.0
     else:
-        ledger.put("schedule.name", "constant")
+        scheduler.settings["schedule.name"] = "constant"
         scheduler.mark("substituted", f"a constant rate stands in for {kind or 'none'}.")
-    scheduler.mark("not-needed", "it is left from an included scheduler.", "milestones", "gamma")
+    scheduler.mark("not-needed", "this is left from an included file.", "milestones", "gamma")

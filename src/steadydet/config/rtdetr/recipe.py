@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from steadydet.config.blocks import Block, Ledger
+from steadydet.config.blocks import Block, list_fields
 from steadydet.config.rtdetr.document import INCLUDE, read_document
 from steadydet.config.rtdetr.loaders import translate_loaders
 from steadydet.config.rtdetr.model import translate_model
@@ -16,7 +16,7 @@ from steadydet.core.errors import InputError
 from steadydet.core.text import file_head
 from steadydet.core.text_proto import Entry
 
-_ITS_OWN_KEYS = re.compile(
+_RTDETR_KEYS = re.compile(
     r"""^[\ufeff{]?\s?["']?(__include__|epoches|(train|val)_dataloader|RTDETR\w*|task|use_ema)\b""",
     re.MULTILINE,
 )
@@ -24,15 +24,15 @@ _LOGS = ("print_freq", "log_step", "summary_dir", "print_method", "print_rank")
 
 
 def is_rtdetr_yaml(file: Path) -> bool:
-    return bool(_ITS_OWN_KEYS.search(file_head(file) or ""))
+    return bool(_RTDETR_KEYS.search(file_head(file) or ""))
 
 
 def translate_rtdetr(
     file: Path, overrides: Mapping[str, Any], updates: Sequence[str], ranks: int
 ) -> Translation:
-    ledger = Ledger(overrides)
-    entries = read_document(file, updates, ledger.result.notes)
-    root = Block([Entry("", entries, 1)], file, ledger)
+    translation = Translation(overrides)
+    entries = read_document(file, updates, translation.notes)
+    root = Block([Entry("", entries, 1)], file, translation)
     if not (root.has("model") and root.has("train_dataloader")):
         raise InputError(
             f"{file} is only a part of an RT-DETR config: it has no "
@@ -41,37 +41,37 @@ def translate_rtdetr(
         )
     root.mark("kept", "the files are merged.", INCLUDE)
     if root.get("task", "detection") != "detection":
-        root.refuse("other tasks than detection", "task")
-    root.mark("kept", "it is detection.", "task")
+        root.refuse_task("other tasks than detection", "task")
+    root.mark("kept", "the task is detection.", "task")
     model = translate_model(root)
     translate_loaders(root, ranks)
     translate_transforms(root, model)
     translate_optimizer(root, model)
     _translate_run(root)
-    return ledger.close(entries)
+    return list_fields(entries, translation)
 
 
 def _translate_run(root: Block) -> None:
-    if root.has("epoches") and "steps" not in root.ledger.overrides:
+    if root.has("epoches") and "steps" not in root.overrides:
         root.carry("epoches", "epochs", 72)
     root.mark("not-needed", "an option sets steps.", "epoches")
     if root.has("epochs"):
-        root.mark("unsupported", "RT-DETR spells it epoches, and ignores this too.", "epochs")
+        root.mark("unsupported", "RT-DETR ignores this key too. Its spelling is epoches.", "epochs")
     for key, setting in (("output_dir", "out"), ("device", "device")):
-        if found := root.get(key, ""):
-            root.put(setting, found.replace("\\", "/"), key, kept=True)
+        if value := root.get(key, ""):
+            root.put(setting, value.replace("\\", "/"), key, kept=True)
     if root.all("seed", int):
         root.carry("seed", "seed", 0)
-    if not {"eval_share", "eval_pause"} & root.ledger.overrides.keys():
-        root.ledger.put("eval_every", "epoch")
+    if not {"eval_share", "eval_pause"} & root.overrides.keys():
+        root.settings["eval_every"] = "epoch"
     root.sub("evaluator").mark("kept", "boxes get COCO's scores, after every epoch.")
-    note = "--precision auto mixes precisions where the hardware gains by it; fp32 turns that off."
+    note = "--precision auto uses mixed precision wherever it is faster; fp32 turns that off."
     root.mark("not-needed", note, "use_amp", "scaler")
     root.mark("not-needed", "every step is logged, in the run folder.", *_LOGS)
-    note = "each evaluation saves; the newest two checkpoints and the best are kept."
+    note = "each evaluation saves a checkpoint; the newest two and the best are kept."
     root.mark("substituted", note, "checkpoint_freq", "checkpoint_step")
     root.mark("not-needed", "ranks add up all gradients at once.", "find_unused_parameters")
     if root.get("sync_bn", False):
         note = "live batch norm sees one micro-batch; its running statistics are the whole batch's."
         root.mark("substituted", note, "sync_bn")
-    root.mark("not-needed", "it is off, or empty.", "sync_bn", "output_dir", "device", "seed")
+    root.mark("not-needed", "this is off or empty.", "sync_bn", "output_dir", "device", "seed")

@@ -1,17 +1,15 @@
-"""The transforms: the input size, augmentation and its stop policy, and the batch's scale."""
+"""Translate the transforms: input size, augmentation and when it stops, and batch scales."""
 
 import math
 
 from steadydet.config.blocks import Block
 from steadydet.config.rtdetr.model import Model
 
-_NONE = {"flip": 0.0, "scale": (1.0, 1.0), "brightness": 0.0, "contrast": 0.0, "saturation": 0.0}
-_NONE |= {"hue": 0.0}
 _CONVERSIONS = (
     *("ConvertPILImage", "ToImageTensor", "ToImage", "ToTensor", "ConvertDtype", "ToDtype"),
     *("ConvertBox", "ConvertBoxes", "EmptyTransform"),
 )
-_CHANCES = {  # The setting, and the default chance.
+_CHANCES = {  # Each transform's setting, and its default chance.
     "RandomHorizontalFlip": ("flip", 0.5),
     "RandomVerticalFlip": ("vertical_flip", 0.5),
     "RandomGrayscale": ("grey", 0.1),
@@ -28,24 +26,24 @@ _COLOURS |= {"hue": [-0.05, 0.05]}
 def translate_transforms(root: Block, model: Model) -> None:
     loader = root.sub("train_dataloader")
     training = loader.sub("dataset", "transforms")
-    scored = root.sub("val_dataloader", "dataset", "transforms")
-    for setting, value in _NONE.items():
-        root.ledger.put(f"augment.{setting}", value)
-    sizes: dict[bool, list[int]] = {}
-    for transforms in (scored, training):
-        transforms.mark("not-needed", "the transforms become one mapping.", "type")
+    validation = root.sub("val_dataloader", "dataset", "transforms")
+    sizes, resizes = dict[Block, list[int]](), []
+    for transforms in (validation, training):
+        transforms.mark("not-needed", "the transforms are composed into one warp.", "type")
         for op in transforms.each("ops"):
-            op.mark_if_empty("not-needed", "it is empty.")
+            op.mark_if_empty()
             kind = op.get("type", "")
             if kind == "Resize":
-                sizes[transforms is training] = _sides(op)
+                sizes[transforms] = _sides(op)
+                resizes.append(op)
             elif kind in _CHANCES and transforms is training:
                 _translate_random(op, kind)
             else:
                 _translate_plain(op, kind, model)
-    side = _translate_size(root, model, sizes, (scored, training))
+    height, width = sizes.get(validation) or sizes.get(training) or [640, 640]
+    _translate_size(root, model, height, width, resizes)
     _translate_policy(training.sub("policy"))
-    _translate_scales(loader, model, side, sizes.get(True))
+    _translate_scales(loader, model, math.sqrt(height * width), sizes.get(training))
 
 
 def _sides(op: Block) -> list[int]:
@@ -56,34 +54,26 @@ def _sides(op: Block) -> list[int]:
     return (sides * 2)[:2]
 
 
-def _translate_size(
-    root: Block, model: Model, sizes: dict[bool, list[int]], both: tuple[Block, Block]
-) -> float:
-    """Returns the side of a square of that area."""
-    height, width = sizes.get(False) or sizes.get(True) or [640, 640]
+def _translate_size(root: Block, model: Model, height: int, width: int, ops: list[Block]) -> None:
     size = tuple(sorted((height, width)))
-    for op in (op for transforms in both for op in transforms.each("ops")):
-        if op.get("type", "") == "Resize":
-            op.put("size", size, "type", "size")
-    root.ledger.put("size", size)
-    root.ledger.put("resize", "stretch-tall" if height > width else "stretch")
+    for op in ops:
+        op.put("size", size, "type", "size")
+    root.settings["size"] = size
+    root.settings["resize"] = "stretch-tall" if height > width else "stretch"
     for block in (root, model.encoder, model.decoder):
         stated = block.all("eval_spatial_size", int)
-        if stated not in ([], [height, width]) and "size" not in root.ledger.overrides:
-            note = f"Resize says {height} x {width}, and that counts. --size changes them all."
+        if stated not in ([], [height, width]) and "size" not in root.overrides:
+            note = f"Resize says {height} x {width}, and that size is used. --size overrides both."
             block.mark("substituted", note, "eval_spatial_size")
-        block.mark("not-needed", "it follows from Resize.", "eval_spatial_size")
-    return math.sqrt(height * width)
+        block.mark("not-needed", "Resize determines this.", "eval_spatial_size")
 
 
 def _translate_plain(op: Block, kind: str, model: Model) -> None:
     if kind in _CONVERSIONS:
         op.mark("not-needed", "pixels and boxes are converted on the device.")
     elif kind in ("SanitizeBoundingBox", "SanitizeBoundingBoxes"):
-        op.mark(
-            "kept" if op.get("min_size", 1.0) <= 1 else "substituted",
-            "boxes with no size are left out.",
-        )
+        is_default = op.get("min_size", 1.0) <= 1
+        op.mark("kept" if is_default else "substituted", "boxes with no size are left out.")
     elif kind == "Normalize":
         model.put(op, "mean", op.all("mean", float), "type", "mean")
         model.put(op, "std", op.all("std", float), "std")
@@ -95,7 +85,7 @@ def _translate_random(op: Block, kind: str) -> None:
     setting, default = _CHANCES[kind]
     op.put(f"augment.{setting}", chance := op.get("p", default), "type", "p")
     if kind == "RandomPhotometricDistort":
-        op.ledger.put("augment.shuffle_channels", chance)
+        op.settings["augment.shuffle_channels"] = chance
         for name, usual in _COLOURS.items():
             ends = op.all(name, float) or usual
             op.put(f"augment.{name}", max(abs(end - (name != "hue")) for end in ends), name)
@@ -111,7 +101,7 @@ def _translate_random(op: Block, kind: str) -> None:
             op.put(f"augment.{setting}", list(map(op.get, keys, usual)), *keys)
         if overlaps := op.all("sampler_options", float):
             op.put("augment.iou_crop_overlaps", overlaps, "sampler_options")
-        op.mark("kept" if op.get("trials", 40) == 40 else "substituted", "40 are made.", "trials")
+        op.expect("trials", 40, "a crop is tried 40 times.")
 
 
 def _translate_policy(policy: Block) -> None:
@@ -124,11 +114,11 @@ def _translate_policy(policy: Block) -> None:
     if others := [op for op in ops if op not in _STOPPABLE]:
         policy.mark("substituted", f"{', '.join(others)} cannot be stopped.", "ops")
     policy.put("augment.stopped", [_STOPPABLE[op] for op in ops if op in _STOPPABLE], "ops")
-    policy.mark("not-needed", "the policy's name says which counts.", "epoch", "sample")
+    policy.mark("not-needed", "the policy's name selects the other limit.", "epoch", "sample")
 
 
 def _translate_scales(loader: Block, model: Model, side: float, trained: list[int] | None) -> None:
-    """As multiples of the size, so that --size takes them along."""
+    """Scales become multiples of `side`, the input's mean side, so that they follow --size."""
     collate = loader.sub("collate_fn") if loader.is_block("collate_fn") else loader.sub("")
     scales = collate.all("scales", float) or model.block.all("multi_scale", float)
     if not scales and trained and not math.isclose(math.prod(trained), side**2):

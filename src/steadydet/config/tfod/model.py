@@ -1,11 +1,12 @@
-"""The model block: which model to build, its input size, and what it returns."""
+"""Translate the model block: which model to build, its input size, and what it returns."""
 
 from steadydet.config.blocks import Block
 from steadydet.config.tfod.heads import translate_rcnn, translate_ssd
 from steadydet.config.tfod.relatives import Relative, nearest_relative
 from steadydet.config.translation import Status
 from steadydet.core.errors import brief
-from steadydet.families.names import ModelName, parse_name
+from steadydet.families.family import ModelName
+from steadydet.families.names import coco_source, parse_name
 
 _OTHER_TASKS = {
     "keypoints": ("keypoint_estimation_task", "keypoint_label_map_path"),
@@ -34,31 +35,33 @@ _MODEL_SPECIFIC = (
 
 
 def translate_model(model: Block, training: Block, *, as_written: bool) -> bool:
-    """Returns whether the model comes with a recipe of its own, in place of the config's."""
+    """Return whether the model uses its stock anchors, heads and rate instead of the config's."""
     if model.name not in ("faster_rcnn", "ssd", "center_net"):
         raise model.error("this kind of model is unknown. Use faster_rcnn, ssd or center_net.")
     for task, names in _OTHER_TASKS.items():
-        model.refuse(task, *names)
+        model.refuse_task(task, *names)
     if model.get("number_of_stages", 2) == 1 or model.get("first_stage_only", False):
-        model.refuse("region proposals alone", "number_of_stages", "first_stage_only")
-    chosen = model.ledger.overrides.get("model")
-    wants_coco = model.ledger.overrides.get("weights") == "coco"
-    own_recipe = not as_written and (bool(chosen) or wants_coco or _fine_tunes_a_detector(training))
-    name = _choose_model(model, chosen, own_recipe)
-    _choose_weights(training, name, own_recipe)
+        model.refuse_task("region proposals alone", "number_of_stages", "first_stage_only")
+    chosen = model.overrides.get("model")
+    wants_coco = model.overrides.get("weights") == "coco"
+    stock_recipe = not as_written and (
+        bool(chosen) or wants_coco or _fine_tunes_a_detector(training)
+    )
+    name = _choose_model(model, chosen, stock_recipe)
+    _choose_weights(training, name, stock_recipe)
     model.mark("not-needed", "the classes are the label map's.", "num_classes")
-    model.mark("not-needed", "it concerns TensorFlow's own machinery.", *_FOR_TPUS)
+    model.mark("not-needed", "this only tunes how TensorFlow runs.", *_FOR_TPUS)
     _translate_resizer(model.sub("image_resizer").choice(), name)
     _translate_output(model, name)
-    if not own_recipe and model.name == "faster_rcnn" and name.is_rcnn:
+    if not stock_recipe and model.name == "faster_rcnn" and name.is_rcnn:
         translate_rcnn(model, name)
-    elif not own_recipe and model.name == "ssd" and not name.is_rcnn:
+    elif not stock_recipe and model.name == "ssd" and not name.is_rcnn:
         translate_ssd(model, name)
-    note = f"{name.text} keeps its own."
-    if own_recipe:
-        note = f"{name.text}'s own recipe holds. --as-written builds this config's model."
-    model.leave("substituted", note, _MODEL_SPECIFIC)
-    return own_recipe
+    note = f"{name.text} keeps its default for this."
+    if stock_recipe:
+        note = f"{name.text} uses its stock recipe. --as-written builds this config's model."
+    model.mark_rest("substituted", note, _MODEL_SPECIFIC)
+    return stock_recipe
 
 
 def _fine_tunes_a_detector(training: Block) -> bool:
@@ -67,7 +70,7 @@ def _fine_tunes_a_detector(training: Block) -> bool:
     return bool(training.paths("fine_tune_checkpoint")) and kind != "classification"
 
 
-def _choose_model(model: Block, chosen: str | None, own_recipe: bool) -> ModelName:
+def _choose_model(model: Block, chosen: str | None, stock_recipe: bool) -> ModelName:
     extractor = model.sub("feature_extractor")
     kind = extractor.get("type", "")
     predictor = model.sub("second_stage_box_predictor", "mask_rcnn_box_predictor")
@@ -76,15 +79,14 @@ def _choose_model(model: Block, chosen: str | None, own_recipe: bool) -> ModelNa
     family = "mask-rcnn" if masks else "faster-rcnn" if model.name == "faster_rcnn" else None
     family = family or ("fcos" if model.name == "center_net" else "retinanet" if pyramid else "ssd")
     if chosen:
-        text, note = chosen, f"--model makes it {chosen}."
-    elif own_recipe:
+        text, note = chosen, f"--model chooses {chosen}."
+    elif stock_recipe:
         text = "ssdlite-mobilenetv3" if family == "ssd" else f"{family}-r50"
         note = f"{text} is the nearest model with published COCO weights, in place of {kind}."
     elif relative := nearest_relative(kind):
         text = _written_model(model, family, relative, pyramid)
-        note = f"the model is {text}: {'; '.join(relative.differences)}." * bool(
-            relative.differences
-        )
+        differences = "; ".join(relative.differences)
+        note = f"the model is {text}: {differences}." if differences else ""
     else:
         raise extractor.error(f"the type {brief(kind)} is unknown. Correct it, or give --model.")
     name = parse_name(text)
@@ -92,7 +94,9 @@ def _choose_model(model: Block, chosen: str | None, own_recipe: bool) -> ModelNa
         extractor.mark("substituted", note, "type")
     extractor.put("model", text, "type")
     for block, field in ((predictor, "predict_instance_masks"), (model, "number_of_stages")):
-        block.mark("translated" if masks == name.masks else "substituted", f"model = {text}", field)
+        block.mark(
+            "translated" if masks == name.family.masks else "substituted", f"model = {text}", field
+        )
     return name
 
 
@@ -106,7 +110,7 @@ def _written_model(model: Block, family: str, relative: Relative, pyramid: bool)
         if model.sub("second_stage_box_predictor").has("rfcn_box_predictor"):
             relative.differences.append("Faster R-CNN stands in for R-FCN")
         if not relative.is_resnet:
-            relative.differences.append("its second stage is two dense layers")
+            relative.differences.append("the second stage is two dense layers")
     elif model.name == "ssd" and family != "mask-rcnn":
         parts = extractor, model.sub("box_predictor").choice()
         if any(part.get("use_depthwise", False) for part in parts):
@@ -116,17 +120,16 @@ def _written_model(model: Block, family: str, relative: Relative, pyramid: bool)
     return f"{family}-{relative.backbone}{variant}"
 
 
-def _choose_weights(training: Block, name: ModelName, own_recipe: bool) -> None:
-    ledger = training.ledger
-    ledger.put("weights", "coco" if own_recipe and name.coco_source else "imagenet")
-    start = f"it starts from --weights {ledger.value('weights')}."
+def _choose_weights(training: Block, name: ModelName, stock_recipe: bool) -> None:
+    training.settings["weights"] = "coco" if stock_recipe and coco_source(name) else "imagenet"
+    start = f"the run starts from --weights {training.setting('weights')}."
     note = f"TensorFlow checkpoints are not loaded; {start}"
     if not training.paths("fine_tune_checkpoint"):
         note = f"though the config names no checkpoint, {start}"
         if not training.has("fine_tune_checkpoint"):
-            ledger.add_absent("train_config.fine_tune_checkpoint", "substituted", note)
+            training.translation.add_absent("train_config.fine_tune_checkpoint", note)
     training.mark("substituted", note, _CHECKPOINT[0])
-    training.mark("not-needed", "it describes the TensorFlow checkpoint.", *_CHECKPOINT)
+    training.mark("not-needed", "this describes the TensorFlow checkpoint.", *_CHECKPOINT)
 
 
 def _translate_resizer(resizer: Block, name: ModelName) -> None:
@@ -139,33 +142,29 @@ def _translate_resizer(resizer: Block, name: ModelName) -> None:
     elif resizer.name == "fixed_shape_resizer":
         height, width = resizer.get("height", 300), resizer.get("width", 300)
         resizer.put("size", sorted((height, width)), "height", "width")
-        resizer.ledger.put("resize", "stretch-tall" if height > width else "stretch")
+        resizer.settings["resize"] = "stretch-tall" if height > width else "stretch"
     else:
         resizer.mark("substituted", "images are resized to the model's usual --size.")
     padding = ("pad_to_max_dimension", "per_channel_pad_value")
     resizer.mark("not-needed", "batches are padded to a few shapes.", *padding)
-    is_bilinear = resizer.get("resize_method", "BILINEAR") == "BILINEAR"
-    resizer.mark("kept" if is_bilinear else "substituted", "resizing is bilinear.", "resize_method")
+    resizer.expect("resize_method", "BILINEAR", "resizing is bilinear.")
     if not resizer.get("convert_to_grayscale", False):
-        resizer.mark("not-needed", "it is off.", "convert_to_grayscale")
-    resizer.mark_if_empty("translated", f"size = {resizer.ledger.value('size')}")
+        resizer.mark("not-needed", "this is off.", "convert_to_grayscale")
+    resizer.mark_if_empty("translated", f"size = {resizer.setting('size')}")
 
 
 def _translate_output(model: Block, name: ModelName) -> None:
     output = model.sub("post_processing") or model.sub("second_stage_post_processing")
     if suppression := output.sub("batch_non_max_suppression"):
         total = suppression.carry("max_total_detections", "max_dets", 100)
-        suppression.carry("score_threshold", f"{name.section}.score_threshold", 0.0)
-        suppression.carry("iou_threshold", f"{name.section}.nms_iou", 0.6)
-        is_loose = suppression.get("max_detections_per_class", 100) >= total
-        suppression.mark(
-            "not-needed" if is_loose else "substituted",
-            "only the total is capped.",
-            "max_detections_per_class",
-        )
-        suppression.mark("not-needed", "it concerns TensorFlow's own machinery.", *_FOR_TPUS)
-    ours = "SOFTMAX" if name.is_rcnn or name.is_ssd else "SIGMOID"
-    status: Status = "kept" if output.get("score_converter", "") == ours else "substituted"
-    output.mark(status, f"{name.text} scores by {ours.lower()}.", "score_converter")
+        suppression.carry("score_threshold", f"{name.family.section}.score_threshold", 0.0)
+        suppression.carry("iou_threshold", f"{name.family.section}.nms_iou", 0.6)
+        per_class = suppression.get("max_detections_per_class", 100)
+        status: Status = "not-needed" if per_class >= total else "substituted"
+        suppression.mark(status, "only the total is capped.", "max_detections_per_class")
+        suppression.mark("not-needed", "this only tunes how TensorFlow runs.", *_FOR_TPUS)
+    converter = "SOFTMAX" if name.is_rcnn or name.is_ssd else "SIGMOID"
+    status = "kept" if output.get("score_converter", "") == converter else "substituted"
+    output.mark(status, f"{name.text} scores by {converter.lower()}.", "score_converter")
     if centres := model.sub("object_center_params"):
         centres.carry("max_box_predictions", "max_dets", 100)

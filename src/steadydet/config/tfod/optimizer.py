@@ -1,4 +1,4 @@
-"""The optimizer, its schedule, EMA, clipping and weight decay."""
+"""Translate the optimizer, its schedule, EMA, clipping and weight decay."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -15,34 +15,34 @@ _RATE_FIELDS = (
 
 class _Schedule(NamedTuple):
     peak: float
-    rates: dict[str, Any]  # Settings that are rates, and become shares of the peak.
-    shape: dict[str, Any]
+    rates: dict[str, Any]  # These settings become shares of the peak.
+    shape: dict[str, Any]  # These settings are used as they are.
 
 
 def translate_optimizer(
-    training: Block, model: Block, evaluation: Block, *, own_recipe: bool
+    training: Block, model: Block, evaluation: Block, *, stock_recipe: bool
 ) -> None:
-    block, ledger = training.sub("optimizer"), training.ledger
+    block = training.sub("optimizer")
     _translate_average(block, evaluation)
     _translate_clipping(training)
     if not (chosen := block.choice()):
-        ledger.add_absent("train_config.optimizer", "substituted", "the default optimizer is used.")
+        training.translation.add_absent("train_config.optimizer", "the default optimizer is used.")
         return
     if chosen.name not in _NAMES:
         raise chosen.error(f"this optimizer is unknown. Use one of {', '.join(_NAMES)}.")
     name = _NAMES[chosen.name]
-    ledger.put("optimizer.name", name)
-    if is_replaced := ledger.value("optimizer.name") != name:
-        own_recipe = True
+    training.settings["optimizer.name"] = name
+    if is_replaced := training.setting("optimizer.name") != name:
+        stock_recipe = True
     elif name == "adam":
         chosen.carry("epsilon", "optimizer.eps", 1e-8)
     else:
         chosen.carry("momentum_optimizer_value", "optimizer.momentum", 0.9)
         if name == "rmsprop":
             chosen.carry("decay", "optimizer.square_decay", 0.9)
-            # Our rate for it is meant for the large epsilon that the sample configs have.
-            own_recipe &= chosen.carry("epsilon", "optimizer.eps", 1.0) >= 0.1
-    _translate_schedule(chosen.sub("learning_rate").choice(), own_recipe)
+            # Our default RMSProp rate suits only the large epsilon of TensorFlow's sample configs.
+            stock_recipe &= chosen.carry("epsilon", "optimizer.eps", 1.0) >= 0.1
+    _translate_schedule(chosen.sub("learning_rate").choice(), stock_recipe)
     if is_replaced:
         chosen.mark("not-needed", "an option sets optimizer.name.")
     else:
@@ -65,18 +65,16 @@ def _translate_clipping(training: Block) -> None:
     field = "gradient_clipping_by_norm"
     if training.get(field, 0.0):
         training.carry(field, "optimizer.clip_norm", 0.0)
-    elif "optimizer.clip_norm" not in training.ledger.overrides:
-        note = (
-            "without live batch norm, gradients are clipped at 10. optimizer.clip_norm=0 ends that."
-        )
+    elif "optimizer.clip_norm" not in training.overrides:
+        note = "batch norm is frozen, so gradients are clipped at 10, unless optimizer.clip_norm=0."
         training.mark("substituted", note, field)
         if not training.has(field):
-            training.ledger.add_absent(f"train_config.{field}", "substituted", note)
+            training.translation.add_absent(f"train_config.{field}", note)
     training.mark("not-needed", "an option sets optimizer.clip_norm.", field)
 
 
 def _translate_decay(training: Block, model: Block) -> None:
-    """An L2 weight is SGD's weight decay. Here there is one for the whole model."""
+    """TensorFlow's L2 weights act as weight decay. We have one decay, so the largest is used."""
     regularizers = list(_regularizers(model))
     weights = [block.get("weight", 1.0) for block in regularizers]
     decay = max(weights, default=0.0) * training.get("add_regularization_loss", True)
@@ -92,7 +90,7 @@ def _regularizers(block: Block) -> Iterator[Block]:
         yield from [inner] if inner.name == "l2_regularizer" else _regularizers(inner)
 
 
-def _translate_schedule(block: Block, own_recipe: bool) -> None:
+def _translate_schedule(block: Block, stock_recipe: bool) -> None:
     readers = {
         "exponential_decay_learning_rate": _exponential,
         "manual_step_learning_rate": _manual,
@@ -101,11 +99,11 @@ def _translate_schedule(block: Block, own_recipe: bool) -> None:
     }
     if block and block.name not in readers:
         raise block.error(f"this schedule is unknown. Use one of {', '.join(readers)}.")
-    (peak, rates, shape), ledger = readers.get(block.name, _constant)(block), block.ledger
+    peak, rates, shape = readers.get(block.name, _constant)(block)
     if peak <= 0:
-        raise block.error("its rate is never over 0, so nothing would be learned.")
-    if own_recipe:
-        note = "the schedule keeps its shape, but peaks at the model's own rate, after a warm-up."
+        raise block.error("the learning rate is never over 0, so nothing would be learned.")
+    if stock_recipe:
+        note = "the schedule keeps its shape, but warms up to the model's default rate."
         for holder in (block, *block.each("schedule")):
             holder.mark("substituted", note, *_RATE_FIELDS)
         if not shape["warmup_steps"]:
@@ -115,11 +113,10 @@ def _translate_schedule(block: Block, own_recipe: bool) -> None:
     else:
         block.put("optimizer.lr", peak, *_RATE_FIELDS[:3])
     for key, rate in rates.items():
-        shape[key] = [own / peak for own in rate] if isinstance(rate, list) else rate / peak
-    for key, value in shape.items():
-        block.put(f"schedule.{key}", value, "")
-    total, steps, notes = shape.get("total_steps"), ledger.value("steps"), ledger.result.notes
-    if "epochs" in ledger.overrides:
+        shape[key] = [member / peak for member in rate] if isinstance(rate, list) else rate / peak
+    block.settings.update({f"schedule.{key}": value for key, value in shape.items()})
+    total, steps, notes = shape.get("total_steps"), block.setting("steps"), block.translation.notes
+    if "epochs" in block.overrides:
         notes += [f"The rate is 0 after step {total:,} (total_steps)."] if total else []
     elif total and steps and steps > total:
         notes.append(f"The rate is 0 after step {total:,} (total_steps), before the run ends.")
@@ -150,12 +147,11 @@ def _exponential(block: Block) -> _Schedule:
 
 
 def _manual(block: Block) -> _Schedule:
-    entries = [
-        (own.get("step", 0), own.get("learning_rate", 0.002)) for own in block.each("schedule")
-    ]
+    stages = block.each("schedule")
+    entries = [(stage.get("step", 0), stage.get("learning_rate", 0.002)) for stage in stages]
     if any(later <= earlier for (earlier, _), (later, _) in pairwise(entries)):
-        raise block.error("the steps of its schedule must rise.")
-    if not entries or entries[0][0]:  # Old configs have an entry for step 0, which then wins.
+        raise block.error("the steps of the schedule must rise.")
+    if not entries or entries[0][0]:  # An entry for step 0 replaces the initial rate.
         entries.insert(0, (0, block.get("initial_learning_rate", 0.002)))
     steps, rates = map(list, zip(*entries, strict=True))
     warmup = steps[1] if block.get("warmup", False) and len(steps) > 1 else 0

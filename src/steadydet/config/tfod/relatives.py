@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-_BACKBONES = (  # A pattern, our name, and whether it is the same network.
+_BACKBONES = (  # A pattern of extractor types, our backbone, and whether the two are equal.
     (r"inception_resnet_v2", "inception_resnet_v2", True),
     (r"inception_v3", "inception_v3", True),
     (r"inception_v2", "inception_v3", False),
@@ -41,7 +41,6 @@ def nearest_relative(extractor: str) -> Relative | None:
         if match := re.search(pattern, extractor):
             backbone = match.expand(name)
             differences = [] if same else [f"{backbone} stands in for {match[0]}"]
-            return Relative(
-                backbone, differences + [v for k, v in _NECKS.items() if k in extractor]
-            )
+            differences += [note for neck, note in _NECKS.items() if neck in extractor]
+            return Relative(backbone, differences)
     return None

@@ -20,7 +20,7 @@ class Objects:
     labels: Ints
     areas: Floats
     crowd: Flags
-    difficult: Flags  # Only Pascal VOC's AP heeds this.
+    difficult: Flags  # Used only by Pascal VOC's AP.
     masks: list[Mask | None]
 
     def __len__(self) -> int:

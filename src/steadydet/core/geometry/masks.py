@@ -32,7 +32,7 @@ class Rle(NamedTuple):
     def runs(self) -> NDArray[np.int64]:
         """Decode the counts. Raises ValueError unless they cover the image exactly."""
         runs, _ = _stored_numbers([self.counts])
-        runs[1::2] = runs[1::2].cumsum()  # From the fourth on, a run is stored as a difference.
+        runs[1::2] = runs[1::2].cumsum()  # Runs after the third are stored as differences.
         runs[2::2] = runs[2::2].cumsum()
         check_runs(runs, self.height, self.width)
         return runs
@@ -94,7 +94,7 @@ Mask = Polygons | Rle
 
 
 def checked_areas(masks: Sequence[Rle]) -> NDArray[np.float64]:
-    """Many masks' areas in one pass. Raises ValueError if one does not cover its image exactly."""
+    """Many masks' areas in one pass. Raises ValueError if a mask's runs do not add up."""
     if len(masks) > 1 and sum([len(mask.counts) for mask in masks]) > _BYTES_AT_ONCE:
         half = len(masks) // 2
         return np.concatenate([checked_areas(masks[:half]), checked_areas(masks[half:])])
@@ -102,19 +102,20 @@ def checked_areas(masks: Sequence[Rle]) -> NDArray[np.float64]:
         return np.zeros(0)
     runs, ends = _stored_numbers([mask.counts for mask in masks])
     firsts = np.concatenate([[0], ends[:-1]])
-    # A mask's first three runs are stored whole. Each starts a chain of every second number.
+    # A mask's first three runs are stored whole, and each later run as its difference from the run
+    # two places before. So every second number forms a chain, whose running sums are the runs.
     heads = firsts[:, None] + np.arange(3)
     present = heads < ends[:, None]
     sums = np.zeros(heads.shape, np.int64)
     for parity in (0, 1):
-        chains, own = runs[parity::2], present & (heads & 1 == parity)
-        if len(starts := heads[own] >> 1):
+        chains, in_chains = runs[parity::2], present & (heads & 1 == parity)
+        if len(starts := heads[in_chains] >> 1):
             chains[starts[1:]] -= np.add.reduceat(chains, starts)[:-1]
-            sums[own] = np.add.reduceat(chains.cumsum(out=chains), starts)
+            sums[in_chains] = np.add.reduceat(chains.cumsum(out=chains), starts)
     pixels = [mask.height * mask.width for mask in masks]
     if runs.min() < 0 or runs.max() > MAX_PIXELS or sums.sum(axis=1).tolist() != pixels:
         for mask in masks:
-            mask.runs()  # Raises, with the cause.
+            mask.runs()  # The faulty mask raises an error that names the cause.
     return sums[:, 1].astype(np.float64)
 
 
@@ -124,18 +125,18 @@ def _stored_numbers(strings: Sequence[bytes]) -> tuple[NDArray[np.int64], NDArra
     ends = np.array(list(map(len, strings))).cumsum()
     if not all(strings) or groups.max() >= 64 or groups[ends - 1].max() >= 32:
         raise ValueError("its counts are not a COCO run-length string")
-    # A number is groups of five bits, lowest first. All but its last have the sixth bit set.
-    goes_on = groups >= 32
-    numbers = ((groups[~goes_on] ^ 16).view(np.int8) - 16).astype(np.int64)
-    lower = np.flatnonzero(goes_on)
+    # A number is stored in five-bit groups, lowest first. The sixth bit means that more follow.
+    has_more = groups >= 32
+    numbers = ((groups[~has_more] ^ 16).view(np.int8) - 16).astype(np.int64)
+    lower = np.flatnonzero(has_more)
     owners = lower - np.arange(len(lower))
-    places = np.flatnonzero(~goes_on[lower + 1])
+    places = np.flatnonzero(~has_more[lower + 1])
     for _ in range(7):  # More groups would overflow, here and in pycocotools.
         if not len(places):
             return numbers, ends - lower.searchsorted(ends)
         rows = owners[places]
         numbers[rows] = numbers[rows] << 5 | groups[lower[places]] & 31
-        places = places[goes_on[lower[places] - 1]] - 1
+        places = places[has_more[lower[places] - 1]] - 1
     raise ValueError("its counts hold a run that is negative or too long")
 
 
@@ -159,13 +160,13 @@ def union(masks: Sequence[Mask], height: int, width: int) -> Mask:
 
 
 def placed_bitmap(bitmap: NDArray[np.bool_], left: int, top: int, height: int, width: int) -> Rle:
-    """A bitmap the size of its box, put in its image. What lies outside the image is cut off."""
+    """Place a box-sized bitmap in its image. Pixels outside the image are cut off."""
     if not height:
         raise ValueError("a mask needs its image's width and height, and the file gives none")
     left, top = (min(max(edge, -MAX_PIXELS), MAX_PIXELS) for edge in (left, top))
     bitmap = bitmap[max(-top, 0) : max(height - top, 0), max(-left, 0) : max(width - left, 0)]
     columns, rows = np.nonzero(np.diff(bitmap.T, prepend=False, append=False))
-    return _from_toggles((columns + max(left, 0)) * height + rows + max(top, 0), height, width)
+    return rle_from_toggles((columns + max(left, 0)) * height + rows + max(top, 0), height, width)
 
 
 def indexed_masks(indexes: NDArray[Any]) -> Iterator[tuple[int, Rle]]:
@@ -174,14 +175,15 @@ def indexed_masks(indexes: NDArray[Any]) -> Iterator[tuple[int, Rle]]:
     edges = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1, [len(flat)]])
     values = flat[edges[:-1]]
     order = np.argsort(values, kind="stable")
-    found, firsts = np.unique(values[order], return_index=True)
-    for value, runs in zip(found, np.split(order, firsts[1:]), strict=True):
+    distinct, firsts = np.unique(values[order], return_index=True)
+    for value, runs in zip(distinct, np.split(order, firsts[1:]), strict=True):
         toggles = np.concatenate([edges[runs], edges[runs + 1]])
-        yield int(value), _from_toggles(toggles, *indexes.shape)
+        yield int(value), rle_from_toggles(toggles, *indexes.shape)
 
 
-def _from_toggles(toggles: NDArray[Any], height: int, width: int) -> Rle:
-    # Two toggles at one place cancel: a run that goes on in the next column.
+def rle_from_toggles(toggles: NDArray[Any], height: int, width: int) -> Rle:
+    """`toggles` are the pixels, counted column by column, at which the mask turns on or off."""
+    # Two toggles at one pixel cancel: the run is empty, or continues in the next column or strip.
     places, repeats = np.unique(toggles, return_counts=True)
     places = places[(repeats & 1 == 1) & (places < height * width)]
     return Rle.from_runs(np.diff(places, prepend=0, append=height * width), height, width)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadydet.core.geometry.instances import Detections, Floats, Ints, to_xywh
-from steadydet.core.geometry.masks import Rle
+from steadydet.core.geometry.masks import Rle, rle_from_toggles
 
 THRESHOLD = 0.5
 
@@ -19,7 +19,7 @@ class SoftDetections(NamedTuple):
     xyxy: NDArray[np.float32]
     labels: Ints
     scores: Floats
-    grids: NDArray[Any] | None  # If their sizes differ, an array of arrays.
+    grids: NDArray[Any] | None  # An array of arrays if the grids differ in size.
     whole_pixels: bool = True
 
     @classmethod
@@ -60,7 +60,7 @@ def paste(
     cells = len(soft) + 2
     padded = np.zeros((cells, cells))
     padded[1:-1, 1:-1] = soft.T
-    # The box grows with the padding; in float32, so that it truncates as torchvision's does.
+    # The box grows with the padding. float32 makes it truncate exactly as in torchvision.
     centre = (xyxy[2:] + xyxy[:2]) * np.float32(0.5)
     half = (xyxy[2:] - xyxy[:2]) * np.float32(0.5) * np.float32(cells / len(soft))
     corner, extent = centre - half, np.maximum(2 * half, 1e-3)
@@ -80,9 +80,4 @@ def paste(
     above, below = knots[column, row], knots[column, row + 1]
     crossing = y0 + (row + (THRESHOLD - above) / (below - above) + 0.5) * box_height / cells - 0.5
     ys = np.where(below > above, np.floor(crossing) + 1, np.ceil(crossing)).astype(np.int64)
-    toggles = xs[column] * height + ys.clip(0, height)
-
-    # Two toggles at one place cancel: an empty run, or one that wraps into the next column.
-    places, repeats = np.unique(toggles, return_counts=True)
-    places = places[(repeats & 1 == 1) & (places < height * width)]
-    return Rle.from_runs(np.diff(places, prepend=0, append=height * width), height, width)
+    return rle_from_toggles(xs[column] * height + ys.clip(0, height), height, width)

@@ -13,10 +13,10 @@ Mode = Literal["fit", "stretch", "stretch-tall"]
 class Resize(NamedTuple):
     size: tuple[int, int]  # The short side and the long side.
     mode: Mode = "fit"
-    pads: bool = True  # Some models take every pixel of their input to be the image's.
+    pads: bool = True  # False for models that would treat padding as part of the image.
 
     def fitted(self, width: int, height: int) -> tuple[int, int]:
-        """To fit, the short side becomes size[0], unless the long side would pass size[1]."""
+        """In "fit" mode the short side becomes size[0], unless the long side would pass size[1]."""
         short, long = self.size
         if self.mode != "fit":
             return (long, short) if self.mode == "stretch" else (short, long)
@@ -36,6 +36,6 @@ class Resize(NamedTuple):
         return self._side(max(widths)), self._side(max(heights))
 
     def _side(self, length: int) -> int:
-        """The next of a few lengths: each shape costs allocator and kernel-cache memory."""
+        """Round up to one of a few lengths, because each shape costs allocator and cache memory."""
         exact = [round_up(side, STRIDE) for side in self.size if side >= length - STRIDE]
         return min([round_up(length, _BUCKET), *(side for side in exact if side >= length)])

@@ -1,29 +1,32 @@
-"""Build a label file's store once, and find it again by the file's fingerprint."""
+"""The cache: build each store or file once, and find it again by its source's fingerprint."""
 
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from steadydet.core.errors import InputError
+from steadydet.core.errors import explained, reading
 from steadydet.core.files import make_folder, whole_folder
 from steadydet.core.problems import Problems
 from steadydet.core.reporter import Reporter
 from steadydet.core.sizes import MIB, format_bytes
 from steadydet.data.indexing.store_builder import StoreBuilder
+from steadydet.data.pixels.embedded import ImageFile
+from steadydet.data.pixels.image_copy import open_bytes
 from steadydet.data.store import STORE_VERSION, Store
 from steadydet.formats.readers.coco import read_coco
 from steadydet.formats.records import ObjectRecord
-from steadydet.formats.remote import reading
 
-_ANNOUNCE_ABOVE_BYTES = 16 * MIB
-_HASH_WHOLE_BELOW_BYTES = 64 * MIB
-_INNER_LENGTH = 104  # Of the longest path in the cache, which is in a store.
+Result = TypeVar("Result")
+ANNOUNCE_ABOVE_BYTES = 16 * MIB
+HASH_WHOLE_BELOW_BYTES = 64 * MIB  # A larger source is recognised by its path, size and times.
+_INNER_LENGTH = 104  # The length of the longest path inside the cache.
 
 
 def cache_folder(chosen: Path | None) -> Path:
@@ -36,11 +39,14 @@ def cache_folder(chosen: Path | None) -> Path:
 def open_store(
     source: Path, cache: Path, reporter: Reporter, *, crowds_are_objects: bool = False
 ) -> Store:
+    """The store of a COCO file."""
+    size, *times = file_status(source)
     with reading(source):
-        digest, fingerprint = _identify(source)
+        digest = file_digest(source) if size < HASH_WHOLE_BELOW_BYTES else None
+        key = digest[:24] if digest else cache_key(str(source.resolve()), size, *times)
 
     def build(folder: Path) -> None:
-        if (size := source.stat().st_size) > _ANNOUNCE_ABOVE_BYTES:
+        if size > ANNOUNCE_ABOVE_BYTES:
             reporter.note(f"Indexing {source} ({format_bytes(size)}). This happens once.")
         problems = Problems()
         records = read_coco(source, problems)
@@ -50,52 +56,55 @@ def open_store(
             )
         StoreBuilder(folder, source, problems).build(records, digest or file_digest(source))
 
-    return cached_store(cache, fingerprint[:24], crowds_are_objects, build)
+    return cached_store(cache, key, crowds_are_objects, build)
 
 
 def cached_store(
     cache: Path, key: str, crowds_are_objects: bool, build: Callable[[Path], None]
 ) -> Store:
     """`build` fills an empty folder. It is called only if the cache has no store of this key."""
-    name = f"store-v{STORE_VERSION}-{key}{'-uncrowded' * crowds_are_objects}"
-    folder, number = cache / name, 1
-    while not (store := _reopen(folder) or _built(folder, build)):
-        folder = cache / f"{name}-{(number := number + 1)}"
-    return store
 
-
-def _built(folder: Path, build: Callable[[Path], None]) -> Store | None:
-    """None if a damaged store stays in the way, as on Windows while any process has it mapped."""
-    with writing_to(folder.parent), FileLock(folder.with_suffix(".lock")):
-        if store := _reopen(folder):  # Another process built it while we waited.
-            return store
+    def rebuild(folder: Path) -> Store | None:
         shutil.rmtree(folder, ignore_errors=True)
-        if folder.exists():
+        if folder.exists():  # Windows cannot remove a damaged store that a process has mapped.
             return None
         with whole_folder(folder) as partial:
             build(partial)
-    return Store(folder)
+        return Store(folder)
+
+    name = f"store-v{STORE_VERSION}-{key}{'-uncrowded' * crowds_are_objects}"
+    folder, number = cache / name, 1
+    with writing_to(cache):
+        while not (store := made_once(folder, _reopen, rebuild)):
+            folder = cache / f"{name}-{(number := number + 1)}"
+    return store
 
 
-@contextmanager
-def writing_to(cache: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"{cache}: cannot write the label index here ({error.strerror}). "
-            "Free some space, or choose another folder with --cache-dir."
-        ) from error
+def made_once(
+    path: Path, reuse: Callable[[Path], Result], make: Callable[[Path], Result]
+) -> Result:
+    """The result of `reuse` if it is true, and otherwise of `make`, which runs under a lock."""
+    if result := reuse(path):
+        return result
+    with FileLock(path.with_suffix(".lock")):
+        return reuse(path) or make(path)  # Another process may have made it during the wait.
 
 
-def _identify(source: Path) -> tuple[str | None, str]:
-    """The content's digest where that is cheap, and a key that changes with the content."""
-    status = source.stat()
-    if status.st_size < _HASH_WHOLE_BELOW_BYTES:
-        digest = file_digest(source)
-        return digest, digest
-    facts = (str(source.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return None, hashlib.sha256(repr(facts).encode()).hexdigest()
+def writing_to(
+    cache: Path, failure: str = "cannot write the label index here"
+) -> AbstractContextManager[None]:
+    fix = "Free some space, or choose another folder with --cache-dir."
+    return explained(cache, failure, fix)
+
+
+def file_status(path: Path) -> tuple[int, ...]:
+    with reading(path):
+        status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def cache_key(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 
 
 def _reopen(folder: Path) -> Store | None:
@@ -105,9 +114,9 @@ def _reopen(folder: Path) -> Store | None:
         return None
 
 
-def file_digest(path: Path, on_read: Callable[[int], None] = lambda count: None) -> str:
+def file_digest(path: ImageFile, on_read: Callable[[int], None] = lambda count: None) -> str:
     digest = hashlib.sha256()
-    with path.open("rb") as file:
+    with open_bytes(path) as file:
         while chunk := file.read(MIB):
             digest.update(chunk)
             on_read(file.tell())

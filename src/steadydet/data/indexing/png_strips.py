@@ -12,7 +12,7 @@ from PIL import Image
 
 try:
     from zlib_ng import zlib_ng as zlib
-except ImportError:  # It has no build for this kind of processor.
+except ImportError:  # zlib-ng has no build for some processors.
     import zlib  # type: ignore[no-redef, unused-ignore]
 
 _START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
@@ -20,11 +20,11 @@ _PLAIN_GREY = bytes([8, 0, 0, 0, 0])  # Eight bits, one channel, not interlaced.
 _STRIP_BYTES = 1 << 18
 _LAST_FILTER = 4
 
-Strip = tuple[int, int, Image.Image]  # Its first column, its first row and its pixels.
+Strip = tuple[int, int, Image.Image]  # The first column, the first row and the pixels.
 
 
 def lit_strips(png: bytes, width: int, height: int) -> Iterator[Strip]:
-    """All that lies outside the strips is black.
+    """The strips that hold the PNG's non-black pixels.
 
     Raises ValueError unless this is a whole, plain greyscale PNG of this size.
     """
@@ -40,7 +40,7 @@ def lit_strips(png: bytes, width: int, height: int) -> Iterator[Strip]:
             filtered = stream.decompress(packed, count * (width + 1))
             packed = stream.unconsumed_tail
             rows = np.frombuffer(filtered, np.uint8).reshape(count, width + 1)
-            # A row is a filter's number, then differences. Amid black, none of them means black.
+            # A row is a filter number, then differences. Zeros below a black row are black too.
             if rows[:, 0].max() > _LAST_FILTER:
                 raise ValueError("an unknown filter")
             if not (above.any() or rows[:, 1:].max()):
@@ -48,7 +48,7 @@ def lit_strips(png: bytes, width: int, height: int) -> Iterator[Strip]:
             lit = np.flatnonzero(rows[:, 1:].max(axis=0) | above)
             left, right = int(lit[0]), min(int(lit[-1]) + 2, width)
             pixels = _unfiltered(rows, above, left, right)
-            if right < width and pixels[:, -1].any():  # A filter carries that on to the right.
+            if right < width and pixels[:, -1].any():  # A filter can carry a value on rightward.
                 pixels, right = _unfiltered(rows, above, left, width), width
             above[left:right] = pixels[-1]
             yield left, top, Image.fromarray(pixels)
@@ -61,7 +61,7 @@ def lit_strips(png: bytes, width: int, height: int) -> Iterator[Strip]:
 def _unfiltered(
     rows: NDArray[np.uint8], above: NDArray[np.uint8], left: int, right: int
 ) -> NDArray[np.uint8]:
-    """The pixels of these columns. To a filter, black on the left is the same as the edge."""
+    """Decode only these columns, which works because filters treat the image's edge as black."""
     part = np.zeros((len(rows) + 1, right - left + 1), np.uint8)
     part[0, 1:] = above[left:right]
     part[1:, 0], part[1:, 1:] = rows[:, 0], rows[:, left + 1 : right + 1]

@@ -1,17 +1,15 @@
 """Find the label map that goes with a set of records."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from steadydet.core.errors import InputError
+from steadydet.core.errors import InputError, listing
 from steadydet.core.reporter import Reporter
 from steadydet.formats.class_lists import read_class_list
-from steadydet.formats.discovery.shards import RecordSet, listing
 from steadydet.formats.label_map import Item
 from steadydet.formats.remote import Location
+from steadydet.formats.sources import RecordSet
 from steadydet.formats.tensorflow.tf_classes import Classes, mapped_classes, own_classes
 from steadydet.formats.tensorflow.tf_detection import ClassTag
 
@@ -28,7 +26,7 @@ def read_label_map(file: Location, fetch: Fetch) -> list[Item]:
 def find_classes(
     source: RecordSet, tags: Mapping[ClassTag, str], fetch: Fetch, reporter: Reporter
 ) -> Classes:
-    """From the one label map nearby that fits, or else from the records themselves."""
+    """Classes come from the one nearby label map that fits, or else from the records."""
     first = source.files[0]
     here = (first.absolute() if isinstance(first, Path) else first).parent
     fitting: dict[tuple[bool, int], dict[Location, Classes]] = {}
@@ -44,7 +42,7 @@ def find_classes(
                 unfit.append(f"{file} is not used, since its names are not the records'.")
                 continue
             rivals = fitting.setdefault((classes.ids_beat_text, distance), {})
-            if all(classes[:2] != other[:2] for other in rivals.values()):  # Copies are one map.
+            if all(classes[:2] != other[:2] for other in rivals.values()):  # Skip a map's copies.
                 rivals[file] = classes
     best = fitting[min(fitting)] if fitting else {}
     if len(best) == 1:
@@ -64,6 +62,6 @@ def find_classes(
 def _maps_in(folder: Location) -> Iterator[Location]:
     try:
         files: list[Location] = list(folder.glob("*[tT][xX][tT]"))
-    except (OSError, InputError):  # One may be allowed to read files but not to list them.
+    except (OSError, InputError):  # A user may have the right to read files but not to list them.
         return
     yield from sorted((file for file in files if _MAP_NAME.fullmatch(file.name)), key=str)

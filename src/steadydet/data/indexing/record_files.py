@@ -1,39 +1,32 @@
-"""Give each record file a plain local form, and a digest of its content."""
+"""Make each record file local and uncompressed, and take a digest of its content."""
 
-from __future__ import annotations
-
-import hashlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from filelock import FileLock
-
-from steadydet.core.errors import InputError
+from steadydet.core.errors import InputError, reading
 from steadydet.core.files import whole_file, whole_path
 from steadydet.core.reporter import NotesTo, Reporter
-from steadydet.core.sizes import MIB, format_bytes
-from steadydet.data.indexing.cache import file_digest
-from steadydet.formats.remote import Location, read_head, reading
+from steadydet.core.sizes import format_bytes
+from steadydet.data.indexing.cache import (
+    ANNOUNCE_ABOVE_BYTES,
+    HASH_WHOLE_BELOW_BYTES,
+    cache_key,
+    file_digest,
+    file_status,
+    made_once,
+)
+from steadydet.formats.remote import Location, read_head
 from steadydet.formats.tensorflow.tfrecord import SNIFF_BYTES, inflating, is_compressed, read_frames
-
-_HASH_WHOLE_BELOW_BYTES = 64 * MIB  # Of all the files together.
-_ANNOUNCE_ABOVE_BYTES = 16 * MIB
 
 
 class RecordFile(NamedTuple):
     origin: Location  # What the user named.
-    path: Path  # That file, or its copy in the cache.
+    path: Path  # The same file, or its copy in the cache.
     digest: str
-    status: tuple[int, ...]  # When the digest was taken.
-
-
-def file_status(path: Path) -> tuple[int, ...]:
-    with reading(path):
-        status = path.stat()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    status: tuple[int, ...]  # The file's size and times when the digest was taken.
 
 
 def local_copy(file: Location, folder: Path, reporter: Reporter) -> Path:
@@ -42,7 +35,7 @@ def local_copy(file: Location, folder: Path, reporter: Reporter) -> Path:
     size, stamp = file.version()
 
     def download(target: IO[bytes]) -> None:
-        if (size or 0) > _ANNOUNCE_ABOVE_BYTES:
+        if (size or 0) > ANNOUNCE_ABOVE_BYTES:
             reporter.note(
                 f"Copying {file} ({format_bytes(size or 0)}) into the cache. This happens once."
             )
@@ -51,39 +44,38 @@ def local_copy(file: Location, folder: Path, reporter: Reporter) -> Path:
             reporter.progress(f"Copying {file}: {format_bytes(target.tell())}")
         if size is not None and target.tell() < size:
             raise InputError(
-                f"{file}: only {target.tell():,} of its {size:,} bytes came. Repeat the command."
+                f"{file}: only {target.tell():,} of its {size:,} bytes arrived. Repeat the command."
             )
 
-    return _made_once(folder / f"copy-{_key(file.text, size, stamp)}", download)
+    return _cached_file(folder / f"copy-{cache_key(file.text, size, stamp)}", download)
 
 
 def plain_files(
     origins: Sequence[Location], folder: Path, reporter: Reporter
 ) -> Iterator[RecordFile]:
-    """One at a time, so that a shard is still in the system's cache when it is indexed."""
+    """Yields files one at a time, so that each is still in the page cache when it is indexed."""
     paths: list[Path] = []
     for origin in origins:
-        # A line for each of a thousand shards would bury the rest.
-        paths.append(
-            local_copy(origin, folder, NotesTo(reporter.progress, reporter) if paths else reporter)
-        )
-    is_small = sum(file_status(path)[0] for path in paths) < _HASH_WHOLE_BELOW_BYTES
+        # Only the first copy is announced, since a thousand such notes would bury the others.
+        shard_reporter = NotesTo(reporter.progress, reporter) if paths else reporter
+        paths.append(local_copy(origin, folder, shard_reporter))
+    is_small = sum(file_status(path)[0] for path in paths) < HASH_WHOLE_BELOW_BYTES
     for origin, path in zip(origins, paths, strict=True):
-        file = _identified(origin, path, folder, reporter, remember=not is_small)
+        file = _with_digest(origin, path, folder, reporter, remember=not is_small)
         if is_compressed(read_head(path, SNIFF_BYTES)):
             inflated = _inflated(file, folder, reporter)
-            file = _identified(origin, inflated, folder, reporter, remember=True)
+            file = _with_digest(origin, inflated, folder, reporter, remember=True)
         yield file
 
 
-def _identified(
+def _with_digest(
     origin: Location, path: Path, folder: Path, reporter: Reporter, *, remember: bool
 ) -> RecordFile:
-    """A remembered digest holds while the file keeps its place, size and times."""
+    """With `remember`, the digest is cached for as long as the path, size and times stay."""
     status = file_status(path)
-    note = folder / f"digest-{_key(str(path.resolve()), status)}.txt"
+    digest_file = folder / f"digest-{cache_key(str(path.resolve()), status)}.txt"
     with suppress(OSError, ValueError):
-        if remember and len(known := bytes.fromhex(note.read_text())) == 32:
+        if remember and len(known := bytes.fromhex(digest_file.read_text())) == 32:
             return RecordFile(origin, path, known.hex(), status)
 
     def show(count: int) -> None:
@@ -93,7 +85,7 @@ def _identified(
     with reading(origin):
         digest = file_digest(path, show)
     if remember:
-        with suppress(OSError), whole_file(note) as text:  # Without it, we only hash again.
+        with suppress(OSError), whole_file(digest_file) as text:  # A failure costs a new hash.
             text.write(digest)
     return RecordFile(origin, path, digest, status)
 
@@ -108,7 +100,7 @@ def _inflated(file: RecordFile, folder: Path, reporter: Reporter) -> Path:
                 reporter.progress(f"Inflating {file.origin}: {packed.tell() / file.status[0]:.0%}")
         require_unchanged(file)
 
-    return _made_once(folder / f"inflated-{file.digest[:24]}", inflate)
+    return _cached_file(folder / f"inflated-{file.digest[:24]}", inflate)
 
 
 def require_unchanged(file: RecordFile) -> None:
@@ -119,27 +111,22 @@ def require_unchanged(file: RecordFile) -> None:
         )
 
 
-def _made_once(path: Path, write: Callable[[IO[bytes]], None]) -> Path:
-    """The file's size is kept beside it, so that a damaged one is made again."""
-    # An earlier release could cut a last byte off on Windows, and its notes vouch for such files.
-    note = path.with_suffix(".bytes" if sys.platform == "win32" else ".size")
+def _cached_file(path: Path, write: Callable[[IO[bytes]], None]) -> Path:
+    """The file's size is stored beside it, so that a damaged file is noticed and made again."""
+    # On Windows an earlier release could cut off a last byte, so its ".size" files are not trusted.
+    size_file = path.with_suffix(".bytes" if sys.platform == "win32" else ".size")
 
-    def is_whole() -> bool:
+    def is_whole(path: Path) -> bool:
         try:
-            return path.stat().st_size == int(note.read_text())
+            return path.stat().st_size == int(size_file.read_text())
         except (OSError, ValueError):
             return False
 
-    if is_whole():
-        return path
-    with FileLock(path.with_suffix(".lock")):
-        if not is_whole():  # Another process may have made it while we waited.
-            with whole_path(path, f"{path.stem}.partial") as partial, partial.open("wb") as file:
-                write(file)
-            with whole_file(note) as text:
-                text.write(str(path.stat().st_size))
+    def make(path: Path) -> None:
+        with whole_path(path, f"{path.stem}.partial") as partial, partial.open("wb") as file:
+            write(file)
+        with whole_file(size_file) as text:
+            text.write(str(path.stat().st_size))
+
+    made_once(path, is_whole, make)
     return path
-
-
-def _key(*facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]

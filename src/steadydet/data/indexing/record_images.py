@@ -1,6 +1,4 @@
-"""Where the images of a set of TFRecords lie."""
-
-from __future__ import annotations
+"""Find each image's bytes inside a set of TFRecord files."""
 
 from collections.abc import Sequence
 
@@ -54,12 +52,12 @@ class RecordImages:
             )
 
     def frames(self) -> Ints:
-        """As `check_images` gives them. No image is turned."""
+        """The same columns as `check_images` returns. EXIF orientation is never applied."""
         upright = np.ones(len(self.store), np.int64)
         return np.column_stack([self.store.sizes, upright, self._places[:, 4]])
 
     def keys(self, images: Ints) -> Ints:
-        """As `file_keys` gives them."""
+        """Like `file_keys`: images that are read from one record get equal keys."""
         paths = [file.path.resolve() for file in self._files]
         places = (self._places[image, :2].tolist() for image in images)
         return np.fromiter((hash((paths[file], record)) for file, record in places), np.int64)

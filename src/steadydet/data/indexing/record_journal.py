@@ -1,10 +1,8 @@
 """What indexing has learned of each record so far: an append-only file, with checksums.
 
-It is named by the record file's content and knows nothing of label maps, so it survives a kill, a
-move and a change of classes.
+A journal is named by the record file's content and does not depend on label maps, so it stays valid
+after a kill, a move or a change of classes.
 """
-
-from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -33,7 +31,7 @@ class Summary(NamedTuple):
     records: int
     has_box_lists: bool
     has_masks: bool
-    tags: list[tuple[ClassTag, int]]  # With the record that first uses each.
+    tags: list[tuple[ClassTag, int]]  # Each tag, with the number of the first record that uses it.
 
 
 _ENTRY = msgspec.msgpack.Decoder(Scanned)
@@ -53,7 +51,7 @@ class Journal:
         return None
 
     def recover(self) -> Frame | None:
-        """Cut off what a kill left half written. Returns the last record that is done."""
+        """Cut off an entry that a kill left half written. Returns the last finished record."""
         last, end = None, 0
         self.path.touch()
         with suppress(InputError):
@@ -67,7 +65,7 @@ class Journal:
         with self.path.open("ab") as file:
             for entry in entries:
                 file.write(framed(msgspec.msgpack.encode(entry)))
-                if entry.masks:  # These were slow to make.
+                if entry.masks:  # Masks are slow to convert, so a kill should not lose them.
                     file.flush()
 
     def finish(self) -> Summary:

@@ -1,7 +1,5 @@
 """Turn a record's full-size masks into run lengths, holding one bitmap at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,13 +9,13 @@ import numpy as np
 from PIL import Image
 
 from steadydet.core.geometry.instances import Ints
-from steadydet.core.geometry.masks import Rle
+from steadydet.core.geometry.masks import Rle, rle_from_toggles
 from steadydet.core.sizes import MIB
 from steadydet.data.indexing.png_strips import Strip, lit_strips
 from steadydet.data.pixels.decode import UnreadableImageError, open_image
 from steadydet.data.pixels.embedded import EmbeddedImage
 
-_QUICK_BELOW_BYTES = 2 * MIB  # A larger file is not mostly zeros.
+_QUICK_BELOW_BYTES = 2 * MIB  # A larger PNG is not mostly zeros, so strips would not help.
 _STRIP_PIXELS = 1 << 20
 _SHAPE_TOLERANCE = 0.02
 _GREY_MODES = ("1", "L", "I", "I;16")
@@ -30,14 +28,13 @@ class MaskJob(NamedTuple):
     size: tuple[int, int]  # The image's width and height.
 
     def bitmap_bytes(self) -> int:
-        """What decoding the first mask holds."""
+        """The memory that decoding the first mask takes."""
         per_pixel = 2
         if not self.numerical_size:
-            try:
-                with open_image(EmbeddedImage(self.file, *self.spans[0])) as image:
-                    per_pixel = 1 if image.mode in ("1", "L") else 5
-            except UnreadableImageError:
-                pass  # Converting it reports that.
+            first = EmbeddedImage(self.file, *self.spans[0])
+            # `convert_masks` reports an unreadable mask.
+            with suppress(UnreadableImageError), open_image(first) as image:
+                per_pixel = 1 if image.mode in ("1", "L") else 5
         return per_pixel * self.size[0] * self.size[1]
 
 
@@ -79,17 +76,12 @@ def convert_masks(job: MaskJob) -> Converted:
 
 def strips_to_rle(strips: Iterable[Strip], width: int, height: int) -> Rle:
     """Pixels outside the strips are background."""
-    found = [edges for strip in strips for edges in _edges(*strip, height)]
-    edges = np.sort(np.concatenate([np.zeros(0, np.int64), *found]))
-    # A run that goes on in the next strip, or in the next column, has no edge there.
-    twins = np.flatnonzero(edges[1:] == edges[:-1])
-    edges = np.delete(edges, np.concatenate([twins, twins + 1]))
-    runs = np.diff(edges[edges < width * height], prepend=0, append=width * height)
-    return Rle.from_runs(runs, height, width)
+    toggles = [edges for strip in strips for edges in _edges(*strip, height)]
+    return rle_from_toggles(np.concatenate([np.zeros(0, np.int64), *toggles]), height, width)
 
 
 def _edges(first_column: int, first_row: int, strip: Image.Image, height: int) -> Iterator[Ints]:
-    """Where each column changes. Only the mask's box is looked at, and nothing is transposed."""
+    """The pixels at which each column turns on or off. Only the mask's box is scanned."""
     # Pillow finds no box in 16-bit images.
     if not (box := (0, 0, *strip.size) if strip.mode == "I;16" else strip.getbbox()):
         return
@@ -105,22 +97,22 @@ def _edges(first_column: int, first_row: int, strip: Image.Image, height: int) -
 
 def _from_file(stored: EmbeddedImage, size: tuple[int, int]) -> tuple[Rle | None, tuple[int, int]]:
     if stored.length <= _QUICK_BELOW_BYTES:
-        with stored.open() as file, suppress(ValueError):  # Pillow reads it, or names the fault.
+        with stored.open() as file, suppress(ValueError):  # Other kinds of file go to Pillow.
             return strips_to_rle(lit_strips(file.read(stored.length), *size), *size), size
     with open_image(stored) as image:
         return _fitted(image, size)
 
 
 def _fitted(image: Image.Image, size: tuple[int, int]) -> tuple[Rle | None, tuple[int, int]]:
-    """The mask at this size, unless it has another shape, and its own size."""
-    own = image.size
-    if abs(own[0] * size[1] / (own[1] * size[0]) - 1) > _SHAPE_TOLERANCE:
-        return None, own
+    """The mask scaled to `size` (None if its aspect ratio differs), and its stored size."""
+    stored_size = image.size
+    if abs(stored_size[0] * size[1] / (stored_size[1] * size[0]) - 1) > _SHAPE_TOLERANCE:
+        return None, stored_size
     if image.mode not in _GREY_MODES:
         image = image.convert("L")  # As TensorFlow does.
-    if own != size:
+    if stored_size != size:
         image = image.resize(size, Image.Resampling.NEAREST)
-    return strips_to_rle([(0, 0, image)], *size), own
+    return strips_to_rle([(0, 0, image)], *size), stored_size
 
 
 def _numerical(stored: EmbeddedImage, width: int, height: int) -> Image.Image:

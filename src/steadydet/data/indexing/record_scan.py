@@ -1,7 +1,5 @@
 """Read a record file once into its journal: checksums, labels, image sizes and masks."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
@@ -11,32 +9,29 @@ from typing import IO
 
 from filelock import FileLock
 
-from steadydet.core.errors import plural
+from steadydet.core.errors import plural, reading
 from steadydet.core.reporter import Reporter
-from steadydet.core.sizes import MIB
+from steadydet.data.indexing.cache import ANNOUNCE_ABOVE_BYTES, file_status
 from steadydet.data.indexing.mask_pool import MaskPool
-from steadydet.data.indexing.record_files import RecordFile, file_status, require_unchanged
+from steadydet.data.indexing.record_files import RecordFile, require_unchanged
 from steadydet.data.indexing.record_images import CORRUPT
 from steadydet.data.indexing.record_journal import Journal, Scanned, Summary
 from steadydet.data.indexing.record_masks import Converted, MaskJob
 from steadydet.data.pixels.decode import Header, UnreadableImageError, read_header
 from steadydet.data.pixels.embedded import EmbeddedImage
-from steadydet.formats.remote import reading
 from steadydet.formats.tensorflow.tf_detection import Labels, locate_masks, read_labels
 from steadydet.formats.tensorflow.tf_example import Example, Span
 from steadydet.formats.tensorflow.tfrecord import Frame, read_frames, record_error
 
-_ANNOUNCE_ABOVE_BYTES = 16 * MIB
-
 
 class Scanner:
-    """Scans the files of one set. Close it, to end its workers."""
+    """Scans the files of one set. `close` ends the workers that convert masks."""
 
     def __init__(self, source: object, folder: Path, reporter: Reporter, masks: bool) -> None:
         self._source, self._folder, self._masks = source, folder, masks
         self._reporter = reporter
         self._pool = MaskPool()
-        self._bytes_taken_on = 0
+        self._bytes_to_scan = 0
 
     def close(self) -> None:
         self._pool.close()
@@ -48,18 +43,16 @@ class Scanner:
         other = Journal(self._folder, file.digest, masks=not self._masks)
         if (summary := other.summary()) and not (self._masks and summary.has_masks):
             return other, summary
-        self._reporter.progress(
-            f"Indexing {file.origin}"
-        )  # Another process may hold the lock for long.
+        self._reporter.progress(f"Indexing {file.origin}")  # The wait for the lock can be long.
         with FileLock(journal.path.with_suffix(".lock")):
             return journal, journal.summary() or self._fill(journal, file)
 
     def _fill(self, journal: Journal, file: RecordFile) -> Summary:
-        before = self._bytes_taken_on
-        self._bytes_taken_on += file.status[0]
+        before = self._bytes_to_scan
+        self._bytes_to_scan += file.status[0]
         if last := journal.recover():
             self._reporter.note(f"Indexing {file.origin} goes on from record {last.number + 1:,}.")
-        elif before <= _ANNOUNCE_ABOVE_BYTES < self._bytes_taken_on:
+        elif before <= ANNOUNCE_ABOVE_BYTES < self._bytes_to_scan:
             self._reporter.note(
                 f"Indexing {self._source}. This happens once, and resumes if it is stopped."
             )
@@ -67,7 +60,7 @@ class Scanner:
             with closing(self._entries(file, last)) as entries:
                 journal.append(entries)
         finally:
-            if file_status(file.path) != file.status:  # The journal's name would be a lie.
+            if file_status(file.path) != file.status:  # The journal's digest is out of date.
                 journal.path.unlink()
                 require_unchanged(file)
         return journal.finish()
@@ -110,7 +103,7 @@ class Scanner:
         job = None
         if self._masks and labels.has_masks and header.width:
             stored = locate_masks(example, labels, size)
-            spans = [(span.offset, span.length) for span in stored.spans]  # Workers need no more.
+            spans = [(span.offset, span.length) for span in stored.spans]  # Plain tuples to pickle.
             job = MaskJob(file.path, spans, stored.size if stored.numerical else None, size)
         return Scanned(frame, labels, size, header.bytes_per_pixel, [], []), job
 
@@ -125,7 +118,7 @@ def _header(file: RecordFile, labels: Labels) -> Header:
         return Header(*labels.declared_size, orientation=1)
     try:
         return read_header(EmbeddedImage(file.path, *labels.image))
-    except UnreadableImageError:  # `check` lists these, and the other commands refuse them.
+    except UnreadableImageError:  # `check` lists corrupt images, and other commands refuse them.
         return Header(*(labels.declared_size or (0, 0)), orientation=1, bytes_per_pixel=CORRUPT)
 
 

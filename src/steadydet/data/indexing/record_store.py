@@ -1,7 +1,5 @@
 """Build the store of a set of TFRecords from its files' journals."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import math
@@ -27,7 +25,6 @@ from steadydet.data.indexing.record_journal import Journal, Scanned, Summary
 from steadydet.data.indexing.record_scan import Scanner
 from steadydet.data.indexing.store_builder import StoreBuilder
 from steadydet.data.options import DataOptions
-from steadydet.formats.discovery.shards import RecordSet
 from steadydet.formats.records import (
     ClassRecord,
     ImageRecord,
@@ -39,10 +36,11 @@ from steadydet.formats.records import (
     position_of,
 )
 from steadydet.formats.remote import location
+from steadydet.formats.sources import RecordSet
 from steadydet.formats.tensorflow.tf_classes import Classes, mapped_classes
 from steadydet.formats.tensorflow.tf_detection import ClassTag
 
-_RECORDS_VERSION = 1  # Of the journals, and of how they become a store.
+_RECORDS_VERSION = 1  # Raise it when journals, or the way that they become a store, change.
 _OBJECT_PLACE = "{image} object {number}"
 
 
@@ -56,7 +54,7 @@ def open_records(source: RecordSet, options: DataOptions) -> RecordImages:
         options.reporter.note(f"{source}: {note}.")
     with writing_to(cache):
         folder.mkdir(exist_ok=True)
-        # A fault in the label map should not wait for the indexing.
+        # The label map is read first, so that a fault in it shows before the slow indexing.
         items = read_label_map(location(options.labels), fetch) if options.labels else None
         with closing(Scanner(source, folder, options.reporter, options.masks)) as scanner:
             for file in plain_files(source.files, folder, options.reporter):
@@ -76,11 +74,11 @@ def open_records(source: RecordSet, options: DataOptions) -> RecordImages:
     meaning = [list(classes.names.items()), [classes.ids[tag] for tag in tags]]
     digest = hashlib.sha256(json.dumps([[f.digest for f in files], meaning]).encode()).hexdigest()
     masks = options.masks and any(summary.has_masks for summary in summaries)
-    stream = _Stream(journals, summaries, classes, masks, options.crowds_are_objects)
+    reader = _JournalReader(journals, summaries, classes, masks, options.crowds_are_objects)
 
     def build(target: Path) -> None:
-        builder = StoreBuilder(target, source, stream.problems, _OBJECT_PLACE)
-        builder.build(stream.records(target), digest)
+        builder = StoreBuilder(target, source, reader.problems, _OBJECT_PLACE)
+        builder.build(reader.records(target), digest)
 
     key = f"r{_RECORDS_VERSION}-{digest[:24]}{'-masks' * masks}"
     return RecordImages(cached_store(cache, key, options.crowds_are_objects, build), files)
@@ -96,8 +94,8 @@ def _require_detections(source: RecordSet, summaries: Sequence[Summary]) -> None
         )
 
 
-class _Stream:
-    """Journals as a reader's records. Its places name no path, since copies share a store."""
+class _JournalReader:
+    """Turns journals into records. Places name no path, because copies of a set share a store."""
 
     def __init__(
         self,
@@ -138,7 +136,7 @@ class _Stream:
                 yield file, entry
 
     def _identities(self) -> tuple[Sequence[Id], bool]:
-        """Each image's id, and whether the file names say anything: some writers use only one."""
+        """Each image's id, and whether file names are usable: some writers repeat a single name."""
         given: list[str] = []
         names: set[str] = set()
         for _, entry in self._entries():
@@ -161,7 +159,7 @@ class _Stream:
 
     def _objects(self, entry: Scanned, row: int, image_id: Id) -> Iterator[Record]:
         (width, height), boxes = entry.size, entry.labels.boxes
-        # In single precision, as TensorFlow has it, most whole pixels come back whole.
+        # Multiplying in float32, as TensorFlow does, restores most whole-pixel coordinates exactly.
         shares = np.array([box.xyxy for box in boxes], np.float32).reshape(-1, 4)
         with np.errstate(all="ignore"):
             corners = (shares * np.array([width, height] * 2, np.float32)).tolist()

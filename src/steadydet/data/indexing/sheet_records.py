@@ -1,7 +1,5 @@
 """Turn a reader's sheets into the store's records: ids, classes, and coordinates in pixels."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import struct
@@ -35,7 +33,7 @@ _EMBEDDED = "embedded"
 
 
 class SheetRecords:
-    """Its digest is of what the labels mean, so a copy of the set elsewhere resumes a run."""
+    """The digest covers what the labels mean, not their paths, so a moved data set resumes."""
 
     def __init__(
         self,
@@ -95,14 +93,15 @@ class SheetRecords:
 
     def _identify(self, sheet: Sheet) -> Id:
         """The labels' own id, or the file's stem. If another image has that, a longer name."""
-        own = without_image_suffix(base_name(sheet.name)) if sheet.id is None else sheet.id
-        if isinstance(own, str) and own.isascii() and own.isdigit():
-            own = own.lstrip("0") or "0"
-        for given in (own, sheet.name, f"{sheet.place} {sheet.name}", f"#{len(self._rows)}"):
+        stated = without_image_suffix(base_name(sheet.name)) if sheet.id is None else sheet.id
+        if isinstance(stated, str) and stated.isascii() and stated.isdigit():
+            stated = stated.lstrip("0") or "0"
+        for given in (stated, sheet.name, f"{sheet.place} {sheet.name}", f"#{len(self._rows)}"):
             row = self._rows.get(image_id := id_key(given))
             if row is None or self._facts[3 * row] == hash(sheet.key):
                 break
-            if given == sheet.name and self._reader.repeats_images:  # Its place will not repeat.
+            # An id made from the place would differ for each of an image's sheets.
+            if given == sheet.name and self._reader.repeats_images:
                 return f"{sheet.key} ({self._source.format})"
         return image_id
 

@@ -1,19 +1,18 @@
 """Build the store of a split in a format other than COCO and TFRecord, or find it in the cache."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from steadydet.core.errors import InputError
 from steadydet.core.files import write_json
 from steadydet.core.problems import Problems
-from steadydet.data.indexing.cache import cache_folder, cached_store
+from steadydet.data.indexing.cache import cache_folder, cache_key, cached_store
 from steadydet.data.indexing.record_files import local_copy
 from steadydet.data.indexing.sheet_records import SheetRecords
 from steadydet.data.indexing.store_builder import StoreBuilder
@@ -23,16 +22,18 @@ from steadydet.data.store import Store
 from steadydet.formats.class_lists import read_class_list
 from steadydet.formats.class_table import ClassTable, tidy
 from steadydet.formats.pairing import Finder
+from steadydet.formats.readers.yolo.settings import has_keypoints
 from steadydet.formats.remote import location
 from steadydet.formats.sheets import Declared, Reading, Sheet
 from steadydet.formats.sources import LabelSet
 from steadydet.formats.table import READERS
 
-_SHEETS_VERSION = 1  # Of how these formats are read.
+_SHEETS_VERSION = 1  # Raise this when a reader changes its result, to rebuild cached stores.
 _ANNOUNCE_ABOVE_FILES = 10_000
 
 
 def open_sheets(source: LabelSet, options: DataOptions) -> Store:
+    source = replace(source, keypoints=source.keypoints or has_keypoints(source.class_file))
     cache, reader = cache_folder(options.cache_dir), READERS[source.format]
     for note in source.notes:
         options.reporter.note(f"{source}: {note}.")
@@ -41,7 +42,7 @@ def open_sheets(source: LabelSet, options: DataOptions) -> Store:
     origin = location(options.labels) if options.labels else source.class_file
     path = origin and local_copy(origin, cache, options.reporter)
     listed = read_class_list(path, origin) if path else None
-    by_index, closed = source.format == "yolo", bool(options.labels)
+    by_index, closed = reader.by_index, bool(options.labels)
     if by_index and not listed:
         options.reporter.note(
             f"{source}: no file names its classes, so they go by number. --labels FILE names one."
@@ -72,8 +73,7 @@ def open_sheets(source: LabelSet, options: DataOptions) -> Store:
         records = stream.records(_sheets(reading), elsewhere)
         builder.build(records, stream.digest, shares=reader.in_shares)
 
-    facts = (fingerprint, listed, closed, elsewhere, images, list(options.remap))
-    key = hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]
+    key = cache_key(fingerprint, listed, closed, elsewhere, images, list(options.remap))
     return cached_store(cache, f"s{_SHEETS_VERSION}-{key}", options.crowds_are_objects, build)
 
 
@@ -106,13 +106,13 @@ def _fingerprint(source: LabelSet, finder: Finder) -> tuple[str, int]:
         add(item.label)
         add(item.mask)
         for image in item.images:
-            add(image, content=reader.in_shares)  # Only there do an image's pixels give its size.
-    digest.update(ascii(problems).encode())  # They tell of files that are in no item.
+            add(image, content=reader.in_shares)  # Such formats take the size from the image.
+    digest.update(ascii(problems).encode())  # Problems cover the files that are in no item.
     return digest.hexdigest(), count
 
 
 def _class_names(source: LabelSet, cache: Path) -> list[str]:
-    """Those that a split uses. If it is faulty, that is shown when it is opened itself."""
+    """The class names that a split uses. Its faults are shown only when it is opened."""
     names: set[str] = set()
     with suppress(InputError, OSError):
         finder = Finder()

@@ -41,11 +41,11 @@ from steadydet.formats.records import (
 
 _OBJECTS_AT_ONCE = 256
 _CHUNK_OBJECTS = 1 << 16
-_NOMINAL_SIDE = 1000  # Shares are checked as if their image had this size.
+_NOMINAL_SIDE = 1000  # Coordinates from 0 to 1 are checked as if the image had this size.
 
 
 class _Links:
-    """Numbers ids as they first appear, since an object may come before what it refers to."""
+    """Gives each id a slot on first sight, since an object may precede its image or class."""
 
     def __init__(self, source: object, noun: str) -> None:
         self._source, self._noun = source, noun
@@ -53,7 +53,7 @@ class _Links:
         self._rows = array("q")  # For each slot, the row that declares it, or -1.
         self._first_use = array("q")
         self.declared = 0
-        self.all_text = True
+        self._all_text = True
 
     def use(self, link: Id, position: int) -> int:
         slot = self._slots.setdefault(id_key(link), len(self._slots))
@@ -63,7 +63,7 @@ class _Links:
         return slot
 
     def use_all(self, links: Sequence[Id], positions: Sequence[int]) -> list[int]:
-        # In one tight loop, a large table's cache misses overlap.
+        # Looking all ids up in one tight loop is faster, because the cache misses overlap.
         known = list(map(self._slots.get, links))
         return [
             self.use(link, position) if slot is None else slot
@@ -79,7 +79,7 @@ class _Links:
             )
         self._rows[slot] = self.declared
         self.declared += 1
-        self.all_text &= isinstance(link, str)
+        self._all_text &= isinstance(link, str)
 
     def rows(self) -> Ints:
         rows = np.array(self._rows, np.int64)
@@ -92,21 +92,18 @@ class _Links:
             )
         return rows
 
-    def id_ranks(self, *, as_text: bool = False) -> Ints:
+    def id_ranks(self) -> Ints:
         """Each row's place among the sorted ids: numbers first, then strings."""
-        keys = sorted(self._slots, key=str) if as_text else id_order(self._slots)
+        # pycocotools puts the id "10" before "9", and that order breaks ties between scores.
+        keys = sorted(self._slots, key=str) if self._all_text else id_order(self._slots)
         return np.argsort(np.fromiter((self._rows[self._slots[key]] for key in keys), np.int64))
 
 
 class StoreBuilder:
     def __init__(
-        self,
-        folder: Path,
-        source: object,
-        problems: Problems,
-        wording: str = OBJECT_PLACE,
+        self, folder: Path, source: object, problems: Problems, wording: str = OBJECT_PLACE
     ) -> None:
-        self._wording = wording  # Of an object's place; see `place_of`.
+        self._wording = wording  # How messages word an object's place; see `place_of`.
         self._folder, self._source, self._problems = folder, source, problems
         self._classes: list[ClassRecord] = []
         self._image_links, self._class_links = _Links(source, "image"), _Links(source, "category")
@@ -121,7 +118,7 @@ class StoreBuilder:
         # Per object: position, image slot, class slot, and an RLE's width and height.
         self._scratch = ColumnWriter(folder, "scratch", "q")
         self._mask_count = self._crowd_count = 0
-        self._per_slot = np.zeros(0, np.int32)  # The objects of each image so far.
+        self._objects_per_slot = np.zeros(0, np.int32)
         self._left_out: Counter[Id] = Counter()
 
     def build(
@@ -206,19 +203,18 @@ class StoreBuilder:
         self._scratch.extend(np.array(links, "q").T.tobytes())
         self._xywh.extend(np.fromiter(chain.from_iterable(xywh), "d").tobytes())
         self._areas.extend(areas)
-        self._flags.extend(
-            bytes(CROWD * c + DIFFICULT * d for c, d in zip(crowd, difficult, strict=True))
-        )
+        flags = CROWD * np.array(crowd, np.uint8) + DIFFICULT * np.array(difficult, np.uint8)
+        self._flags.extend(flags.tobytes())
         self._masks.extend(list(map(pack_mask, masks)))
         self._mask_count += len(masks) - masks.count(None)
         self._crowd_count += sum(crowd)
         records.clear()
 
     def _refuse_crowding(self, slots: Ints, positions: Sequence[int]) -> None:
-        if slots.max() >= len(self._per_slot):
-            self._per_slot = np.pad(self._per_slot, (0, int(slots.max()) + 1))
-        np.add.at(self._per_slot, slots, np.int32(1))
-        if (counts := self._per_slot[slots]).max() > MAX_OBJECTS_PER_IMAGE:
+        if slots.max() >= len(self._objects_per_slot):
+            self._objects_per_slot = np.pad(self._objects_per_slot, (0, int(slots.max()) + 1))
+        np.add.at(self._objects_per_slot, slots, np.int32(1))
+        if (counts := self._objects_per_slot[slots]).max() > MAX_OBJECTS_PER_IMAGE:
             self._places.flush()
             place = next(self._object_places([positions[int(counts.argmax())]]))
             raise too_many_objects(f"{self._source}, {place}")
@@ -239,15 +235,13 @@ class StoreBuilder:
         offsets = np.concatenate([[0], per_image.cumsum()])
         write_column(folder, "object_offsets", offsets)
         write_column(folder, "object_rows", np.argsort(images, kind="stable"))
-        # pycocotools puts the id "10" before "9", and that order breaks ties between scores.
-        ranks = self._image_links.id_ranks(as_text=self._image_links.all_text)
-        write_column(folder, "image_id_ranks", ranks)
+        write_column(folder, "image_id_ranks", self._image_links.id_ranks())
         self._check_geometry(scratch, images, shares)
         self._check_repeats(scratch, offsets)
         return [self._classes[row] for row in kept], counts[kept].tolist()
 
     def _real_classes(self, counts: Ints) -> list[int]:
-        """The rows of the classes in id order, less an unused parent such as Roboflow adds."""
+        """The classes' rows in id order, without the unused parent class that Roboflow adds."""
         by_id = {id_key(entry.id): row for row, entry in enumerate(self._classes)}
         rows = [by_id[key] for key in id_order(by_id)]
         if len(rows) < 2 or counts[rows[0]]:
@@ -259,13 +253,14 @@ class StoreBuilder:
     def _check_geometry(self, scratch: Ints, images: Ints, shares: bool) -> None:
         image_sizes = read_column(self._folder, "image_sizes", "q").reshape(-1, 2).copy()
         boxes = read_column(self._folder, "xywh", "d").reshape(-1, 4)
-        for part in _chunks(len(images)):
+        for start in range(0, len(images), _CHUNK_OBJECTS):
+            part = slice(start, start + _CHUNK_OBJECTS)
             positions, rle_sizes = scratch[part, 0], scratch[part, 3:]
             owners, has_rle = images[part], rle_sizes[:, 0] > 0
-            # An image that gives no size takes that of its first RLE.
-            lenders = np.flatnonzero(has_rle & (image_sizes[owners, 0] == 0))
-            unsized, first = np.unique(owners[lenders], return_index=True)
-            image_sizes[unsized] = rle_sizes[lenders[first]]
+            # An image with no declared size takes the size of its first RLE.
+            sizing_rles = np.flatnonzero(has_rle & (image_sizes[owners, 0] == 0))
+            unsized, first = np.unique(owners[sizing_rles], return_index=True)
+            image_sizes[unsized] = rle_sizes[sizing_rles[first]]
             sizes = image_sizes[owners]
             wrong = np.flatnonzero(has_rle & (rle_sizes != sizes).any(axis=1))
             if len(wrong):
@@ -280,7 +275,7 @@ class StoreBuilder:
                 xywh = xywh * np.where(sizes[:, :1], 1, _NOMINAL_SIDE)
                 sizes = np.where(sizes, sizes, _NOMINAL_SIDE)
             for kind, faulty in (shape_problems(xywh, sizes) | edge_problems(xywh, sizes)).items():
-                self._count(kind, positions, faulty)
+                self._add_problem(kind, positions, faulty)
         write_column(self._folder, "image_sizes", image_sizes)
 
     def _check_repeats(self, scratch: Ints, offsets: Ints) -> None:
@@ -290,9 +285,9 @@ class StoreBuilder:
         for rows in np.split(by_image, cuts[1:]):  # Each part holds whole images.
             positions, images, labels = scratch[rows, :3].T
             kind = "duplicate objects, with another's class and box, are kept"
-            self._count(kind, positions, repeated(images, labels, boxes[rows]))
+            self._add_problem(kind, positions, repeated(images, labels, boxes[rows]))
 
-    def _count(self, kind: str, positions: Ints, faulty: Flags) -> None:
+    def _add_problem(self, kind: str, positions: Ints, faulty: Flags) -> None:
         if faulty.any():
             places = self._object_places(map(int, positions[faulty]))
             self._problems.add_many(kind, int(faulty.sum()), places)
@@ -306,7 +301,3 @@ class StoreBuilder:
 
 def _link(entry: ClassRecord) -> Id:
     return id_key(entry.id if entry.link is None else entry.link)
-
-
-def _chunks(length: int) -> Iterator[slice]:
-    return (slice(start, start + _CHUNK_OBJECTS) for start in range(0, length, _CHUNK_OBJECTS))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from steadydet.core.geometry.instances import Floats
 from steadydet.core.geometry.resize import Resize
@@ -23,7 +24,7 @@ _WHEN_STOPPED: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
-    """See `AugmentConfig`. The defaults here change nothing."""
+    """`AugmentConfig` documents these fields. The defaults here leave an image unchanged."""
 
     flip: float = 0.0
     vertical_flip: float = 0.0
@@ -56,12 +57,12 @@ class Augmentation:
 
     @property
     def largest_zoom(self) -> float:
-        """Roughly how much more finely than usual an image may have to be decoded."""
+        """Roughly the most that crops and scaling magnify an image. Decoding needs that detail."""
         by_cut = math.sqrt(2 / self.cut_area[0]) if self.cut else 1
         return self.scale[1] * by_cut / (self.iou_crop_sides[0] if self.iou_crop else 1)
 
-    def at(self, epoch: int, sample: int) -> "Augmentation":
-        """Less what has been stopped by then."""
+    def active_at(self, epoch: int, sample: int) -> "Augmentation":
+        """These settings, with augmentations past their stop point switched off."""
         changes: dict[str, Any] = {}
         if _reached(epoch, self.stop_epoch) or _reached(sample, self.stop_sample):
             for name in self.stopped:
@@ -76,9 +77,9 @@ class Augmentation:
         xyxy: Floats,
         resize: Resize,
         turn: bool,
-        rng: np.random.Generator,
+        rng: Generator,
     ) -> Warp:
-        """The output is never larger than the plain one, so stored sizes alone give the canvas."""
+        """Draw a warp. Its output is never larger than a plain resize, so it fits the canvas."""
         origin, source = np.zeros(2), np.array(size, np.float64)
         nominal = np.array(resize.fitted(*size[:: -1 if turn else 1]))[:: -1 if turn else 1]
         filled = nominal.astype(np.float64)
@@ -104,9 +105,9 @@ class Augmentation:
         width, height = map(int, output[:: -1 if turn else 1])
         # A quarter turn anticlockwise is a transposition, then a flip from top to bottom.
         warp = Warp(window, width, height, bool(flip_x), bool(flip_y) != turn, turn, by_centre)
-        return warp._replace(image=(0, 0, *size), fill=self.fill) if zooms_out else warp
+        return warp._replace(image_box=(0, 0, *size)) if zooms_out else warp
 
-    def colour(self, rng: np.random.Generator) -> Colour:
+    def colour(self, rng: Generator) -> Colour:
         ranges = (self.brightness, self.contrast, self.saturation, self.hue)
         changes = rng.uniform(-1, 1, 4) * ranges
         if self.colour_chance < 1:
@@ -114,32 +115,30 @@ class Augmentation:
         colour = Colour(*changes.tolist())
         if self.shuffle_channels and rng.random() < self.shuffle_channels:
             colour = colour._replace(channels=tuple(rng.permutation(3).tolist()))
-        return (
-            colour._replace(saturation=-1.0) if self.grey and rng.random() < self.grey else colour
-        )
+        if self.grey and rng.random() < self.grey:
+            colour = colour._replace(saturation=-1.0)
+        return colour
 
-    def _iou_crop(
-        self, size: Floats, xyxy: Floats, rng: np.random.Generator
-    ) -> tuple[Floats, Floats]:
-        """A corner and an extent around some object's centre, with a drawn IoU to one such."""
+    def _iou_crop(self, size: Floats, xyxy: Floats, rng: Generator) -> tuple[Floats, Floats]:
+        """The corner and size of a crop that holds an object's centre and overlaps it enough."""
         centres = (xyxy[:, :2] + xyxy[:, 2:]) / 2
         areas = (xyxy[:, 2:] - xyxy[:, :2]).prod(axis=1)
-        for least in rng.choice(self.iou_crop_overlaps, _IOU_CROP_DRAWS * bool(len(xyxy))):
-            if least >= 1:
+        for least_iou in rng.choice(self.iou_crop_overlaps, _IOU_CROP_DRAWS * bool(len(xyxy))):
+            if least_iou >= 1:
                 break
             extents = rng.uniform(*self.iou_crop_sides, (_IOU_CROP_TRIES, 1, 2)) * size
             starts = rng.random(extents.shape) * (size - extents)
             ends, aspects = starts + extents, extents[:, 0, 0] / extents[:, 0, 1]
             centred = ((starts < centres) & (centres < ends)).all(axis=2)
             shared = (np.minimum(ends, xyxy[:, 2:]) - np.maximum(starts, xyxy[:, :2])).prod(axis=2)
-            overlaps = shared >= least * (extents.prod(axis=2) + areas - shared)
+            overlaps = shared >= least_iou * (extents.prod(axis=2) + areas - shared)
             fits = (centred & overlaps).any(axis=1) & (aspects == aspects.clip(*self.cut_aspect))
             if fits.any():
                 return starts[fits.argmax(), 0], extents[fits.argmax(), 0]
         return np.zeros(2), size
 
-    def _cut(self, size: Floats, xyxy: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
-        """A corner and an extent that cover enough of some object, or else the whole image."""
+    def _cut(self, size: Floats, xyxy: Floats, rng: Generator) -> tuple[Floats, Floats]:
+        """The corner and size of a crop that covers enough of an object, or of the whole image."""
         cover = rng.choice(self.cut_cover) if len(xyxy) else 0.0
         areas = rng.uniform(*self.cut_area, _CUT_TRIES) * size.prod()
         aspects = rng.uniform(*self.cut_aspect, _CUT_TRIES)

@@ -1,19 +1,17 @@
 """Load samples ahead of their use, in order, with the queue bounded in bytes."""
 
-from __future__ import annotations
-
-import contextlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 from steadydet.core.reporter import Reporter
-from steadydet.data.loading.sample import NO_ROOM, Job, Sample, failed_sample, load_if_room
+from steadydet.data.loading.sample import NO_ROOM, Sample, SamplePlan, failed_sample, load_if_room
 from steadydet.data.pixels.embedded import ImageFile
-from steadydet.data.worker import Result, Worker, WorkerDiedError
+from steadydet.data.worker import Result, WorkerDiedError, WorkerPool
 
-_MAX_QUEUED = 1024  # Each queued job costs a few KiB that `Job.nbytes` leaves out.
+_MAX_QUEUED = 1024  # Each queued sample costs a few KiB that `SamplePlan.nbytes` leaves out.
 _TRIES = 3
 
 
@@ -21,96 +19,76 @@ class Loader:
     """With no workers, a sample is loaded in this process when it is asked for."""
 
     def __init__(self, workers: int, prefetch_bytes: int, reporter: Reporter) -> None:
-        self.workers, self.prefetch_bytes, self._reporter = workers, prefetch_bytes, reporter
-        # One thread waits on each busy worker's pipe.
-        self._threads = ThreadPoolExecutor(max(workers, 1), "steadydet-loader")
-        self._idle: deque[Worker] = deque()
-        self._deaths: deque[str] = deque()
+        self._prefetch_bytes, self._reporter = prefetch_bytes, reporter
+        self._pool = WorkerPool(workers, "loader")
+        self._deaths: deque[str] = deque()  # Messages from the pool's threads, not yet reported.
 
-    def stream(self, jobs: Iterable[Job]) -> Generator[Sample, None, None]:
-        queue: deque[tuple[Job, Future[Sample]]] = deque()
+    def stream(self, plans: Iterable[SamplePlan]) -> Generator[Sample, None, None]:
+        queue: deque[tuple[SamplePlan, Future[Sample]]] = deque()
         queued_bytes = 0
-        upcoming = iter(jobs)
-        job = next(upcoming, None)
+        upcoming = iter(plans)
+        plan = next(upcoming, None)
         try:
-            while job is not None or queue:
-                while job is not None and self._has_room(len(queue), queued_bytes + job.nbytes):
-                    queue.append((job, self._threads.submit(self._load_in_worker, job)))
-                    queued_bytes += job.nbytes
-                    job = next(upcoming, None)
+            while plan is not None or queue:
+                while plan is not None and self._has_room(len(queue), queued_bytes + plan.nbytes):
+                    queue.append((plan, self._pool.threads.submit(self._load_in_worker, plan)))
+                    queued_bytes += plan.nbytes
+                    plan = next(upcoming, None)
                 if queue:
-                    first, future = queue.popleft()
-                    queued_bytes -= first.nbytes
+                    oldest, future = queue.popleft()
+                    queued_bytes -= oldest.nbytes
                     sample = future.result()
                 else:
-                    assert job is not None
-                    sample, job = load_if_room(job), next(upcoming, None)
+                    assert plan is not None
+                    sample, plan = load_if_room(plan), next(upcoming, None)
                 while self._deaths:
-                    self._reporter.note(self._deaths.popleft())
+                    self._reporter.emit("worker", message=self._deaths.popleft())
                 yield sample
         finally:
             for _, future in queue:
                 future.cancel()
 
     def offload(
-        self, function: Callable[[Any], Result], job: object, path: ImageFile
+        self, function: Callable[[Any], Result], argument: object, path: ImageFile
     ) -> Future[Result | None]:
-        """Have a worker do other work on an image. None means that the caller must do it."""
-        return self._threads.submit(self._offload, function, job, path)
+        """Give a worker other work on an image. If the result is None, the caller must do it."""
+
+        def task() -> Result | None:
+            with suppress(OSError):
+                return self._call(function, argument, path, 1) if self._pool.size else None
+            return None
+
+        return self._pool.threads.submit(task)
 
     def resize(self, workers: int, prefetch_bytes: int) -> None:
-        """Open streams go on without a gap. There are never more workers than at the start."""
-        self.workers, self.prefetch_bytes = workers, prefetch_bytes
-        self._end_idle_workers(keep=workers)
+        """Open streams continue without a gap. There are never more workers than at the start."""
+        self._pool.size, self._prefetch_bytes = workers, prefetch_bytes
+        self._pool.end_spare_workers()
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
-        self._end_idle_workers(keep=0)
-
-    def _end_idle_workers(self, keep: int) -> None:
-        with contextlib.suppress(IndexError):  # Another thread took the last one.
-            while len(self._idle) > keep:
-                self._idle.pop().close()
-
-    def _free_worker(self) -> Worker:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return Worker()
+        self._pool.close()
 
     def _has_room(self, count: int, nbytes: int) -> bool:
-        # One sample at a time may always pass, however large it is.
-        fits = count == 0 or (count < _MAX_QUEUED and nbytes <= self.prefetch_bytes)
-        return self.workers > 0 and fits
+        # An empty queue takes any sample, however large, or loading would stop.
+        fits = count == 0 or (count < _MAX_QUEUED and nbytes <= self._prefetch_bytes)
+        return self._pool.size > 0 and fits
 
-    def _load_in_worker(self, job: Job) -> Sample:
-        if not self.workers:  # It was queued before they were shed.
-            return load_if_room(job)
+    def _load_in_worker(self, plan: SamplePlan) -> Sample:
+        if not self._pool.size:  # The workers were given up after this plan was queued.
+            return load_if_room(plan)
         try:
-            sample = self._call(load_if_room, job, job.path, _TRIES)
+            sample = self._call(load_if_room, plan, plan.first.path, _TRIES)
         except OSError:  # There is no room for another process.
-            return failed_sample(job, NO_ROOM)
-        return sample or failed_sample(job, "decoding it kills the worker")
-
-    def _offload(
-        self, function: Callable[[Any], Result], job: object, path: ImageFile
-    ) -> Result | None:
-        with contextlib.suppress(OSError):
-            return self._call(function, job, path, 1) if self.workers else None
-        return None
+            return failed_sample(plan, NO_ROOM)
+        return sample or failed_sample(plan, "decoding it kills the worker")
 
     def _call(
-        self, function: Callable[[Any], Result], job: object, path: ImageFile, tries: int
+        self, function: Callable[[Any], Result], argument: object, path: ImageFile, tries: int
     ) -> Result | None:
         for attempt in range(tries):
-            # Idle workers may have been killed too, and the image must not take the blame.
-            worker = Worker() if attempt else self._free_worker()
             try:
-                result = worker.call(function, job)
+                # A retry starts a new worker: whatever killed one may have killed the idle ones.
+                return self._pool.call(function, argument, fresh=attempt > 0)
             except WorkerDiedError as error:
                 self._deaths.append(f"A loader worker died ({error}) at {path}; replaced it.")
-            else:
-                self._idle.append(worker)
-                self._end_idle_workers(keep=self.workers)
-                return result
         return None

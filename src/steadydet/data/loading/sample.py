@@ -1,6 +1,4 @@
-"""Turn one job into one sample: small pixels, moved boxes and box-local masks."""
-
-from __future__ import annotations
+"""Turn a plan into a sample: resized pixels, moved boxes, and a small mask for each box."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -21,28 +19,45 @@ from steadydet.data.store import shared_store
 MASK_GRID = 56  # Twice the mask head's 28, so that a loose proposal still gets a sharp target.
 _MIN_SIDE = 0.01  # In output pixels; a thinner box has no finite regression target.
 NO_ROOM = "no memory to load it"
+MOST_PLACEMENTS = 1  # In any training sample. The memory plan allows for the objects of all.
 _BYTES_PER_BOX = 32
 
 
-class Job(NamedTuple):
-    image: int
+class Placement(NamedTuple):
+    """One source image, and where it goes in a sample."""
+
+    image: int  # The image's row in the store.
     path: ImageFile
     orientation: int
     warp: Warp
     colour: Colour = Colour()
-    seed: int = 0  # For the model's own sampling on this image.
+    corner: tuple[int, int] = (0, 0)  # Where the top left of the warp's output goes.
+    objects: int = 0
+
+
+class SamplePlan(NamedTuple):
+    """All that a worker needs to make one sample. Every random choice has been made."""
+
+    size: tuple[int, int]
+    placements: tuple[Placement, ...]
+    fill: tuple[int, int, int] = (0, 0, 0)  # The colour of pixels that no image covers.
     store: Path | None = None  # Labels are loaded only when this is set.
     masks: bool = False
-    objects: int = 0
+    seed: int = 0  # For the random choices that the model makes on this sample.
+
+    @property
+    def first(self) -> Placement:
+        """The placement whose image names the sample in results and messages."""
+        return self.placements[0]
 
     @property
     def nbytes(self) -> int:
-        """At most what the finished sample holds."""
-        return 3 * self.warp.width * self.warp.height + self.objects * bytes_per_object(self.masks)
+        objects = sum(placement.objects for placement in self.placements)
+        return sample_bytes(self.size[0] * self.size[1], objects, self.masks)
 
 
 class Targets(NamedTuple):
-    """In the sample's pixels. Each mask is a grid laid over its own box."""
+    """A sample's labels, in the sample's pixels. Each mask is a grid laid over its box."""
 
     xyxy: NDArray[np.float32]
     labels: NDArray[np.int64]
@@ -52,56 +67,64 @@ class Targets(NamedTuple):
 
 
 class Sample(NamedTuple):
-    job: Job
+    plan: SamplePlan
     pixels: NDArray[np.uint8]  # [height, width, 3]
     targets: Targets | None
-    fault: str | None = None  # Why the image could not be decoded; it has no pixels then.
+    fault: str | None = None  # Why decoding failed. Such a sample has no pixels.
 
     @property
     def object_count(self) -> int:
         return len(self.targets.labels) if self.targets else 0
 
 
-def bytes_per_object(masks: bool) -> int:
-    return _BYTES_PER_BOX + masks * MASK_GRID**2
+def sample_bytes(pixels: int, objects: int, masks: bool) -> int:
+    """An upper bound on the size of a finished sample."""
+    return 3 * pixels + objects * (_BYTES_PER_BOX + masks * MASK_GRID**2)
 
 
-def failed_sample(job: Job, fault: str) -> Sample:
-    return Sample(job, np.zeros((0, 0, 3), np.uint8), None, fault)
+def failed_sample(plan: SamplePlan, fault: str) -> Sample:
+    return Sample(plan, np.zeros((0, 0, 3), np.uint8), None, fault)
 
 
-def load_if_room(job: Job) -> Sample:
-    """Running out of memory is not the image's fault, so the consumer gets to try again."""
+def load_if_room(plan: SamplePlan) -> Sample:
+    """Running out of memory gives the fault NO_ROOM, so that the caller can make room and retry."""
     try:
-        return load_sample(job)
+        return load_sample(plan)
     except MemoryError:
-        return failed_sample(job, NO_ROOM)
+        return failed_sample(plan, NO_ROOM)
 
 
-def load_sample(job: Job) -> Sample:
+def load_sample(plan: SamplePlan) -> Sample:
     try:
-        image = _pixels(job)
+        image = _pixels(plan)
     except UnreadableImageError as error:
-        return failed_sample(job, str(error))
-    targets = None
-    if job.store is not None:
-        objects = shared_store(job.store).objects(job.image, masks=job.masks)
-        targets = warp_objects(objects, job.warp, MASK_GRID if job.masks else 0)
-    return Sample(job, np.asarray(image), targets)
+        return failed_sample(plan, str(error))
+    return Sample(plan, np.asarray(image), _targets(plan, plan.store) if plan.store else None)
 
 
-def _pixels(job: Job) -> Image.Image:
-    """Of a zoom-out only the result is made, never the enlarged canvas."""
-    if job.warp.image is None:
-        return decode(job.path, job.orientation, job.warp, job.colour)
-    canvas = Image.new("RGB", (job.warp.width, job.warp.height), job.warp.fill)
-    inner, corner = job.warp.inner()
-    if min(inner.width, inner.height) > 0:
-        canvas.paste(decode(job.path, job.orientation, inner, job.colour), corner)
+def _pixels(plan: SamplePlan) -> Image.Image:
+    first, *others = plan.placements
+    if not others and first.warp.size == plan.size and first.warp.image_box is None:
+        return decode(first.path, first.orientation, first.warp, first.colour)
+    # A zoom-out pastes the shrunken image here, so its enlarged surround is never allocated.
+    canvas = Image.new("RGB", plan.size, plan.fill)
+    for placement in plan.placements:
+        warp, (x, y) = placement.warp.covered_part()
+        if min(warp.size) > 0:
+            image = decode(placement.path, placement.orientation, warp, placement.colour)
+            canvas.paste(image, (placement.corner[0] + x, placement.corner[1] + y))
     return canvas
 
 
-def warp_objects(objects: Objects, warp: Warp, grid: int) -> Targets:
+def _targets(plan: SamplePlan, store: Path) -> Targets:
+    parts, grid = [], MASK_GRID if plan.masks else 0
+    for placement in plan.placements:
+        objects = shared_store(store).objects(placement.image, masks=plan.masks)
+        parts.append(warp_objects(objects, placement.warp, grid, placement.corner))
+    return Targets(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def warp_objects(objects: Objects, warp: Warp, grid: int, corner: tuple[int, int]) -> Targets:
     whole = to_xyxy(objects.xywh)
     boxes = warp.clip(whole)
     masks = np.zeros((len(objects), grid, grid), bool)
@@ -119,7 +142,7 @@ def warp_objects(objects: Objects, warp: Warp, grid: int) -> Targets:
         hidden[:] = False
     ignored = present & (objects.crowd | hidden)
     kept = present & ~ignored
-    moved = warp.boxes(boxes).astype(np.float32)
+    moved = (warp.boxes(boxes) + np.tile(corner, 2)).astype(np.float32)
     masks = masks.transpose(0, 2, 1) if warp.transposed else masks
     flipped = masks[kept, :: -1 if warp.flip_y else 1, :: -1 if warp.flip_x else 1]
     has_mask = np.array([mask is not None for mask in objects.masks], bool)
@@ -134,7 +157,7 @@ def _mask_in_box(
     cells = mask.sample(tuple(box.tolist()), grid, grid)
     if not tighten:
         return box, cells
-    # What a crop leaves of a shape can be much smaller than what it leaves of the box.
+    # After a crop the shape may fill only a corner of its clipped box, so shrink the box to it.
     rows, columns = np.flatnonzero(cells.any(axis=1)), np.flatnonzero(cells.any(axis=0))
     if not len(rows):
         return np.zeros(4), cells

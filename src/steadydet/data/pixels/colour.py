@@ -12,13 +12,13 @@ _MID_GREY = 127.5
 
 
 class Colour(NamedTuple):
-    """Relative changes; hue is in turns. All zeros change nothing."""
+    """Relative changes, so 0 leaves an image as it is. A hue of 1 is a full turn."""
 
     brightness: float = 0.0
     contrast: float = 0.0
     saturation: float = 0.0
     hue: float = 0.0
-    channels: tuple[int, ...] = ()  # Their new order, if any.
+    channels: tuple[int, ...] = ()  # The new order of the channels, if they are shuffled.
 
     def apply(self, image: Image.Image) -> Image.Image:
         if not any(self):

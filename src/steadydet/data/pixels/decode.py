@@ -1,4 +1,4 @@
-"""Decode images no larger than they are needed, in the frame that their labels use."""
+"""Decode images at the smallest size that serves, turned the way that their labels expect."""
 
 import math
 import warnings
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from steadydet.core.errors import first_line
+from steadydet.core.errors import InputError, first_line
 from steadydet.core.geometry.masks import Box
 from steadydet.core.limits import MAX_DECODED_PIXELS
 from steadydet.data.pixels.colour import Colour
@@ -32,13 +32,24 @@ class UnreadableImageError(Exception):
     """The message is the cause, without the file's name."""
 
 
+@contextmanager
+def naming_image(file: ImageFile) -> Iterator[None]:
+    """Turn an UnreadableImageError in the block into an error for the user."""
+    try:
+        yield
+    except UnreadableImageError as error:
+        raise InputError(
+            f"Cannot read the image {file}: {error}. Replace it, or remove its entry."
+        ) from None
+
+
 class Header(NamedTuple):
     """The size as stored, and the EXIF orientation."""
 
     width: int
     height: int
     orientation: int
-    bytes_per_pixel: int = 0  # What decoding holds however small a draft is asked for.
+    bytes_per_pixel: int = 0  # The cost of decoding that a smaller output does not reduce.
 
     def upright_size(self) -> tuple[int, int]:
         return (self.height, self.width) if self.orientation >= 5 else (self.width, self.height)
@@ -46,17 +57,21 @@ class Header(NamedTuple):
 
 def read_header(path: ImageFile) -> Header:
     with open_image(path) as image:
-        # A PNG may keep EXIF after its pixels, and looking there would decode them all.
-        has_exif = image.format != "PNG" or "exif" in image.info
-        orientation = image.getexif().get(ExifTags.Base.Orientation) if has_exif else 1
-        if image.format == "TIFF":  # Pillow turns these itself.
+        orientation = exif_orientation(image)
+        if image.format == "TIFF":  # Pillow turns a TIFF itself.
             orientation = 1
-        orientation = orientation if orientation in UPRIGHT else 1
         return Header(*image.size, orientation, _full_size_cost(image))
 
 
+def exif_orientation(image: Image.Image) -> int:
+    # A PNG may keep its EXIF after the pixels, and looking there would decode them all.
+    has_exif = image.format != "PNG" or "exif" in image.info
+    orientation = image.getexif().get(ExifTags.Base.Orientation) if has_exif else 1
+    return orientation if orientation in UPRIGHT else 1
+
+
 def _full_size_cost(image: Image.Image) -> int:
-    if image.format in ("JPEG", "MPO"):  # A progressive one keeps all its coefficients.
+    if image.format in ("JPEG", "MPO"):  # A progressive JPEG holds all its coefficients.
         return 6 if image.info.get("progressive") else 0
     copies = 1 + (image.mode != "RGB") + 3 * (image.format == "WEBP")
     return 4 * copies
@@ -65,7 +80,7 @@ def _full_size_cost(image: Image.Image) -> int:
 def decode(
     path: ImageFile, orientation: int, warp: Warp, colour: Colour = _UNCHANGED
 ) -> Image.Image:
-    """Resample the warp's window once, as RGB. The window is in the frame of `orientation`."""
+    """Resample the warp's window once, as RGB. The window refers to the turned image."""
     with open_image(path) as stored:
         width, height = stored.size
         scale = max(warp.scale)
@@ -73,11 +88,11 @@ def decode(
         shrink = width / drafted[1][2] if drafted else 1.0
         refuse_blackened(stored)
         image = as_rgb(stored)
-        # Turning comes last: a draft ends in part of a pixel, which a turn would move to the start.
+        # Turn last: a draft's final pixel is partly padding, and a turn could move it to the front.
         window = np.divide(stored_window(warp.window, orientation, width, height), shrink)
         window = window.clip(0, image.size * 2)
-        size = warp.cut_size[::-1] if orientation >= 5 else warp.cut_size
-        if image.width * image.height < warp.width * warp.height:  # Where there are fewer pixels.
+        size = warp.untransposed_size[::-1] if orientation >= 5 else warp.untransposed_size
+        if image.width * image.height < warp.width * warp.height:  # Recolour the smaller one.
             image, colour = colour.apply(image), _UNCHANGED
         image = colour.apply(image.resize(size, Image.Resampling.BILINEAR, tuple(window.tolist())))
     if orientation != 1:
@@ -92,6 +107,7 @@ def decode(
 
 
 def stored_window(window: Box, orientation: int, width: int, height: int) -> Box:
+    """Map a window of the upright image to the stored image, which has this width and height."""
     x0, y0, x1, y1 = window
     if orientation >= 5:
         x0, y0, x1, y1 = y0, x0, y1, x1
@@ -103,7 +119,7 @@ def stored_window(window: Box, orientation: int, width: int, height: int) -> Box
 
 
 def refuse_blackened(image: Image.Image) -> None:
-    """Floats are read from 0 to 255 and wide integers to 65,535, whatever range a file uses."""
+    """Floats are read as 0 to 255, and wide integers as 0 to 65,535. Far less would look black."""
     if image.mode in ("F", "I", "I;16"):
         highest: Any = image.getextrema()[1]
         dark, full = (1, 255) if image.mode == "F" else (255, 65_535)
@@ -124,7 +140,7 @@ def as_rgb(image: Image.Image) -> Image.Image:
 def open_image(path: ImageFile) -> Iterator[Image.Image]:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Of large images and odd EXIF, both of which are fine.
+            warnings.simplefilter("ignore")  # Pillow warns of large images and odd EXIF data.
             opened = path.open() if isinstance(path, EmbeddedImage) else nullcontext(path)
             with opened as file, Image.open(file) as image:
                 yield image

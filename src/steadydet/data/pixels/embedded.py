@@ -1,7 +1,5 @@
 """An image that lies inside a larger file."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +21,7 @@ class EmbeddedImage:
 
     @property
     def stem(self) -> str:
-        return PureWindowsPath(self.name).stem  # It splits at both kinds of slash.
+        return PureWindowsPath(self.name).stem  # Windows paths split at both kinds of slash.
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -35,7 +33,7 @@ ImageFile = Path | EmbeddedImage
 
 
 class _Part(io.RawIOBase):
-    """Some bytes of a file, as a file, so that a decoder need not hold them all."""
+    """A range of a file's bytes, read as a file so that a decoder need not hold them all."""
 
     def __init__(self, file: io.FileIO, start: int, length: int) -> None:
         self._file, self._start, self._length, self._position = file, start, length, 0

@@ -1,15 +1,11 @@
-"""Copy an image so that every tool sees it in its labels' frame, whether or not it heeds EXIF."""
-
-from __future__ import annotations
+"""Copy an image so that it matches its labels in every tool, whether or not the tool reads EXIF."""
 
 import shutil
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from PIL import ExifTags
-
-from steadydet.data.pixels.decode import decode, open_image
+from steadydet.data.pixels.decode import decode, exif_orientation, open_image
 from steadydet.data.pixels.embedded import ImageFile
 from steadydet.data.pixels.warp import Warp
 
@@ -22,11 +18,11 @@ _QUALITY = 95
 class ImageCopy(NamedTuple):
     file: ImageFile
     size: tuple[int, int]
-    orientation: int  # The one that the labels follow.
-    codec: str  # Of the copy.
+    orientation: int  # The EXIF orientation that the labels follow.
+    codec: str  # The codec of the copy.
     encodes: bool = False
     strips: bool = False
-    change: str = ""  # What the user should know, where the copy is not the file's own bytes.
+    change: str = ""  # A note for the user, if the copy is not byte for byte.
 
     @property
     def suffix(self) -> str:
@@ -34,7 +30,7 @@ class ImageCopy(NamedTuple):
 
     def write(self, target: IO[bytes]) -> None:
         if self.encodes:
-            image = decode(self.file, self.orientation, Warp((0, 0, *self.size), *self.size))
+            image = decode(self.file, self.orientation, Warp.whole(self.size))
             image.info.clear()
             image.save(target, self.codec, quality=_QUALITY, subsampling=0)
             return
@@ -49,9 +45,7 @@ def plan_copy(
 ) -> ImageCopy:
     with open_image(file) as image:
         codec = "JPEG" if image.format in _JPEG else image.format or ""
-        # Asking a PNG for EXIF that it does not have up front would decode it.
-        asks = codec != "PNG" or "exif" in image.info
-        tagged = asks and image.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
+        tagged = exif_orientation(image) != 1
     if codec == "JPEG" and orientation != 1:
         change = f"JPEGs are turned by their EXIF orientation and saved again at quality {_QUALITY}"
         return ImageCopy(file, size, orientation, codec, encodes=True, change=change)

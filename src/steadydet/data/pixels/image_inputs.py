@@ -1,4 +1,4 @@
-"""From what a user names (files, folders, patterns, arrays, PIL images) to a stream of images."""
+"""Turn what a user names (files, folders, patterns, arrays, PIL images) into a stream of images."""
 
 import glob
 import os
@@ -20,19 +20,19 @@ OneImage = str | os.PathLike[str] | Image.Image | NDArray[Any]
 Images = OneImage | Iterable[OneImage]
 _ENDINGS = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
 _ENDINGS |= {".avif", ".jp2", ".mpo", ".ppm", ".pgm", ".pbm", ".pnm", ".tga"}
-_ENDINGS |= {".heic", ".heif"}  # Pillow needs a plugin for these; without it each is reported.
+_ENDINGS |= {".heic", ".heif"}  # Without Pillow's plugin, these are reported as unreadable.
 
 
 class Input(NamedTuple):
-    number: int  # From 1.
-    name: str  # Its path, or else its place in the stream.
+    number: int  # Counted from 1.
+    name: str  # The image's path, or "image-N" if it has none.
     content: Content
 
 
 class Inputs:
-    """A list is checked at once and has a `total`; any other iterable is read as it is needed.
+    """The images to predict on. A list is checked at once, and has a `total`.
 
-    Searches pass over the folders for which `is_output` holds.
+    Any other iterable is read on demand. Searches skip folders for which `is_output` is true.
     """
 
     def __init__(
@@ -65,12 +65,12 @@ class Inputs:
             if isinstance(member, str | os.PathLike):
                 yield from self._files(os.path.expanduser(member))
             else:
-                yield in_memory(member, f"Image {number:,}")
+                yield _checked_image(member, f"Image {number:,}")
 
     def _files(self, name: str) -> list[str]:
         if os.path.exists(name) and not os.path.isdir(name):
             return [name]
-        # A shell on Windows leaves patterns to us. Path.glob takes no absolute ones.
+        # Windows shells do not expand patterns, and Path.glob refuses absolute ones.
         places = [name] if os.path.isdir(name) else glob.glob(name, recursive=True)  # noqa: PTH207
         if not places:
             what = "matches no file" if glob.has_magic(name) else "does not exist"
@@ -97,10 +97,10 @@ class Inputs:
         return [file for file, is_image in files.items() if is_image]
 
     def _walk(self, top: str, visited: set[str]) -> Iterator[str]:
-        def refuse(error: OSError) -> None:
+        def report(error: OSError) -> None:
             self._reporter.line(f"{error.filename}: cannot look in this folder ({error.strerror}).")
 
-        for folder, inner, names in os.walk(top, onerror=refuse, followlinks=True):
+        for folder, inner, names in os.walk(top, onerror=report, followlinks=True):
             inner[:] = sorted(name for name in inner if not name.startswith("."))
             if (real := os.path.realpath(folder)) in visited:
                 inner.clear()
@@ -114,7 +114,7 @@ class Inputs:
             visited.add(real)
 
 
-def in_memory(image: object, place: str) -> Image.Image | NDArray[Any]:
+def _checked_image(image: object, place: str) -> Image.Image | NDArray[Any]:
     if isinstance(image, Image.Image):
         return image
     if not isinstance(image, np.ndarray):

@@ -29,9 +29,9 @@ from steadydet.data.pixels.decode import (
 from steadydet.data.pixels.embedded import ImageFile
 
 Content = ImageFile | Image.Image | NDArray[Any]
-_BAND_PIXELS = 1 << 21  # Converted and resampled at once.
+_BAND_PIXELS = 1 << 21  # A large image is converted and resampled in bands of this size.
 _BAND_BYTES = 16 * _BAND_PIXELS
-# For each pixel, beside the image. A TIFF may be one strip, or need turning.
+# A decoder's working memory for each pixel. A TIFF may be one huge strip, or need turning.
 _SCRATCH_BYTES = {".tif": 4, ".tiff": 4, ".avif": 6, ".jp2": 16}
 
 
@@ -41,7 +41,7 @@ class Photo(NamedTuple):
 
     @classmethod
     def of(cls, content: Content) -> Photo:
-        """Reads no pixels of a file. Raises UnreadableImageError."""
+        """Read only the header, if `content` is a file. Raises UnreadableImageError."""
         if isinstance(content, np.ndarray):
             header = Header(content.shape[1], content.shape[0], 1, 4)
         elif isinstance(content, Image.Image):
@@ -66,7 +66,7 @@ class Photo(NamedTuple):
         return self.header.upright_size()
 
     def held_bytes(self, scale: float) -> int:
-        """At most what `decoded` holds, and cutting from it."""
+        """An upper bound on the memory for the decoded pixels and for cutting views from them."""
         if isinstance(self.content, Image.Image):
             return _BAND_BYTES
         is_jpeg = self.header.bytes_per_pixel in (0, 6)
@@ -85,7 +85,7 @@ class Photo(NamedTuple):
         return self.held_bytes(scale) + extra * self.header.width * self.header.height
 
     def decoded(self, scale: float) -> Pixels:
-        """With no less detail than `scale` of its size needs. Raises UnreadableImageError."""
+        """Decode at `scale` times the full size, or larger. Raises UnreadableImageError."""
         content, header = self.content, self.header
         if isinstance(content, np.ndarray):
             content = Image.fromarray(content)
@@ -114,7 +114,7 @@ class Pixels(NamedTuple):
         x0, y0, x1, y1 = np.divide(stored, self.shrink).clip(0, image.size * 2).tolist()
         width, height = size[::-1] if orientation >= 5 else size
         down = (y1 - y0) / height
-        reach = math.ceil(max(down, (x1 - x0) / width)) + 1  # Of the filter.
+        reach = math.ceil(max(down, (x1 - x0) / width)) + 1  # The resampling filter's radius.
         left, right = max(int(x0) - reach, 0), min(math.ceil(x1) + reach, image.width)
         step = max(int(_BAND_PIXELS / ((right - left) * down)), 1)
         result = Image.new("RGB", (width, height))
@@ -129,10 +129,10 @@ class Pixels(NamedTuple):
 
 
 class _PillowSettings:
-    """Pillow refuses over 179 megapixels to protect memory. Here the budget does that.
+    """Lifts Pillow's limit of 179 megapixels, since the RAM budget protects memory here.
 
-    That limit and the warning filters that `open_image` changes are the whole process's. So that
-    threads can decode at once, the first to enter saves both, and the last to leave restores them.
+    That limit and the warning filters that `open_image` changes are global. Threads decode at the
+    same time, so the first to enter saves both settings, and the last to leave restores them.
     """
 
     def __init__(self) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from steadydet.core.geometry.instances import Floats
 from steadydet.core.geometry.masks import Box
+from steadydet.core.geometry.resize import Resize
 
 
 class Warp(NamedTuple):
@@ -16,36 +17,44 @@ class Warp(NamedTuple):
     height: int
     flip_x: bool = False
     flip_y: bool = False
-    transposed: bool = False  # Before the flips.
-    by_centre: bool = False  # An object stays if its centre does, however little else.
-    image: Box | None = None  # The source's own extent, where the window may reach past it.
-    fill: tuple[int, int, int] = (0, 0, 0)  # What lies beyond that.
+    transposed: bool = False  # The transposition comes before the flips.
+    by_centre: bool = False  # Keep exactly the objects whose centres are in the window.
+    image_box: Box | None = None  # The source image's edges, if the window may reach past them.
+
+    @classmethod
+    def whole(cls, size: tuple[int, int], resize: Resize | None = None) -> "Warp":
+        """All of an image of this size, with no crop and no flip."""
+        return cls((0, 0, *size), *(resize.fitted(*size) if resize else size))
 
     @property
-    def cut_size(self) -> tuple[int, int]:
+    def size(self) -> tuple[int, int]:
+        return self.width, self.height
+
+    @property
+    def untransposed_size(self) -> tuple[int, int]:
         """The output's width and height along the source's axes."""
         return (self.height, self.width) if self.transposed else (self.width, self.height)
 
     @property
     def scale(self) -> tuple[float, float]:
-        (x0, y0, x1, y1), (width, height) = self.window, self.cut_size
+        (x0, y0, x1, y1), (width, height) = self.window, self.untransposed_size
         return width / (x1 - x0), height / (y1 - y0)
 
     def clip(self, xyxy: Floats) -> Floats:
         """Source boxes cut to the window, still in source pixels."""
-        for x0, y0, x1, y1 in filter(None, (self.image, self.window)):
+        for x0, y0, x1, y1 in filter(None, (self.image_box, self.window)):
             xyxy = xyxy.clip((x0, y0, x0, y0), (x1, y1, x1, y1))
         return xyxy
 
-    def inner(self) -> tuple["Warp", tuple[int, int]]:
-        """The whole output pixels that the image covers, and their corner. There may be none."""
+    def covered_part(self) -> tuple["Warp", tuple[int, int]]:
+        """The warp and corner of the output pixels that the image fully covers. It may be empty."""
         start, scale = np.tile(self.window[:2], 2), np.tile(self.scale, 2)
         edges = (self.clip(np.array([self.window]))[0] - start) * scale
         edges = np.concatenate([np.ceil(edges[:2] - 1e-6), np.floor(edges[2:] + 1e-6)])
         window = edges / scale + start
         x0, y0, x1, y1 = self.boxes(window[None])[0].round().astype(int).tolist()
-        inner = self._replace(window=tuple(window.tolist()), width=x1 - x0, height=y1 - y0)
-        return inner, (x0, y0)
+        covered = self._replace(window=tuple(window.tolist()), width=x1 - x0, height=y1 - y0)
+        return covered, (x0, y0)
 
     def boxes(self, xyxy: Floats) -> Floats:
         moved = (xyxy - np.tile(self.window[:2], 2)) * np.tile(self.scale, 2)

@@ -10,26 +10,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from steadydet.core.errors import InputError
+from steadydet.core.errors import InputError, listing, reading
 from steadydet.core.windows_paths import length_advice
-from steadydet.formats.discovery import search as discovery
-from steadydet.formats.discovery.shards import (
-    RecordSet,
+from steadydet.formats.discovery import search
+from steadydet.formats.remote import Location, Url, location
+from steadydet.formats.sources import LabelSet, RecordSet, Source, Splits
+from steadydet.formats.split_names import UNNAMED, split_of
+from steadydet.formats.table import COCO, FORMATS
+from steadydet.formats.tensorflow.shards import (
     counted_pattern,
     is_record_file,
-    listing,
     missing_shards,
     record_files,
     require_all_shards,
     shard_sets,
     source_of,
 )
-from steadydet.formats.readers.coco import looks_like_coco
-from steadydet.formats.remote import Location, Url, location, reading
-from steadydet.formats.sources import LabelSet
-from steadydet.formats.sources import Source as Source
-from steadydet.formats.split_names import UNNAMED as UNNAMED
-from steadydet.formats.split_names import split_of as split_of
 
 PathLike = str | os.PathLike[str]
 Data = PathLike | Sequence[PathLike]  # Files, folders, patterns or URLs.
@@ -38,7 +34,7 @@ _PATTERNS = ("*.[jJ][sS][oO][nN]", "*/*.[jJ][sS][oO][nN]", "*/[aA]nnotations/*.j
 
 
 class Layout:
-    """The label files that a file, a folder or a pattern names. Several of these are one set."""
+    """The label files that a file, a folder or a pattern names. Several names are joined."""
 
     def __init__(self, data: Data, *, in_system_order: bool = False) -> None:
         self._data, self._in_system_order, self._orders_differ = data, in_system_order, False
@@ -50,7 +46,7 @@ class Layout:
         self._sources: dict[str, list[Source]] = {}
         # Gaps among the shards of a split matter only when that split is asked for.
         self._needs_all_shards = False
-        self._yielded: dict[str, list[Source]] = {}
+        self._passed_over_records: dict[str, list[Source]] = {}
         with reading(self.name):
             if len(given) > 1:
                 self._sources[UNNAMED] = [self._joined(given)]
@@ -73,7 +69,7 @@ class Layout:
         return None
 
     def splits(self) -> dict[str, Source]:
-        """Every split, training's first. One that is named twice comes once."""
+        """Every split, training first. A source that two splits share appears once."""
         found: dict[str, Source] = {}
         for split in dict.fromkeys(["train", "val", "test", *self._sources]):
             if (source := self.find(split)) and source not in found.values():
@@ -86,20 +82,20 @@ class Layout:
     def scoring_file(self) -> Source:
         return self._choose("val", "test", UNNAMED, "train")
 
-    def yielded_records(self) -> Layout | None:
+    def as_records_only(self) -> Layout | None:
         """The folder as its TFRecords alone, if they were passed over for other labels."""
-        if not self._yielded:
+        if not self._passed_over_records:
             return None
         records = copy.copy(self)
-        records._sources, records._yielded = self._yielded, {}
+        records._sources, records._passed_over_records = self._passed_over_records, {}
         return records
 
     def in_system_order(self) -> Layout | None:
-        """As an earlier release ordered the files on Windows, if that is another order."""
+        """The layout in the file order that earlier releases used on Windows, if it differs."""
         return Layout(self._data, in_system_order=True) if self._orders_differ else None
 
     def _sorted(self, files: Iterable[File]) -> list[File]:
-        """The same on every system, since the order of files is part of a run's data digest."""
+        """Sorts alike on every system, since the order of files is part of a run's data digest."""
         by_system = sorted(files, key=str)
         portable = sorted(by_system, key=lambda file: str(file).replace(os.sep, "/"))
         self._orders_differ |= portable != by_system
@@ -113,7 +109,7 @@ class Layout:
     def _search(self, given: Location) -> None:
         if given.is_file():
             if isinstance(given, Path) and not is_record_file(given):
-                self._add_all(discovery.in_files([given], self.name))
+                self._add_all(search.in_files([given], self.name))
             if not self._sources:
                 self._add(UNNAMED, source_of([given], self.name, _partial_set([given])))
         elif given.is_dir():
@@ -122,15 +118,15 @@ class Layout:
             self._search_pattern(given)
         if not self._sources:
             raise InputError(
-                f"{given}: no COCO JSON file or TFRecord is here, nor VOC, YOLO, CSV, WIDER FACE, "
-                "LabelMe, VIA, CVAT or Label Studio labels. Name the label file itself, to see "
+                f"{given}: no labels are here in a format that can be read "
+                f"({', '.join(row.title for row in FORMATS.values())}). Name the label file to see "
                 "what is wrong with it, or export the labels in one of these formats."
             )
 
     def _search_folder(self, folder: Location) -> None:
         if isinstance(folder, Path):
             near = (file for pattern in _PATTERNS for file in folder.glob(pattern))
-            for file in sorted(file for file in near if file.is_file() and looks_like_coco(file)):
+            for file in sorted(file for file in near if file.is_file() and COCO.recognises(file)):
                 self._add(split_of(file.relative_to(folder)), file)
         if self._sources:
             return
@@ -143,33 +139,33 @@ class Layout:
             self._search_other_formats(folder)
 
     def _search_other_formats(self, folder: Path) -> None:
-        """Records of only a test split yield to labels that cover training too."""
+        """TFRecords with no training split give way to other labels that have one."""
         records = [source for sources in self._sources.values() for source in sources]
-        is_own = any(_files(source)[0].parent == folder for source in records)
+        are_on_top = any(_files(source)[0].parent == folder for source in records)
         try:
-            found = discovery.in_folder(folder)
+            found = search.in_folder(folder)
         except InputError as error:
             if not records:
                 raise
             note = f"the other labels beside it are passed over ({str(error).rstrip('.')})"
             for sources in self._sources.values():
-                sources[:] = [source_of(_files(own), str(own), [note]) for own in sources]
+                sources[:] = [source_of(_files(source), str(source), [note]) for source in sources]
             return
         if not records:
             self._add_all(found)
-        elif "train" in found or (UNNAMED in found and not is_own):
-            self._sources, self._yielded = {}, self._sources
+        elif "train" in found or (UNNAMED in found and not are_on_top):
+            self._sources, self._passed_over_records = {}, self._sources
             self._add_all(found, [f"TFRecords beside it are passed over ({listing(records)})"])
 
     def _search_pattern(self, pattern: Location) -> None:
         found = self._sorted(_matches(pattern))
         records, others = record_files(found)
         for file in self._sorted(set(found) - set(records)):
-            if isinstance(file, Path) and file.is_file() and looks_like_coco(file):
+            if isinstance(file, Path) and file.is_file() and COCO.recognises(file):
                 self._add(_split_at(file, 2), file)
         local = [file for file in found if isinstance(file, Path) and file.is_file()]
         if local and not (self._sources or records):
-            self._add_all(discovery.in_files(local, self.name))
+            self._add_all(search.in_files(local, self.name))
         if self._sources or not records:
             return
         self._needs_all_shards = True
@@ -196,7 +192,7 @@ class Layout:
                 notes += _passed_over(others)
             if not records:
                 raise InputError(
-                    f"{part} is no TFRecord, and only those can be joined. Name one data set."
+                    f"{part} is not a TFRecord, and only those can be joined. Name one data set."
                 )
             files += self._sorted(records)
         files = list(dict.fromkeys(files))
@@ -205,19 +201,13 @@ class Layout:
                 require_all_shards(members)
         return source_of(files, self.name, notes + _partial_set(files))
 
-    def _add_all(self, found: discovery.Splits, notes: Sequence[str] = ()) -> None:
+    def _add_all(self, found: Splits, notes: Sequence[str] = ()) -> None:
         for split, sources in found.items():
             for source in sources:
                 self._add(split, replace(source, notes=(*source.notes, *notes)))
 
     def _add(self, split: str, source: Source) -> None:
         self._sources.setdefault(split, []).append(source)
-
-
-def format_name(source: Source) -> str:
-    if isinstance(source, LabelSet):
-        return source.format
-    return "coco" if isinstance(source, Path) and not is_record_file(source) else "tfrecord"
 
 
 def _split_at(file: Location, depth: int) -> str:
@@ -241,7 +231,7 @@ def _matches(given: Location) -> Sequence[Location]:
             found = list(pattern.parent.glob(pattern.name))
     if not found:
         raise InputError(f"{given} does not exist. Check the path.{length_advice(given)}")
-    return sorted(found, key=str)
+    return found
 
 
 def _partial_set(files: Sequence[Location]) -> list[str]:
@@ -250,4 +240,4 @@ def _partial_set(files: Sequence[Location]) -> list[str]:
 
 
 def _passed_over(others: Sequence[Location]) -> list[str]:
-    return [f"files that are no TFRecords are passed over ({listing(others)})"] if others else []
+    return [f"files that are not TFRecords are passed over ({listing(others)})"] if others else []

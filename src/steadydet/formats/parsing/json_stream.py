@@ -4,8 +4,6 @@ The standard library's C scanner can parse each element. Unlike the faster libra
 NaN, which real files hold, and it tells where an error is.
 """
 
-from __future__ import annotations
-
 import codecs
 import json
 import re
@@ -14,12 +12,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
-from steadydet.core.errors import InputError
+from steadydet.core.errors import InputError, reading
 from steadydet.core.limits import MAX_RECORD_CHARACTERS, MAX_RECORD_PARTS
 from steadydet.core.sizes import MIB
 from steadydet.core.text import encoding_of
 
-CHUNK_BYTES = MIB // 4  # What is parsed from it then stays in the cache.
+CHUNK_BYTES = MIB // 4  # Small enough that a parsed chunk stays in the CPU's cache.
 MAX_ELEMENT_CHARACTERS = MAX_RECORD_CHARACTERS
 _LOOKAHEAD = 32  # A number or a keyword this near the buffer's end may be cut short.
 _TOKEN = re.compile(r"[^ \t\r\n]")
@@ -124,7 +122,7 @@ class JsonStream:
             self._read_more()
 
     def base64_text(self) -> Iterator[str]:
-        """A base64 string of any length, in pieces, and less its line ends."""
+        """Yields a base64 string of any length in pieces, without its line ends."""
         self._take('"')
         while True:
             end = self._text.find('"', self._at)
@@ -211,9 +209,7 @@ def _base64_letter(escape: re.Match[str]) -> str:
 
 @contextmanager
 def open_json(path: Path) -> Iterator[JsonStream]:
-    try:
+    with reading(path):
         file = path.open("rb")
-    except OSError as error:
-        raise InputError(f"{path}: cannot open it ({error.strerror}). Check the path.") from error
     with file:
         yield JsonStream(file, path)

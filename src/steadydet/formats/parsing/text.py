@@ -1,7 +1,5 @@
 """Lines and numbers, as people and spreadsheets save them."""
 
-from __future__ import annotations
-
 import io
 import math
 import re
@@ -9,19 +7,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from steadydet.core.errors import InputError, brief
+from steadydet.core.errors import InputError, brief, reading
 from steadydet.core.geometry.masks import MAX_PIXELS
 from steadydet.core.limits import MAX_RECORD_CHARACTERS, too_long
 from steadydet.core.text import encoding_of, file_head
-from steadydet.formats.remote import reading
 
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 LARGEST_LIKELY_SIDE = 20_000
 
 
 def head(path: Path, count: int = 4096) -> str:
-    """The start of a file, to tell its format by. Nothing if it cannot be read."""
+    """The start of a file, for recognising its format. It is empty if the file cannot be read."""
     return (file_head(path, count) or "").replace("\r", "\n").lstrip("\ufeff \t\n")
+
+
+def json_head(path: Path) -> str:
+    """A longer start, since a JSON file's telling keys may follow an embedded image or settings."""
+    return head(path, 1 << 18)
 
 
 def head_lines(path: Path) -> list[str]:
@@ -42,7 +44,7 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def filled_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Stripped, and less the blank ones."""
+    """The stripped lines that are not blank, each with its number."""
     return ((count, text) for count, line in lines(path) if (text := line.strip()))
 
 
@@ -51,7 +53,7 @@ def not_utf8(place: object) -> InputError:
 
 
 def number(text: str | None, noun: str, largest: float = LARGEST_LIKELY_SIDE) -> float:
-    """NaN for no text. A decimal comma is taken, unless it could as well mark thousands."""
+    """Empty text gives NaN. A decimal comma is accepted, unless it could also mark thousands."""
     if not text or text.isspace():
         return math.nan
     try:

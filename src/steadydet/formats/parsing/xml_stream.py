@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, ParseError, XMLPullParser
 
-from steadydet.core.errors import InputError
+from steadydet.core.errors import InputError, reading
 from steadydet.core.limits import MAX_DEPTH, MAX_RECORD_CHARACTERS, MAX_RECORD_PARTS, too_long
 from steadydet.core.text import encoding_of
 from steadydet.formats.parsing.text import head
-from steadydet.formats.remote import reading
 
 _CHUNK_CHARACTERS = 1 << 16
 _DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["'](?!utf|ucs)([-\w]+)""", re.I)

@@ -24,8 +24,8 @@ _OPENS_A_LIST = re.compile(r'"(images|annotations|categories)"\s*:\s*\[')
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
 
 
-def looks_like_coco(path: Path) -> bool:
-    """A cheap guess that also says yes to a broken file, so that reading it shows the fault."""
+def recognises(path: Path) -> bool:
+    """A quick guess. A broken COCO file passes too, so that reading it shows the fault."""
     name = path.name.lower()
     if name.startswith((".", *_OTHER_TASKS)):
         return False
@@ -150,7 +150,7 @@ def _difficult(flag: Any, attributes: Any) -> bool | None:
 
 
 class _PlainObject(msgspec.Struct, gc=False):
-    """An annotation that `read_object` would take without a word."""
+    """An annotation with nothing to repair or report, which msgspec can parse quickly."""
 
     image_id: int | str
     category_id: int | str

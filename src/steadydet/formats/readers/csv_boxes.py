@@ -1,7 +1,5 @@
 """The TensorFlow tutorials' CSV: a row for each box, with its corners in pixels."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,7 +30,7 @@ _SPELLINGS = {
 }
 _USUAL = ("filename", "width", "height", "class", *_CORNERS)
 _NEEDED = ("filename", "class", *_CORNERS)
-_BARE = {8: _USUAL, 6: ("filename", *_CORNERS, "class")}  # The second is Keras-RetinaNet's.
+_BARE = {8: _USUAL, 6: ("filename", *_CORNERS, "class")}  # Keras-RetinaNet writes six columns.
 
 
 def holds_boxes(path: Path) -> bool:
@@ -71,7 +69,7 @@ def _columns(path: Path) -> tuple[Header, dict[str, int]]:
 
 
 def _is_odd(row: Header) -> bool:
-    """A header in other words, which must not pass for a title above bare rows."""
+    """Whether the row looks like a header with unknown names, rather than like a title."""
     return len(row.cells) >= len(_NEEDED) and all(row.cells)
 
 

@@ -1,7 +1,5 @@
 """CVAT's own XML, for images and for video."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,15 +13,19 @@ from steadydet.core.limits import MAX_DECODED_PIXELS, MAX_OBJECTS_PER_IMAGE, too
 from steadydet.formats import outlines
 from steadydet.formats.coco_fields import FLAGS
 from steadydet.formats.parsing.text import image_size, number, placed
-from steadydet.formats.parsing.xml_stream import elements
+from steadydet.formats.parsing.xml_stream import elements, root_tag
 from steadydet.formats.sheets import Declared, Item, Reader, Reading, Shape, Sheet
 
 _DEFAULT = "default"  # The subset of a task that was given none.
 _NO_AREA = ("polyline", "points", "tag", "cuboid", "skeleton")
 
 
+def recognises(path: Path) -> bool:
+    return root_tag(path) == "annotations"
+
+
 def subsets_of(path: Path) -> list[str]:
-    """Those of a project. A task or a job is one subset."""
+    """The subsets of a project. The export of a task or a job has none."""
     for _, element in elements(path, opened=("track",)):
         if element.tag == "meta":
             return _subsets(element)
@@ -42,7 +44,7 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet | Declared]:
     path = item.label
     assert path
     wanted, known = reading.source.subsets, []
-    sizes: dict[str | None, tuple[int, int]] = {}  # Of each task's video.
+    sizes: dict[str | None, tuple[int, int]] = {}  # The frame size of each task's video.
     for parent, element in elements(path, opened=("track",)):
         owner = parent if parent.tag == "track" else element
         subset = owner.get("subset", "").strip() or _DEFAULT
@@ -80,11 +82,11 @@ def _video_sizes(meta: Element) -> dict[str | None, tuple[int, int]]:
 
 
 def _image(path: Path, element: Element, folder: str) -> Sheet:
-    name, own = element.get("name", "").strip(), element.get("id", "").strip() or None
+    name, image_id = element.get("name", "").strip(), element.get("id", "").strip() or None
     place = f"image {brief(name)}"
     with placed(path, place):
         if not name:
-            raise ValueError(f"the image with id {brief(own)} has no name")
+            raise ValueError(f"the image with id {brief(image_id)} has no name")
         size = image_size(*_numbers(element, "width", "height"))
     if len(element) > MAX_OBJECTS_PER_IMAGE:
         raise too_many_objects(f"{path}, {place}")
@@ -94,8 +96,8 @@ def _image(path: Path, element: Element, folder: str) -> Sheet:
             group = drawn.get("group_id", "0")
             shape = _shape(count, drawn.get("label", ""), drawn, size)
             shapes.append((shape, None if group == "0" else group))
-    key = f"{folder}{name} {own}"
-    return Sheet(key, folder + name, size, place, outlines.grouped(shapes, size), own)
+    key = f"{folder}{name} {image_id}"
+    return Sheet(key, folder + name, size, place, outlines.grouped(shapes, size), image_id)
 
 
 def _frame(path: Path, track: Element, drawn: Element, size: tuple[int, int], folder: str) -> Sheet:
@@ -134,7 +136,7 @@ def _shape(count: int, name: str, drawn: Element, size: tuple[int, int]) -> Shap
 
 
 def _mask(count: int, name: str, drawn: Element, size: tuple[int, int]) -> Shape:
-    """Its runs go row by row, inside its own box."""
+    """CVAT's run lengths go row by row, and cover only the mask's box."""
     left, top, width, height = map(int, _numbers(drawn, "left", "top", "width", "height"))
     if min(width, height) < 1 or width * height > MAX_DECODED_PIXELS:
         raise ValueError(f"a mask of {width} x {height} pixels is outside the limits")

@@ -1,10 +1,9 @@
 """Label Studio's own JSON, in its full and its short form. Coordinates are percentages."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -15,7 +14,7 @@ from steadydet.formats import outlines
 from steadydet.formats.coco_fields import identifier, number, require_object
 from steadydet.formats.pairing import IMAGE_SUFFIXES, suffix_of
 from steadydet.formats.parsing.json_stream import open_json
-from steadydet.formats.parsing.text import image_size, placed
+from steadydet.formats.parsing.text import image_size, json_head, placed
 from steadydet.formats.sheets import Item, Reader, Reading, Shape, Sheet
 
 _OWN_KEY = re.compile(r'"(original_width|was_cancelled|completed_by|annotation_id)"\s*:')
@@ -31,8 +30,9 @@ class _Task(msgspec.Struct, gc=False):
     annotations: list[_Work] = []
 
 
-def looks_like_label_studio(start: str) -> bool:
-    return start.startswith("[") and bool(_OWN_KEY.search(start))
+def recognises(path: Path) -> object:
+    start = json_head(path)
+    return start.startswith("[") and _OWN_KEY.search(start)
 
 
 def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
@@ -44,21 +44,21 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
             with placed(path, place):
                 require_object(entry)
                 name, works = _task(entry)
-                own = identifier(entry, "id") if "id" in entry else None
+                task_id = identifier(entry, "id") if "id" in entry else None
                 size, shapes = _shapes(works[-1] if works else [])
             if len(works) > 1:
                 reading.problems.add("tasks annotated several times take the last time", place)
             if works:
                 # The short form repeats a task for each of its annotators.
-                key = place if own is None else f"{own} {name}"
-                yield Sheet(key, name, size, place, shapes, own)
+                key = place if task_id is None else f"{task_id} {name}"
+                yield Sheet(key, name, size, place, shapes, task_id)
             else:
                 reading.problems.add("tasks that nobody annotated are left out", place)
         stream.finish()
 
 
 def _task(entry: dict[str, Any]) -> tuple[str, list[list[dict[str, Any]]]]:
-    """The image, and each annotator's results."""
+    """The image's name, and each annotator's results."""
     if "data" in entry:
         task = msgspec.convert(entry, _Task)
         fields, works = task.data, [w.result for w in task.annotations if not w.was_cancelled]

@@ -1,7 +1,5 @@
 """LabelMe: one JSON file for each image, which may hold the image too."""
 
-from __future__ import annotations
-
 import base64
 import math
 import os
@@ -20,7 +18,8 @@ from steadydet.formats import outlines
 from steadydet.formats.coco_fields import number, text
 from steadydet.formats.pairing import base_name, names_in, without_image_suffix
 from steadydet.formats.parsing.json_stream import open_json
-from steadydet.formats.parsing.text import image_size, placed
+from steadydet.formats.parsing.text import image_size, json_head, placed
+from steadydet.formats.readers import via
 from steadydet.formats.sheets import (
     OTHER_FORMAT,
     Item,
@@ -29,8 +28,8 @@ from steadydet.formats.sheets import (
     Shape,
     Sheet,
     paired_image,
+    pinned_path,
     report_unlabelled,
-    unless_alone,
 )
 
 _OWN_KEY = re.compile(r'"(shapes|imagePath|imageData)"\s*:')
@@ -47,8 +46,9 @@ class _Drawn(msgspec.Struct, gc=False):
     difficult: bool | None = None  # X-AnyLabeling's.
 
 
-def looks_like_labelme(start: str) -> bool:
-    return start.startswith("{") and bool(_OWN_KEY.search(start))
+def recognises(path: Path) -> object:
+    start = json_head(path)
+    return start.startswith("{") and _OWN_KEY.search(start) and not via.recognises(path)
 
 
 def _items(reading: Reading) -> Iterator[Item]:
@@ -84,9 +84,9 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
     name = file.name if file else base_name(written) or path.stem
     embedded = partial(_image_bytes, path) if fields.get("imageData") else None
     if not (file or embedded):
-        file = unless_alone(path.parent / name, reading)
-    own, joined = without_image_suffix(path.stem), outlines.grouped(shapes, size)
-    yield Sheet(str(path), name, size, reading.place(path), joined, own, file, embedded)
+        file = pinned_path(path.parent / name, reading)
+    image_id, joined = without_image_suffix(path.stem), outlines.grouped(shapes, size)
+    yield Sheet(str(path), name, size, reading.place(path), joined, image_id, file, embedded)
 
 
 def _parse(path: Path) -> tuple[dict[str, Any], list[_Drawn] | None]:

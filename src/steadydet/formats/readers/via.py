@@ -1,7 +1,5 @@
 """The VGG Image Annotator, versions 1 and 2: its JSON export, its project file and its CSV."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator
@@ -19,7 +17,7 @@ from steadydet.formats.coco_fields import number
 from steadydet.formats.pairing import IMAGE_SUFFIXES, suffix_of
 from steadydet.formats.parsing.json_stream import JsonStream, open_json
 from steadydet.formats.parsing.tables import Header, find_header, plain, rows
-from steadydet.formats.parsing.text import placed
+from steadydet.formats.parsing.text import json_head, placed
 from steadydet.formats.sheets import Item, Reader, Reading, Shape, Sheet
 
 _OWN_KEY = re.compile(r'"(_via_settings|_via_img_metadata|regions)"\s*:')
@@ -42,8 +40,8 @@ class _Image(msgspec.Struct, gc=False):
         return [region for region in regions if region and region.shape_attributes]
 
 
-def looks_like_via(start: str) -> bool:
-    return bool(_OWN_KEY.search(start))
+def recognises(path: Path) -> object:
+    return _OWN_KEY.search(json_head(path)) if path.suffix.lower() == ".json" else csv_header(path)
 
 
 def csv_header(path: Path) -> Header | None:

@@ -1,7 +1,5 @@
 """WIDER FACE: an image's path, its number of faces, and a line for each face."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from itertools import pairwise
@@ -19,7 +17,7 @@ _COUNT = re.compile(r"[0-9]{1,18}")
 _VALUES, _INVALID = 10, 7  # x y w h blur expression illumination invalid occlusion pose
 
 
-def holds_faces(path: Path) -> bool:
+def recognises(path: Path) -> bool:
     pairs = pairwise(head_lines(path)[:4])
     return any(_is_image(name) and re.fullmatch(r"[-\d\s.,;]+", row) for name, row in pairs)
 

@@ -1,7 +1,5 @@
 """Decide the class of each text and id that records use, with or without a label map."""
 
-from __future__ import annotations
-
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -21,7 +19,7 @@ class Classes(NamedTuple):
 
 
 def mapped_classes(tags: Mapping[ClassTag, str], items: Sequence[Item], origin: object) -> Classes:
-    """`tags` gives the place where each is first used. `origin` names the label map."""
+    """`tags` maps each tag to the place of its first use. `origin` names the label map."""
     first: dict[int, Item] = {}
     by_text: dict[str, set[int]] = {}
     for item in items:

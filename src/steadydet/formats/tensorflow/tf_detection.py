@@ -1,7 +1,5 @@
 """The TF Object Detection API's features. A fault raises ValueError, with its cause and fix."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
@@ -13,7 +11,7 @@ from steadydet.formats.tensorflow.tf_example import BYTES, FLOATS, Example, Span
 _Value = TypeVar("_Value")
 _OBJECT = "image/object/"
 _SIDES = [f"{_OBJECT}bbox/{side}" for side in ("xmin", "ymin", "xmax", "ymax")]
-_PIXELS_ABOVE = 2.0  # A sloppy normalised box passes 1 a little, and one in pixels by far.
+_PIXELS_ABOVE = 2.0  # A normalised box may pass 1 slightly. Beyond this, it is in pixels.
 _IGNORED = {
     f"{_OBJECT}keypoint/": "keypoints are ignored",
     f"{_OBJECT}densepose/": "DensePose labels are ignored",

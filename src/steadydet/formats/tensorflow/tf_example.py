@@ -69,8 +69,8 @@ class Example:
             return BYTES, []
         kind = lists[-1][0]
         try:
-            own = (values for number, values in lists if number == kind)
-            return kind, [span for values in own for _, span in self._fields(values)]
+            matching = (values for number, values in lists if number == kind)
+            return kind, [span for values in matching for _, span in self._fields(values)]
         except ValueError:
             raise ValueError(
                 f"{key} is neither byte strings nor packed numbers. "

@@ -1,7 +1,5 @@
 """The TFRecord container: length, its checksum, data, its checksum. GZIP or ZLIB may wrap it."""
 
-from __future__ import annotations
-
 import io
 import struct
 import zlib
@@ -13,7 +11,7 @@ import google_crc32c
 from steadydet.core.errors import InputError
 from steadydet.core.sizes import GIB, MIB, format_bytes
 
-MAX_RECORD_BYTES = 2 * GIB  # Protocol buffers end here too. A record is never held whole.
+MAX_RECORD_BYTES = 2 * GIB  # Also the limit of protocol buffers. A record is never held whole.
 SNIFF_BYTES = 4096
 _HEAD, _TAIL = struct.Struct("<QI"), struct.Struct("<I")
 _ANY_HEADER = zlib.MAX_WBITS | 32  # GZIP or ZLIB.
@@ -53,7 +51,7 @@ def starts_a_record(head: bytes) -> bool:
 
 
 def is_compressed(head: bytes) -> bool:
-    if len(head) < 2 or _length(head) is not None:  # A length can begin like either header.
+    if len(head) < 2 or _length(head) is not None:  # A record's length can look like a header.
         return False
     is_zlib = head[0] & 0x8F == 8 and int.from_bytes(head[:2], "big") % 31 == 0
     return is_zlib or head.startswith(b"\x1f\x8b")

@@ -1,6 +1,4 @@
-"""What every writer is given, and what several of them do alike."""
-
-from __future__ import annotations
+"""The base class of the writers, and the helpers that they share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,12 +17,12 @@ from steadydet.formats.records import id_key
 
 USUAL_SPLITS = frozenset(("train", "val", "test"))
 _MAX_CLASS_ID = 2**31 - 1  # A label map's ids are int32.
-_ROUNDING = 0.01  # In pixels. Less than this past the edge is not worth a word.
+_ROUNDING = 0.01  # A box that passes the edge by fewer pixels is not reported.
 
 
 class Labelled(NamedTuple):
     id: Id
-    name: str  # Safe to create, and no other image's stem is like its own.
+    name: str  # A safe file name, whose stem differs from every other image's.
     width: int  # 0 where neither the labels nor an image say.
     height: int
     objects: Objects  # Its labels index the writer's classes.
@@ -39,13 +37,15 @@ class Writer(ABC):
     """Fills an empty folder, an image at a time. What the format cannot hold goes in `losses`."""
 
     needs_sizes: ClassVar[bool] = False
-    needs_numbers: ClassVar[bool] = False  # As image ids.
+    needs_numbers: ClassVar[bool] = False  # Whether image ids must be numbers.
     mixes_splits: ClassVar[bool] = False  # All images share a folder.
-    codecs: ClassVar[tuple[str, ...] | None] = None  # Pillow's names, where only some will do.
+    codecs: ClassVar[tuple[str, ...] | None] = (
+        None  # Pillow's names of the allowed codecs; None for any.
+    )
 
     def __init__(self, folder: Path, classes: Sequence[Category], losses: Problems) -> None:
         self.folder, self.classes, self.losses = folder, classes, losses
-        self.names = [str(own.id) if own.name is None else own.name for own in classes]
+        self.names = list(map(str, classes))
         self.objects = self.masks = 0  # Written so far.
 
     @abstractmethod
@@ -73,8 +73,8 @@ class Writer(ABC):
                 yield row, tuple(cut.tolist())
 
     def class_numbers(self, lowest: int) -> list[int]:
-        """The classes' own ids if all will do, and else numbers from 1."""
-        ids = [id_key(own.id) for own in self.classes]
+        """The classes' ids if the format allows them all, and otherwise numbers from 1."""
+        ids = [id_key(category.id) for category in self.classes]
         numbers = [key for key in ids if isinstance(key, int) and lowest <= key <= _MAX_CLASS_ID]
         if len(numbers) < len(ids):
             numbers = list(range(1, len(ids) + 1))
@@ -111,7 +111,7 @@ def save_image(image: Labelled, folder: Path) -> None:
 
 
 def decimal(number: float, places: int) -> str:
-    """With no exponent, and no point if it is whole: many tools call int() on it."""
+    """A number with no exponent, and with no point if it is whole, since many tools call int()."""
     return f"{round(number, places) + 0.0:.{places}f}".rstrip("0").rstrip(".")
 
 

@@ -45,7 +45,7 @@ class CocoWriter(Writer):
         waiting.unlink()
 
     def finish(self, splits: Sequence[str]) -> None:
-        """Each split's file stands alone."""
+        """There is nothing to add, since each split's file lists the classes."""
 
     def _annotations(self, image: Labelled) -> Iterator[dict[str, Any]]:
         objects = image.objects

@@ -28,10 +28,10 @@ class FileNames:
         self._taken = dict.fromkeys(_OTHER_USES, 1)  # For each stem, the last number tried.
 
     def claim(self, wanted: str, suffix: str, *, force_suffix: bool = False) -> str:
-        """`suffix` is for a name that does not end like an image's."""
+        """Returns a free name. `suffix` is added if the name has no image suffix."""
         stem = last_part(wanted).rstrip(". ")
-        if own := _IMAGE_SUFFIX.search(stem):
-            stem, suffix = stem[: own.start()], suffix if force_suffix else own[0]
+        if ending := _IMAGE_SUFFIX.search(stem):
+            stem, suffix = stem[: ending.start()], suffix if force_suffix else ending[0]
         stem = _FORBIDDEN.sub("_", stem).encode()[:_MAX_STEM_BYTES].decode(errors="ignore")
         stem = re.sub(r"^[.\s]+|[.\s]+$", "", stem) or "image"
         stem = _SECOND_SUFFIX.sub(r"_\1", stem)

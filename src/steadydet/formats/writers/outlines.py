@@ -1,7 +1,5 @@
 """A mask as one ring, which is all that YOLO holds. Nothing here makes a bitmap."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,7 +15,7 @@ def one_ring(mask: Mask, width: int, height: int) -> Floats | None:
     """Points inside the image whose even-odd fill is the mask. None if it has no pixels."""
     size = np.array([width, height])
     if isinstance(mask, Polygons):
-        ring = _bridged([np.reshape(own, (-1, 2)) for own in mask.rings])
+        ring = _bridged([np.reshape(part, (-1, 2)) for part in mask.rings])
         # Where parts overlap, their joined ring would leave a hole.
         if np.abs(ring - ring.clip(0, size)).max() <= _EDGE_TOLERANCE and (
             len(mask.rings) == 1
@@ -69,7 +67,7 @@ def _level_edges(mask: Rle) -> tuple[Ints, Ints]:
 
 
 def _bridged(rings: Sequence[Floats]) -> Floats:
-    """Each ring leads to the next by a line that is walked both ways, and so encloses nothing."""
+    """Joins rings into one, by lines that are walked both ways and so enclose nothing."""
     if len(rings) == 1:
         return rings[0]
     out, back, entry = [], [], 0

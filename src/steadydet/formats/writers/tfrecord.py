@@ -1,7 +1,5 @@
 """The TF Object Detection API's records: a file for each split, and `label_map.pbtxt`."""
 
-from __future__ import annotations
-
 import io
 import struct
 from collections.abc import Iterable, Sequence

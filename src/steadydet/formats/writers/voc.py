@@ -1,7 +1,5 @@
 """Pascal VOC in its official layout, with the `labelmap.txt` that CVAT adds."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -35,9 +33,9 @@ class VocWriter(Writer):
     def __init__(self, folder: Path, classes: Sequence[Category], losses: Problems) -> None:
         super().__init__(folder, classes, losses)
         self.rename_classes(lambda name: _NOT_XML.sub("_", name.strip()))
-        for own in classes:
-            if own.id != own.name:
-                losses.add("class ids are not kept, only names", f"{own.id}")
+        for category in classes:
+            if category.id != category.name:
+                losses.add("class ids are not kept, only names", f"{category.id}")
 
     def write_split(self, split: str, images: Iterable[Labelled]) -> None:
         listing = self.folder / "ImageSets" / "Main" / f"{split}.txt"
@@ -82,7 +80,7 @@ class VocWriter(Writer):
         return root
 
     def _add_polygon(self, entry: Element, mask: Mask, image: Labelled) -> None:
-        """As Roboflow writes one."""
+        """The polygon element, in the form that Roboflow writes."""
         ring = one_ring(mask, image.width, image.height) if image.width else None
         if ring is None:
             self.lose("masks with no pixels, or on an image of unknown size, are left out", image)
@@ -123,7 +121,7 @@ def _add(parent: Element, **children: object) -> None:
 
 def _colour(number: int) -> list[int]:
     """VOC deals a number's bits out to red, green and blue, from their highest bit down."""
-    return [sum((number >> 3 * n + own & 1) << 7 - n for n in range(8)) for own in range(3)]
+    return [sum((number >> 3 * n + channel & 1) << 7 - n for n in range(8)) for channel in range(3)]
 
 
 _PALETTE = [part for number in range(256) for part in _colour(number)]

@@ -39,9 +39,9 @@ class YoloWriter(Writer):
 
     def finish(self, splits: Sequence[str]) -> None:
         self.rename_classes(lambda name: name.strip().encode(errors="replace").decode())
-        for label, own in enumerate(self.classes):
-            if own.id not in (label, own.name):
-                self.losses.add("classes are numbered from 0", f"{own.id} to {label}")
+        for label, category in enumerate(self.classes):
+            if category.id not in (label, category.name):
+                self.losses.add("classes are numbered from 0", f"{category.id} to {label}")
         for split in ("train", "val"):
             if split not in splits:
                 self.losses.add("a split that Ultralytics requires is missing", split)

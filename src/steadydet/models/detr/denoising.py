@@ -20,9 +20,9 @@ from steadydet.models.spec import ModelSpec
 
 
 class Noise(NamedTuple):
-    """For each query of one image."""
+    """The random draws for each denoising query of one image."""
 
-    relabel: np.ndarray  # Uniform; the low ones take `labels`.
+    relabel: np.ndarray  # Uniform numbers. Queries with a low one take their label from `labels`.
     labels: np.ndarray
     signs: np.ndarray  # For each edge.
     amounts: np.ndarray
@@ -36,11 +36,13 @@ def draw_noise(seed: int, queries: int, classes: int) -> Noise:
 
 class Denoising:
     def __init__(self, spec: ModelSpec, batch_objects: Sequence[int]) -> None:
-        counts = [min(count, spec.most_denoised) for count in batch_objects]
+        counts = [min(count, spec.detr.most_denoised) for count in batch_objects]
         self._spec, self._width = spec, max(counts)
-        self._groups = max(spec.denoising // self._width, 1) if self._width else 0
+        self._groups = max(spec.detr.denoising // self._width, 1) if self._width else 0
         self.used = 2 * self._width * self._groups
-        self.queries = round_up(max(self.used, 1), 2 * spec.denoising)  # Few shapes.
+        self.queries = round_up(
+            max(self.used, 1), 2 * spec.detr.denoising
+        )  # Rounding keeps the shapes few.
         self.copies = max(sum(counts) * self._groups, 1)
 
     def chosen_rows(self, objects: int, seed: int) -> np.ndarray:
@@ -61,9 +63,9 @@ class Denoising:
         half, place = np.divmod(np.arange(self.used), max(self._width, 1))
         for image, (rows, seed) in enumerate(zip(chosen, seeds, strict=True)):
             noise, slots = draw_noise(seed, self.used, classes), np.flatnonzero(place < len(rows))
-            others = np.where(noise.relabel < spec.label_noise / 2, noise.labels, -1)
+            others = np.where(noise.relabel < spec.detr.label_noise / 2, noise.labels, -1)
             choices[:, image, slots] = rows[place[slots]], others[slots]
-            amounts = (noise.amounts + half[:, None] % 2) * noise.signs * spec.box_noise / 2
+            amounts = (noise.amounts + half[:, None] % 2) * noise.signs * spec.detr.box_noise / 2
             shifts[image, slots] = amounts[slots]
         object_rows, other_labels = host.send(choices, device)
         labels = torch.where(other_labels < 0, truth.labels.gather(1, object_rows), other_labels)

@@ -53,7 +53,7 @@ class _Problem(NamedTuple):
 
 
 class Pairs(NamedTuple):
-    """Which guess answers for which object."""
+    """The pairs of a query and the object that it is matched with."""
 
     where: tuple[Tensor, Tensor, Tensor]  # Layer, image and query.
     boxes: Tensor
@@ -93,16 +93,16 @@ def box_losses(guesses: Guesses, pairs: Pairs, spec: ModelSpec) -> tuple[Tensor,
     boxes, layers = guesses.boxes[pairs.where], len(guesses.boxes)
     by_layer = (pairs.where[0][:, None] == torch.arange(layers, device=boxes.device)).float()
     distance, giou = (boxes - pairs.boxes).abs().sum(dim=1), _overlaps(boxes, pairs.boxes)[1]
-    return spec.box_weight * distance @ by_layer, spec.giou_weight * (1 - giou) @ by_layer
+    return spec.box_weight * distance @ by_layer, spec.detr.giou_weight * (1 - giou) @ by_layer
 
 
 def varifocal_loss(guesses: Guesses, pairs: Pairs, spec: ModelSpec) -> Tensor:
-    """RT-DETR's, for each query: its object's score should equal its box's IoU."""
+    """RT-DETR's class loss for each query: its object's score should equal its box's IoU."""
     logits, cells = guesses.logits, (*pairs.where, pairs.labels)
     with torch.no_grad():
         quality = _overlaps(guesses.boxes[pairs.where], pairs.boxes)[0]
         wanted = torch.zeros_like(logits).index_put_(cells, quality)
-        weight = (spec.focal_alpha * logits.sigmoid() ** spec.focal_gamma).index_put_(
+        weight = (spec.detr.focal_alpha * logits.sigmoid() ** spec.detr.focal_gamma).index_put_(
             cells, quality
         )
     losses = functional.binary_cross_entropy_with_logits(logits, wanted, weight, reduction="none")
@@ -110,12 +110,12 @@ def varifocal_loss(guesses: Guesses, pairs: Pairs, spec: ModelSpec) -> Tensor:
 
 
 def softmax_loss(guesses: Guesses, pairs: Pairs, spec: ModelSpec) -> Tensor:
-    """DETR's, for each query. Its last class is "no object"."""
+    """DETR's class loss for each query. The last class is "no object"."""
     logits, nothing = guesses.logits, len(spec.classes)
     labels = pairs.labels.new_full(logits.shape[:-1], nothing).index_put_(pairs.where, pairs.labels)
     losses = -logits.log_softmax(dim=-1).gather(-1, labels[..., None])[..., 0]
     return spec.class_weight * torch.where(
-        labels == nothing, spec.background_weight * losses, losses
+        labels == nothing, spec.detr.background_weight * losses, losses
     )
 
 
@@ -156,15 +156,15 @@ def _costs(chances: Tensor, boxes: Tensor, truth: Truth, places: Tensor, spec: M
     layer, image, row = places
     chance = chances[layer, image, :, truth.labels[image, row]]
     if spec.parsed_name.is_rtdetr:
-        alpha, gamma = spec.cost_alpha, spec.cost_gamma
+        alpha, gamma = spec.detr.cost_alpha, spec.detr.cost_gamma
         if_wrong = (1 - alpha) * chance**gamma * (1 - chance + 1e-8).log()
         costs = if_wrong - alpha * (1 - chance) ** gamma * (chance + 1e-8).log()
     else:
         costs = -chance
     guessed, wanted = boxes[layer, image], truth.boxes[image, row, None]
-    costs *= spec.class_cost
-    costs += spec.box_cost * (guessed - wanted).abs().sum(dim=-1)
-    costs -= spec.giou_cost * _overlaps(guessed, wanted)[1]
+    costs *= spec.detr.class_cost
+    costs += spec.detr.box_cost * (guessed - wanted).abs().sum(dim=-1)
+    costs -= spec.detr.giou_cost * _overlaps(guessed, wanted)[1]
     return costs.nan_to_num_(*[_UNUSABLE_COST] * 3)
 
 

@@ -14,6 +14,8 @@ from steadydet.models.detr.base import SetDetector, in_float32
 from steadydet.models.detr.loss import Guesses, Truth
 from steadydet.models.spec import ModelSpec
 
+_QUERIES = "model.query_position_embeddings.weight"
+
 
 class Detr(SetDetector):
     class_layers = ("class_labels_classifier.",)
@@ -25,6 +27,15 @@ class Detr(SetDetector):
             raise InputError(f"{spec.name}: DETR takes a ResNet. Use detr-r50, or an RT-DETR.")
         super().__init__(spec, strides=(32,))
         self.finish(backbone)
+
+    def adapted(self, tensors: dict[str, Tensor], source: ModelSpec) -> dict[str, Tensor]:
+        """Extra queries start near the trained ones. Exact copies could never learn to differ."""
+        if _QUERIES not in tensors or source.detr.queries == self.spec.detr.queries:
+            return tensors
+        trained = len(tensors[_QUERIES])
+        rows = tensors[_QUERIES].float()[torch.arange(self.spec.detr.queries) % trained]
+        rows[trained:] += 0.3 * rows.std() * torch.randn_like(rows[trained:])
+        return tensors | {_QUERIES: rows}
 
     def features(self, pixels: Tensor) -> Features:
         """The last map. The encoder needs the image sizes, to pass over the padding."""
@@ -63,19 +74,21 @@ class Detr(SetDetector):
             pairs = set_loss.match(guesses, truth, spec)
             by_query = set_loss.softmax_loss(guesses, pairs, spec)
             by_query = by_query * set_loss.counted(guesses, pairs, truth)
-            matched = sum(min(count, spec.queries) for count in counts)
-            weight = matched + spec.background_weight * (len(counts) * spec.queries - matched)
+            matched = sum(min(count, spec.detr.queries) for count in counts)
+            weight = matched + spec.detr.background_weight * (
+                len(counts) * spec.detr.queries - matched
+            )
             boxes = torch.stack(set_loss.box_losses(guesses, pairs, spec)) / max(sum(counts), 1)
             terms = torch.cat([by_query.sum(dim=(1, 2))[None] / weight, boxes]) * len(counts)
         losses = dict(zip(("class", "box", "giou"), terms[:, -1], strict=True))
-        return losses | ({"auxiliary": terms[:, :-1].sum()} if spec.auxiliary else {})
+        return losses | ({"auxiliary": terms[:, :-1].sum()} if spec.detr.auxiliary else {})
 
     def best_guesses(
         self, features: Features, images: Images, count: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         logits, boxes = (part[-1] for part in self.guesses(features, images))
         scores, labels = logits.softmax(dim=-1)[..., :-1].max(dim=-1)
-        scores, rows = scores.topk(min(count, self.spec.queries))
+        scores, rows = scores.topk(min(count, self.spec.detr.queries))
         return scores, labels.gather(1, rows), boxes.take_along_dim(rows[..., None], dim=1)
 
     def frames(self, images: Images) -> Tensor:

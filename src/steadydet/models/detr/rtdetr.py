@@ -43,20 +43,21 @@ class RtDetr(SetDetector):
     )
 
     def __init__(self, spec: ModelSpec, backbone: Mapping[str, Tensor] | None) -> None:
-        if not -spec.decoder_layers <= spec.eval_layer < spec.decoder_layers:
+        layer, layers = spec.detr.eval_layer, spec.detr.decoder_layers
+        if not -layers <= layer < layers:
             raise InputError(
-                f"detr.eval_layer = {spec.eval_layer}, but the decoder has {spec.decoder_layers} "
+                f"detr.eval_layer = {layer}, but the decoder has {layers} "
                 "layers, counted from 0. Use -1 for the last."
             )
         super().__init__(spec, strides=(8, 16, 32))
         self._initialise()
-        if spec.transposed_positions:
+        if spec.detr.transposed_positions:
             for block in self.model.encoder.aifi:
                 block.position_embedding = _TransposedPositions(block.position_embedding)
         self._captured_positions: list[Tensor] = []
         for block in self.model.encoder.aifi:
             block.position_embedding.register_forward_hook(partial(_keep, self._captured_positions))
-        for layer in self.model.decoder.layers if spec.sampling == "discrete" else ():
+        for layer in self.model.decoder.layers if spec.detr.sampling == "discrete" else ():
             layer.encoder_attn.sampling_offsets.requires_grad_(False)  # Rounding has no gradient.
         self.finish(backbone)
 
@@ -74,14 +75,14 @@ class RtDetr(SetDetector):
         truth = Truth.of(targets, self.frames(images))
         contents, proposals = self._propose(memory)
         references, ordinary = proposals.boxes[0].detach(), contents.shape[1]
-        plan = Denoising(spec, counts) if spec.denoising and spec.auxiliary else None
+        plan = Denoising(spec, counts) if spec.detr.denoising and spec.detr.auxiliary else None
         mask = plan.may_attend(ordinary, contents.device) if plan else None
         if plan:
             chosen = list(map(plan.chosen_rows, truth.counts, targets.host_seeds))
             labels, boxes = plan.inputs(truth, chosen, targets.host_seeds)
             contents = torch.cat([self.model.denoising_class_embed(labels), contents], dim=1)
             references = torch.cat([_logit(boxes).sigmoid(), references], dim=1)
-        decoded = self._decode(memory, contents, references, mask, spec.decoder_layers)
+        decoded = self._decode(memory, contents, references, mask, spec.detr.decoder_layers)
         with in_float32(references):
             both = zip(proposals, decoded, strict=True)
             guesses = Guesses(*(torch.cat([first, rest[:, :, -ordinary:]]) for first, rest in both))
@@ -89,10 +90,12 @@ class RtDetr(SetDetector):
             terms = self._terms(guesses, pairs, set_loss.counted(guesses, pairs, truth))
             terms = terms * len(counts) / max(sum(counts), 1)
             losses = dict(zip(("class", "box", "giou"), terms[:, -1], strict=True))
-            losses["auxiliary"] = terms[:, :-1].sum() * spec.auxiliary
+            losses["auxiliary"] = terms[:, :-1].sum() * spec.detr.auxiliary
             if plan:
                 restored = Guesses(*(part[:, :, : plan.used] for part in decoded))
-                terms = self._terms(restored, plan.pairs(truth, chosen, spec.decoder_layers), 1.0)
+                terms = self._terms(
+                    restored, plan.pairs(truth, chosen, spec.detr.decoder_layers), 1.0
+                )
                 losses["denoising"] = terms.sum() * len(counts) / plan.copies
         return losses
 
@@ -100,7 +103,7 @@ class RtDetr(SetDetector):
         self, features: Features, images: Images, count: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         """A query may be among the best for several classes."""
-        memory, layers = _Memory.of(features), self.spec.eval_layer % self.spec.decoder_layers + 1
+        memory, layers = _Memory.of(features), self.detecting_layers
         contents, proposals = self._propose(memory)
         decoded = self._decode(memory, contents, proposals.boxes[0], None, layers)
         logits, classes = decoded.logits[-1].flatten(1), len(self.spec.classes)
@@ -113,7 +116,7 @@ class RtDetr(SetDetector):
         return Images.single(images.pixels[0], height, width).limits()
 
     def pattern_name(self, name: str) -> str:
-        """RT-DETR's own, so that the patterns in its configs mean what they did."""
+        """RT-DETR's name for the parameter, so that the patterns in its configs still match."""
         owner, _, leaf = name.rpartition(".")
         if "._backbone." not in name:
             return upstream_name(name)
@@ -133,7 +136,7 @@ class RtDetr(SetDetector):
         anchors, valid = model.generate_anchors(tuple(memory.shapes), device=features.device)
         with torch.no_grad():
             scores = model.enc_score_head(model.enc_output(features * valid)).amax(dim=-1)
-            rows = scores.topk(min(self.spec.queries, scores.shape[1])).indices
+            rows = scores.topk(min(self.spec.detr.queries, scores.shape[1])).indices
         with in_float32(features):
             picked = features.take_along_dim(rows[..., None], dim=1).float() * valid[0, rows]
             contents = model.enc_output(picked)
@@ -144,7 +147,7 @@ class RtDetr(SetDetector):
         self, memory: _Memory, states: Tensor, references: Tensor, mask: Tensor | None, layers: int
     ) -> Guesses:
         decoder, logits, boxes = self.model.decoder, [], []
-        # These are only checked, which a GPU would wait for.
+        # transformers only checks the shapes, which would make a GPU wait.
         shapes = torch.tensor(memory.shapes, device="cpu")
         for depth in range(layers):
             states = decoder.layers[depth](
@@ -167,7 +170,7 @@ class RtDetr(SetDetector):
         return [*encoder.aifi, *encoder.fpn_blocks, *encoder.pan_blocks, *self.model.decoder.layers]
 
     def _initialise(self) -> None:
-        """As its authors do. transformers starts norms near zero, which stalls a new model."""
+        """Initialise as RT-DETR does. The near-zero norms of transformers stall learning."""
         model, decoder = self.model, self.model.decoder
         for name, module in model.named_modules():
             if name.startswith("backbone") or ".encoder_attn." in name:
@@ -185,7 +188,7 @@ class RtDetr(SetDetector):
 
 
 class _TransposedPositions(nn.Module):
-    """RT-DETR's own code counts positions by columns. Only inputs that are not square can tell."""
+    """RT-DETR's own code counts positions by columns, which matters if the input is not square."""
 
     def __init__(self, positions: nn.Module) -> None:
         super().__init__()
@@ -196,7 +199,7 @@ class _TransposedPositions(nn.Module):
 
 
 def _keep(captured: list[Tensor], module: nn.Module, inputs: object, positions: Tensor) -> None:
-    """A CUDA graph reads these for good, and transformers' cache of them may let them go."""
+    """Keeps the position embeddings alive for CUDA graphs, since transformers' cache drops them."""
     if positions.is_cuda and torch.cuda.is_current_stream_capturing():
         captured.append(positions)
 

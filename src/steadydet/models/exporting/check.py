@@ -24,7 +24,7 @@ _LEAST_AGREEING = 0.9  # Rounding can turn a near tie in NMS, or at the cap, eit
 
 class Trial(NamedTuple):
     pixels: NDArray[np.uint8]
-    threshold: float | None  # In place of the file's own.
+    threshold: float | None  # Replaces the file's threshold.
     expected: Outputs
 
 
@@ -54,7 +54,7 @@ def make_trials(model: Detector) -> list[Trial]:
 
 
 def detect(model: Detector, picture: Image.Image, threshold: float | None = None) -> Outputs:
-    """What the file is to give, by PyTorch and Pillow."""
+    """The outputs that the file must give, computed with PyTorch and Pillow."""
     spec = model.spec
     width, height = size = spec.resizing.fitted(*picture.size)
     canvas = Image.new("RGB", spec.resizing.canvas([size]))
@@ -76,7 +76,7 @@ def run_trials(file: Path, trials: list[Trial]) -> list[Agreement]:
     for threshold in dict.fromkeys(trial.threshold for trial in trials):
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # They hold far more.
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # Both take much memory.
         value = onnxruntime.OrtValue.ortvalue_from_numpy(np.array(threshold or 0, np.float32))
         if threshold is not None:
             options.add_initializer(THRESHOLD, value)

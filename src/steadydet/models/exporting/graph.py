@@ -83,9 +83,9 @@ def whole_graph(model: Detector) -> onnx.ModelProto:
     graph.input.append(describe("image", TensorProto.UINT8, ["height", "width", 3]))
     graph.output.extend(describe(name, kind, ["detections", *rest]) for name, kind, rest in outputs)
     for part in (graph, *graph.node, *graph.initializer):
-        del part.metadata_props[:]  # Stack traces, with this machine's paths.
+        del part.metadata_props[:]  # These hold stack traces with local paths.
     file.producer_name, file.producer_version = "steadydet", ""
-    helper.set_model_props(file, {key: json.dumps(own) for key, own in metadata(spec).items()})
+    helper.set_model_props(file, {key: json.dumps(value) for key, value in metadata(spec).items()})
     return file
 
 
@@ -106,7 +106,8 @@ def metadata(spec: ModelSpec) -> dict[str, Any]:
         "version": 1,
         "model": spec.name,
         "classes": [
-            {"id": key, "name": own.name} for key, own in zip(ids, spec.classes, strict=True)
+            {"id": key, "name": category.name}
+            for key, category in zip(ids, spec.classes, strict=True)
         ],
         "preprocessing": {
             "in_graph": True,
@@ -147,7 +148,7 @@ def _constants(resize: Resize) -> dict[str, Any]:
 
 
 def _class_ids(spec: ModelSpec) -> Any:
-    """Text, unless all are numbers that int64 holds."""
+    """The class ids as text, unless all are numbers that fit in int64."""
     ids = [category.id for category in spec.classes]
     if all(isinstance(key, int) and abs(key) < 1 << 63 for key in ids):
         return np.array(ids, np.int64)

@@ -17,7 +17,7 @@ from steadydet.models.detector import Detector
 from steadydet.models.exporting.operators import OPSET, TRANSLATIONS
 
 THRESHOLD = "score_threshold"
-# Tracing takes sides of 1 and sides that are equal for rules. No map of this canvas has either.
+# The tracer would fix any side that is 1, or equal to another. This canvas's maps have none.
 _CANVAS_BLOCKS, _IMAGE_SIDES = (17, 25), (531, 787)
 
 
@@ -86,7 +86,7 @@ def trace(model: Detector) -> onnx.ModelProto:
 
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
-    """The exporter talks about its own insides. What matters shows in the check."""
+    """Silence the exporter's notes on its internals. Real faults show in the check."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchvision.ops import batched_nms
 
 OPSET = 18
-op: Any = opset18  # Its annotations allow no plain numbers, and the exporter does.
+op: Any = opset18  # Its type hints refuse plain numbers, which the exporter accepts.
 
 
 @torch.library.custom_op("steadydet::suppress", mutates_args=())
@@ -26,7 +26,7 @@ def _suppress_in_onnx(xyxy: FLOAT, scores: FLOAT, labels: INT64, iou: float, mos
     """Each class is moved to its own cell of a grid. A row of cells would cost precision."""
     side, across = op.Constant(value_floats=[1.0]), op.Constant(value_int=32)
     span = op.Add(op.ReduceMax(op.Concat(op.Reshape(xyxy, [-1]), side, axis=0)), side)
-    x, y = (op.Unsqueeze(own, [1]) for own in (op.Mod(labels, across), op.Div(labels, across)))
+    x, y = (op.Unsqueeze(axis, [1]) for axis in (op.Mod(labels, across), op.Div(labels, across)))
     moved = op.Add(xyxy, op.Mul(op.CastLike(op.Concat(x, y, x, y, axis=1), xyxy), span))
     most_boxes, overlap = op.Constant(value_ints=[most]), op.Constant(value_floats=[iou])
     kept = op.NonMaxSuppression(

@@ -1,8 +1,9 @@
-"""What RetinaNet, FCOS and SSD share: scores and offsets for every anchor, and no second look."""
+"""What RetinaNet, FCOS and SSD share: one pass gives scores and offsets for every anchor."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -10,11 +11,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from steadydet.models import boxes, matching
-from steadydet.models.anchors import Sides
+from steadydet.models.anchors import GridAnchors, Sides
+from steadydet.models.backbone import PyramidBackbone
 from steadydet.models.batch import BatchTargets, Images
+from steadydet.models.detection_rows import DetectionRows
 from steadydet.models.detector import Detector, Features, Prediction
-from steadydet.models.found import Found
 from steadydet.models.one_stage.focal import focal_loss
+from steadydet.models.recompute import recomputed
+from steadydet.models.spec import ModelSpec
 
 RARE = -math.log(99)  # The logit at which a new class starts, so that the background is quiet.
 
@@ -38,9 +42,13 @@ class Assigned(NamedTuple):
     objects: Tensor
     positive_weights: Tensor
 
+    def total(self, errors: Tensor) -> Tensor:
+        """The weighted sum of an error for each positive."""
+        return (errors * self.positive_weights).sum()
+
 
 class Candidates(NamedTuple):
-    """Each is [images, count]."""
+    """Each field is [images, count]."""
 
     scores: Tensor
     anchor_rows: Tensor  # Counted through all levels.
@@ -50,8 +58,9 @@ class Candidates(NamedTuple):
 class OneStage(Detector):
     """Its features are each map's logits, then each map's offsets, made by `by_cell`."""
 
-    backbone: nn.Module
+    rows_by_anchor = True
     offset_width = 4
+    box_weights: boxes.Weights = (1.0, 1.0)
 
     @abstractmethod
     def anchors_of(self, canvas: Sides, maps: list[Sides]) -> list[Tensor]:
@@ -62,11 +71,21 @@ class OneStage(Detector):
         """For each image and anchor, its object's row, BACKGROUND or IGNORED."""
 
     @abstractmethod
-    def decode(self, offsets: Tensor, anchors: Tensor) -> Tensor: ...
+    def loss_terms(self, levels: list[Level], assigned: Assigned) -> dict[str, Tensor]:
+        """Each loss, before the spec's weight for it."""
 
     @abstractmethod
     def candidates(self, levels: list[Level], most: int) -> Candidates:
-        """The best `most` of each kind, before suppression."""
+        """The best `most` candidates of each level (for SSD, of each class) before NMS."""
+
+    def decode(self, offsets: Tensor, anchors: Tensor) -> Tensor:
+        return boxes.decode(offsets, anchors, self.box_weights)
+
+    def losses_from(
+        self, features: Features, images: Images, targets: BatchTargets
+    ) -> dict[str, Tensor]:
+        levels = self.levels(features, images)
+        return self.weighted(self.loss_terms(levels, self.assign(levels, targets)))
 
     def levels(self, features: Features, images: Images) -> list[Level]:
         count, slots = len(features) // 2, len(self.spec.classes) + self.has_background
@@ -80,22 +99,15 @@ class OneStage(Detector):
         self, features: Features, images: Images, max_dets: int, worst_case: bool
     ) -> list[Prediction]:
         spec, levels, image_count = self.spec, self.levels(features, images), len(images.pixels)
-        scores, rows, labels = self.candidates(levels, max(spec.candidates, max_dets))
+        scores, rows, labels = self.candidates(levels, max(spec.one_stage.candidates, max_dets))
         likely = scores > (-1.0 if worst_case else spec.score_threshold)
         image, place = likely.nonzero().unbind(dim=1)
         rows, (anchors, offsets) = rows[image, place], _anchors_and_offsets(levels)
         xyxy = boxes.clip(self.decode(offsets[image, rows], anchors[rows]), images.limits()[image])
-        found = Found(image, xyxy, labels[image, place], scores[image, place])
+        found = DetectionRows(image, xyxy, labels[image, place], scores[image, place])
         # An anchor in the padding can end up as a line on the image's edge.
         found = found.where((xyxy[:, 2:] > xyxy[:, :2]).all(dim=1))
         return found.suppressed(image_count, spec.nms_iou, max_dets).predictions(image_count)
-
-    def set_frugal(self, frugal: bool) -> None:
-        super().set_frugal(frugal)
-        self.backbone.set_frugal(frugal)  # type: ignore[operator]
-
-    def saturating_objects(self) -> int:
-        return 1
 
     def assign(self, levels: list[Level], targets: BatchTargets) -> Assigned:
         anchors, offsets = _anchors_and_offsets(levels)
@@ -114,12 +126,41 @@ class OneStage(Detector):
             columns = [column.flatten(0, 1) for column in columns]
         return Assigned(labels, weights, columns[0], columns[1].float(), *columns[2:])
 
+
+class PyramidDetector(OneStage):
+    """RetinaNet and FCOS: one head shared by every level of a pyramid, and the focal loss."""
+
+    class_layers = ("head.classification_head.cls_logits.",)
+
+    def __init__(self, spec: ModelSpec, backbone_weights: Path | None, anchors: ModelSpec) -> None:
+        """`anchors` is the spec whose anchor settings apply."""
+        super().__init__(spec)
+        self.backbone = PyramidBackbone(spec, backbone_weights)
+        self.anchors = GridAnchors(anchors, spec.levels[1] - spec.levels[0] + 1)
+
+    @abstractmethod
+    def outputs_of(self, level: Tensor) -> tuple[Tensor, Tensor]:
+        """The head's logits and offsets for one feature map."""
+
+    def features(self, pixels: Tensor) -> Features:
+        maps = self.backbone(pixels)
+        outputs = [recomputed(self.outputs_of, level, when=self.frugal) for level in maps]
+        return by_cell(output for kind in zip(*outputs, strict=True) for output in kind)
+
+    def anchors_of(self, canvas: Sides, maps: list[Sides]) -> list[Tensor]:
+        return self.anchors(canvas, maps)
+
+    def giou_errors(self, assigned: Assigned) -> Tensor:
+        decoded = self.decode(assigned.offsets, assigned.anchors)
+        return 1 - boxes.paired_overlaps(decoded, assigned.objects)[1]
+
     def focal_loss(self, levels: list[Level], assigned: Assigned) -> Tensor:
         weights = (assigned.labels != matching.IGNORED) * assigned.weights[:, None]
         sizes = [len(level.anchors) for level in levels]
         columns = assigned.labels.split(sizes, dim=1), weights.split(sizes, dim=1)
+        head = self.spec.one_stage
         parts = [
-            focal_loss(level.logits, labels, weights, self.spec.focal_alpha, self.spec.focal_gamma)
+            focal_loss(level.logits, labels, weights, head.focal_alpha, head.focal_gamma)
             for level, labels, weights in zip(levels, *columns, strict=True)
         ]
         return torch.stack(parts).sum()
@@ -131,7 +172,7 @@ def by_cell(outputs: Iterable[Tensor]) -> Features:
 
 
 def best_of_each_level(levels: Iterable[Tensor], most: int) -> Candidates:
-    """From each level's chances, which are [images, anchors, classes]."""
+    """The best candidates, given each level's chances as [images, anchors, classes]."""
     parts, first_row = [], 0
     for chances in levels:
         _, anchors, classes = chances.shape
@@ -147,7 +188,7 @@ def _anchors_and_offsets(levels: list[Level]) -> tuple[Tensor, Tensor]:
 
 
 class FinalConv(nn.Conv2d):
-    """In float32 when predicting, since half precision would round scores into ties."""
+    """A last layer that predicts in float32, since half precision would round scores into ties."""
 
     @classmethod
     def replacing(cls, layer: nn.Conv2d, bias: float, kernel: int | None = None) -> "FinalConv":

@@ -10,65 +10,39 @@ from torch.nn import functional
 from torchvision.models.detection.fcos import FCOSClassificationHead, FCOSRegressionHead
 
 from steadydet.models import boxes, matching
-from steadydet.models.anchors import GridAnchors, Sides
-from steadydet.models.backbone import PyramidBackbone
-from steadydet.models.batch import BatchTargets, Images
-from steadydet.models.detector import Features
 from steadydet.models.norms import group_norm
-from steadydet.models.one_stage.base import (
-    RARE,
-    Candidates,
-    FinalConv,
-    Level,
-    OneStage,
-    best_of_each_level,
-    by_cell,
-)
-from steadydet.models.recompute import recomputed
+from steadydet.models.one_stage import base
+from steadydet.models.one_stage.base import RARE, Assigned, Candidates, FinalConv, Level
 from steadydet.models.spec import ModelSpec
 
 _CENTRE_RADIUS = 1.5  # These three are in strides.
 _NEAREST, _FARTHEST = 4, 8
 
 
-class Fcos(OneStage):
-    class_layers = ("head.classification_head.cls_logits.",)
+class Fcos(base.PyramidDetector):
     offset_width = 5
 
     def __init__(self, spec: ModelSpec, backbone_weights: Path | None = None) -> None:
-        super().__init__(spec)
-        self.backbone = PyramidBackbone(spec, backbone_weights)
         # An anchor here is a cell of its map.
         cells = spec.changed(
             anchor_size=1 << spec.levels[0], anchor_scales=(1,), anchor_ratios=(1,)
         )
-        self.anchors = GridAnchors(cells, spec.levels[1] - spec.levels[0] + 1)
-        width, convs = spec.channels, spec.head_convs
+        super().__init__(spec, backbone_weights, cells)
+        width, convs = spec.channels, spec.one_stage.head_convs
         scores = FCOSClassificationHead(width, 1, len(spec.classes), convs, norm_layer=group_norm)
         offsets = FCOSRegressionHead(width, 1, convs, group_norm)
         scores.cls_logits = FinalConv.replacing(scores.cls_logits, RARE)
-        # Distances pass a ReLU, behind which they must not start.
+        # Distances go through a ReLU, so they must start above zero.
         offsets.bbox_reg = FinalConv.replacing(offsets.bbox_reg, 2.0)
         offsets.bbox_ctrness = FinalConv.replacing(offsets.bbox_ctrness, 0.0)
-        self.head = nn.ModuleDict({"classification_head": scores, "regression_head": offsets})
+        self.head: Any = nn.ModuleDict({"classification_head": scores, "regression_head": offsets})
         self.eval()
 
-    def features(self, pixels: Tensor) -> Features:
-        scores: Any = self.head["classification_head"]
-        offsets: Any = self.head["regression_head"]
-
-        def outputs_of(level: Tensor) -> tuple[Tensor, Tensor]:
-            hidden = offsets.conv(level)
-            distances, centre_ness = offsets.bbox_reg(hidden).relu(), offsets.bbox_ctrness(hidden)
-            return scores.cls_logits(scores.conv(level)), torch.cat([distances, centre_ness], dim=1)
-
-        outputs = [
-            recomputed(outputs_of, level, when=self.frugal) for level in self.backbone(pixels)
-        ]
-        return by_cell(output for kind in zip(*outputs, strict=True) for output in kind)
-
-    def anchors_of(self, canvas: Sides, maps: list[Sides]) -> list[Tensor]:
-        return self.anchors(canvas, maps)
+    def outputs_of(self, level: Tensor) -> tuple[Tensor, Tensor]:
+        scores, offsets = self.head.classification_head, self.head.regression_head
+        hidden = offsets.conv(level)
+        distances, centre_ness = offsets.bbox_reg(hidden).relu(), offsets.bbox_ctrness(hidden)
+        return scores.cls_logits(scores.conv(level)), torch.cat([distances, centre_ness], dim=1)
 
     def match(self, objects: boxes.PaddedBoxes, anchors: Tensor, levels: list[Level]) -> Tensor:
         """A point takes the smallest object that it is near the centre of, if its level suits."""
@@ -98,28 +72,22 @@ class Fcos(OneStage):
         before, after = offsets[:, :2] * strides, offsets[:, 2:4] * strides
         return torch.cat([centres - before, centres + after], dim=1)
 
-    def losses_from(
-        self, features: Features, images: Images, targets: BatchTargets
-    ) -> dict[str, Tensor]:
-        levels = self.levels(features, images)
-        assigned = self.assign(levels, targets)
-        anchors, offsets, objects = assigned.anchors, assigned.offsets, assigned.objects
-        box = 1 - boxes.paired_overlaps(self.decode(offsets, anchors), objects)[1]
-        centres = _centres(anchors)
+    def loss_terms(self, levels: list[Level], assigned: Assigned) -> dict[str, Tensor]:
+        box = self.giou_errors(assigned)
+        centres, objects = _centres(assigned.anchors), assigned.objects
         before, after = centres - objects[:, :2], objects[:, 2:] - centres
         goals = (torch.minimum(before, after) / torch.maximum(before, after)).prod(dim=1)
         centre = functional.binary_cross_entropy_with_logits(
-            offsets[:, 4], goals.clamp(min=0).sqrt(), reduction="none"
+            assigned.offsets[:, 4], goals.clamp(min=0).sqrt(), reduction="none"
         )
-        terms = {"box": box, "centre": centre}
-        terms = {name: (errors * assigned.positive_weights).sum() for name, errors in terms.items()}
-        return self.weighted({"class": self.focal_loss(levels, assigned), **terms})
+        terms = {"box": assigned.total(box), "centre": assigned.total(centre)}
+        return {"class": self.focal_loss(levels, assigned), **terms}
 
     def candidates(self, levels: list[Level], most: int) -> Candidates:
         chances = (
             (level.logits.sigmoid() * level.offsets[..., 4:].sigmoid()).sqrt_() for level in levels
         )
-        return best_of_each_level(chances, most)
+        return base.best_of_each_level(chances, most)
 
 
 def _centres(xyxy: Tensor) -> Tensor:

@@ -8,34 +8,17 @@ from torch import Tensor, nn
 from torchvision.models.detection.retinanet import RetinaNetHead
 
 from steadydet.models import boxes, matching
-from steadydet.models.anchors import GridAnchors, Sides
-from steadydet.models.backbone import PyramidBackbone, separable
-from steadydet.models.batch import BatchTargets, Images
-from steadydet.models.detector import Features
+from steadydet.models.backbone import separable
 from steadydet.models.norms import group_norm
-from steadydet.models.one_stage.base import (
-    RARE,
-    Candidates,
-    FinalConv,
-    Level,
-    OneStage,
-    best_of_each_level,
-    by_cell,
-)
-from steadydet.models.recompute import recomputed
+from steadydet.models.one_stage import base
+from steadydet.models.one_stage.base import RARE, Assigned, Candidates, FinalConv, Level
 from steadydet.models.spec import ModelSpec
 
-_WEIGHTS = (1.0, 1.0)
 
-
-class RetinaNet(OneStage):
-    class_layers = ("head.classification_head.cls_logits.",)
-
+class RetinaNet(base.PyramidDetector):
     def __init__(self, spec: ModelSpec, backbone_weights: Path | None = None) -> None:
-        super().__init__(spec)
+        super().__init__(spec, backbone_weights, spec)
         name, width = spec.parsed_name, spec.channels
-        self.backbone = PyramidBackbone(spec, backbone_weights)
-        self.anchors = GridAnchors(spec, spec.levels[1] - spec.levels[0] + 1)
         norm = group_norm if name.v2 or spec.head_norm == "group" else None
         self.head = RetinaNetHead(width, self.anchors.per_cell, len(spec.classes), norm)
         scores, offsets = self.head.classification_head, self.head.regression_head
@@ -46,49 +29,31 @@ class RetinaNet(OneStage):
         offsets.bbox_reg = FinalConv.replacing(offsets.bbox_reg, 0.0, kernel)
         self.eval()
 
-    def features(self, pixels: Tensor) -> Features:
+    def outputs_of(self, level: Tensor) -> tuple[Tensor, Tensor]:
         scores, offsets = self.head.classification_head, self.head.regression_head
-
-        def outputs_of(level: Tensor) -> tuple[Tensor, Tensor]:
-            return scores.cls_logits(scores.conv(level)), offsets.bbox_reg(offsets.conv(level))
-
-        outputs = [
-            recomputed(outputs_of, level, when=self.frugal) for level in self.backbone(pixels)
-        ]
-        return by_cell(output for kind in zip(*outputs, strict=True) for output in kind)
-
-    def anchors_of(self, canvas: Sides, maps: list[Sides]) -> list[Tensor]:
-        return self.anchors(canvas, maps)
+        return scores.cls_logits(scores.conv(level)), offsets.bbox_reg(offsets.conv(level))
 
     def match(self, objects: boxes.PaddedBoxes, anchors: Tensor, levels: list[Level]) -> Tensor:
-        high, low = self.spec.positive_iou, min(self.spec.negative_iou, self.spec.positive_iou)
-        return matching.match(objects, anchors, high, low, keep_best=True)
+        high, low = self.spec.one_stage.positive_iou, self.spec.one_stage.negative_iou
+        return matching.match(objects, anchors, high, min(low, high), keep_best=True)
 
-    def decode(self, offsets: Tensor, anchors: Tensor) -> Tensor:
-        return boxes.decode(offsets, anchors, _WEIGHTS)
-
-    def losses_from(
-        self, features: Features, images: Images, targets: BatchTargets
-    ) -> dict[str, Tensor]:
-        levels = self.levels(features, images)
-        assigned = self.assign(levels, targets)
-        anchors, offsets, objects = assigned.anchors, assigned.offsets, assigned.objects
-        if self.spec.box_loss == "giou":
-            errors = 1 - boxes.paired_overlaps(self.decode(offsets, anchors), objects)[1]
+    def loss_terms(self, levels: list[Level], assigned: Assigned) -> dict[str, Tensor]:
+        if self.spec.one_stage.box_loss == "giou":
+            errors = self.giou_errors(assigned)
         else:
-            errors = (offsets - boxes.encode(objects, anchors, _WEIGHTS)).abs().sum(dim=1)
-        box = (errors * assigned.positive_weights).sum()
-        return self.weighted({"class": self.focal_loss(levels, assigned), "box": box})
+            goals = boxes.encode(assigned.objects, assigned.anchors, self.box_weights)
+            errors = (assigned.offsets - goals).abs().sum(dim=1)
+        return {"class": self.focal_loss(levels, assigned), "box": assigned.total(errors)}
 
     def candidates(self, levels: list[Level], most: int) -> Candidates:
-        return best_of_each_level((level.logits.sigmoid() for level in levels), most)
+        return base.best_of_each_level((level.logits.sigmoid() for level in levels), most)
 
 
 def _tower(block: nn.Sequential, spec: ModelSpec) -> nn.Sequential:
-    """torchvision's is always four full convolutions."""
-    blocks: list[Any] = [copy.deepcopy(block) for _ in range(spec.head_convs)]
-    for own in blocks:
-        nn.init.normal_(own[0].weight, std=0.01)
+    """The head's stack of convolutions. torchvision's is fixed at four full ones."""
+    blocks: list[Any] = [copy.deepcopy(block) for _ in range(spec.one_stage.head_convs)]
+    for layers in blocks:
+        nn.init.normal_(layers[0].weight, std=0.01)
         if spec.parsed_name.variant == "lite":
-            own[0] = separable(own[0])
+            layers[0] = separable(layers[0])
     return nn.Sequential(*blocks)

@@ -10,32 +10,34 @@ from torchvision.models.detection.ssdlite import SSDLiteHead
 
 from steadydet.models import boxes, matching
 from steadydet.models.anchors import VGG_STRIDES, Sides, default_box_shapes, default_boxes
-from steadydet.models.batch import BatchTargets, Images
 from steadydet.models.detector import Features
 from steadydet.models.norms import norm_layer
-from steadydet.models.one_stage.base import RARE, Candidates, FinalConv, Level, OneStage, by_cell
+from steadydet.models.one_stage import base
+from steadydet.models.one_stage.base import RARE, Assigned, Candidates, FinalConv, Level
 from steadydet.models.one_stage.ssd_backbone import ShrinkingMaps, StockMaps
 from steadydet.models.recompute import recomputed
 from steadydet.models.spec import ModelSpec
 
-_WEIGHTS = (10.0, 5.0)
 _NEGATIVES_PER_POSITIVE = 3
 
 
-class Ssd(OneStage):
+class Ssd(base.OneStage):
     has_background = True
-    halves: Tensor  # Of each default box's sides, as shares of the input.
+    box_weights = (10.0, 5.0)
+    halves: Tensor  # Half of each default box's sides, as shares of the input.
 
     def __init__(self, spec: ModelSpec, backbone_weights: Path | None = None) -> None:
         super().__init__(spec)
-        maps = StockMaps(spec) if spec.stock_body else ShrinkingMaps(spec, backbone_weights)
+        maps = (
+            StockMaps(spec) if spec.one_stage.stock_body else ShrinkingMaps(spec, backbone_weights)
+        )
         self.backbone, self._shapes = maps, default_box_shapes(spec)
         halves = (
             torch.tensor([shape for shapes in self._shapes for shape in shapes]).clamp(max=1) / 2
         )
         self.register_buffer("halves", halves, persistent=False)
         shape = maps.channels, list(map(len, self._shapes)), len(spec.classes) + 1
-        lite = spec.parsed_name.family == "ssdlite"
+        lite = spec.parsed_name.family.name == "ssdlite"
         norm = norm_layer(spec.head_norm, spec.norm_eps)
         self.head = SSDLiteHead(*shape, norm) if lite else SSDHead(*shape)
         for branch in (self.head.classification_head, self.head.regression_head):
@@ -53,7 +55,7 @@ class Ssd(OneStage):
 
     def features(self, pixels: Tensor) -> Features:
         def outputs_of(maps: list[Tensor]) -> Features:
-            return by_cell(
+            return base.by_cell(
                 block(level)
                 for branch in (self.head.classification_head, self.head.regression_head)
                 for block, level in zip(branch.module_list, maps, strict=True)
@@ -62,7 +64,7 @@ class Ssd(OneStage):
         return recomputed(outputs_of, self.backbone(pixels), when=self.frugal)
 
     def anchors_of(self, canvas: Sides, maps: list[Sides]) -> list[Tensor]:
-        strides = VGG_STRIDES if self.spec.stock_body == "vgg" else [None] * len(maps)
+        strides = VGG_STRIDES if self.spec.one_stage.stock_body == "vgg" else [None] * len(maps)
         halves = self.halves.split(list(map(len, self._shapes)))
         return [
             default_boxes(map_halves, canvas, cells, stride)
@@ -70,18 +72,11 @@ class Ssd(OneStage):
         ]
 
     def match(self, objects: boxes.PaddedBoxes, anchors: Tensor, levels: list[Level]) -> Tensor:
-        iou = self.spec.positive_iou
+        iou = self.spec.one_stage.positive_iou
         return matching.match(objects, anchors, iou, iou, keep_best=True)
 
-    def decode(self, offsets: Tensor, anchors: Tensor) -> Tensor:
-        return boxes.decode(offsets, anchors, _WEIGHTS)
-
-    def losses_from(
-        self, features: Features, images: Images, targets: BatchTargets
-    ) -> dict[str, Tensor]:
-        levels = self.levels(features, images)
-        assigned = self.assign(levels, targets)
-        goals = boxes.encode(assigned.objects, assigned.anchors, _WEIGHTS)
+    def loss_terms(self, levels: list[Level], assigned: Assigned) -> dict[str, Tensor]:
+        goals = boxes.encode(assigned.objects, assigned.anchors, self.box_weights)
         box = functional.smooth_l1_loss(assigned.offsets, goals, reduction="none").sum(dim=1)
         slots = (assigned.labels + 1).clamp(min=0)
         errors = functional.cross_entropy(
@@ -93,7 +88,7 @@ class Ssd(OneStage):
         wanted = _NEGATIVES_PER_POSITIVE * positive.sum(dim=1, keepdim=True).clamp(min=1)
         mined = torch.arange(slots.shape[1], device=slots.device) < wanted
         total = ((errors * positive + hardest * mined).sum(dim=1) * assigned.weights).sum()
-        return self.weighted({"class": total, "box": (box * assigned.positive_weights).sum()})
+        return {"class": total, "box": assigned.total(box)}
 
     def candidates(self, levels: list[Level], most: int) -> Candidates:
         scores, rows = boxes.best(_all_logits(levels).softmax(dim=2)[..., 1:].mT, most)

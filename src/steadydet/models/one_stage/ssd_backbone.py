@@ -17,7 +17,7 @@ from steadydet.models.recompute import recomputed
 from steadydet.models.spec import ModelSpec
 
 _EXTRA_CHANNELS = (512, 256, 256, 128, 128, 128)
-_STRIDE_32_BLOCK = 13  # Of MobileNetV3-Large.
+_STRIDE_32_BLOCK = 13  # The block's index in MobileNetV3-Large.
 _VGG_SIZE = (300, 300)
 
 
@@ -26,11 +26,11 @@ class ShrinkingMaps(TimmBackbone):
         super().__init__(spec, weights, (16, 32))
         block = partial(Conv2dNormActivation, norm_layer=group_norm)
         self.extra = nn.ModuleList()
-        for usual in _EXTRA_CHANNELS[: spec.maps - 2]:
+        for usual in _EXTRA_CHANNELS[: spec.one_stage.maps - 2]:
             width = usual * spec.channels // 256
             half = width // 2
             layers = [block(self.channels[-1], half, 1)]
-            if spec.parsed_name.family == "ssdlite":
+            if spec.parsed_name.family.name == "ssdlite":
                 layers += [block(half, half, 3, 2, groups=half), block(half, width, 1)]
             else:
                 layers.append(block(half, width, 3, 2))
@@ -50,12 +50,12 @@ class StockMaps(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self._frugal = False
-        if (spec.channels, spec.maps) != (256, 6):
+        if (spec.channels, spec.one_stage.maps) != (256, 6):
             raise InputError(
                 "These weights fix one_stage.channels and one_stage.maps. Remove those settings, "
                 "or start from --weights imagenet."
             )
-        if spec.stock_body == "vgg":
+        if spec.one_stage.stock_body == "vgg":
             if spec.size != _VGG_SIZE:
                 raise InputError(
                     "torchvision's SSD300 takes only --size 300. Use that, or SSDLite."
@@ -64,11 +64,14 @@ class StockMaps(nn.Module):
             self.channels = [512, 1024, 512, 256, 256, 256]
             self.scale_weight = stock.scale_weight
         else:
-            norm, reduced = norm_layer("frozen", spec.norm_eps), spec.stock_body == "reduced"
+            norm, reduced = (
+                norm_layer("frozen", spec.norm_eps),
+                spec.one_stage.stock_body == "reduced",
+            )
             features = mobilenet_v3_large(norm_layer=norm, reduced_tail=reduced).features
             stock = SSDLiteFeatureExtractorMobileNet(features, _STRIDE_32_BLOCK, norm)
             self.channels = [672, features[-1].out_channels, *_EXTRA_CHANNELS[:4]]
-        stem = stock.features[:16] if spec.stock_body == "vgg" else stock.features[0][:4]
+        stem = stock.features[:16] if spec.one_stage.stock_body == "vgg" else stock.features[0][:4]
         stem.requires_grad_(not spec.freeze_stem)
         self.features, self.extra, self._forward = stock.features, stock.extra, type(stock).forward
 

@@ -13,6 +13,7 @@ from steadydet.models.rcnn.roi_heads import RegionHeads
 from steadydet.models.rcnn.roi_targets import MaskExamples, sample_regions
 from steadydet.models.rcnn.rpn import AnchorScores, ProposalNetwork
 from steadydet.models.spec import ModelSpec
+from steadydet.models.weights.torchvision_files import MASK_LAYERS
 
 _CANONICAL_ANCHORS = 7  # torchvision pools a 224 px box at stride 16, with 32 px anchors.
 
@@ -20,10 +21,10 @@ _CANONICAL_ANCHORS = 7  # torchvision pools a 224 px box at stride 16, with 32 p
 class Rcnn(Detector):
     class_layers = ("roi_heads.box_predictor.", "roi_heads.mask_predictor.mask_fcn_logits.")
     has_background = True
+    mask_layers = (MASK_LAYERS,)
 
     def __init__(self, spec: ModelSpec, backbone_weights: Path | None = None) -> None:
         super().__init__(spec)
-        self.backbone: PyramidBackbone | SingleMapBackbone
         self._strides: tuple[int, ...] = STRIDES
         width, stage = spec.channels, None
         if spec.parsed_name.single_map:
@@ -31,7 +32,7 @@ class Rcnn(Detector):
             self._strides, width = (self.backbone.stride,), self.backbone.channels[0]
             stage = self.backbone.take_last_stage() if has_region_stage(spec.parsed_name) else None
         else:
-            self.backbone = PyramidBackbone(spec, backbone_weights)
+            self.backbone = PyramidBackbone(spec, backbone_weights, pooled_top=True)
         self.rpn = ProposalNetwork(spec, width)
         self.roi_heads = RegionHeads(spec, width, stage)
         self._borrowed = list(stage.parameters()) if stage else []
@@ -46,7 +47,7 @@ class Rcnn(Detector):
         self, features: Features, images: Images, targets: BatchTargets
     ) -> dict[str, Tensor]:
         spec, (maps, scores) = self.spec, self._first_stage(features, images)
-        proposals = propose(scores, images.limits(), spec.train_proposals, spec, exact=False)
+        proposals = propose(scores, images.limits(), spec.rcnn.train_proposals, spec, exact=False)
         regions = sample_regions(proposals, len(scores.anchors), targets, spec)
         # Made first, so that its count reaches the host while the device works on other losses.
         examples = MaskExamples(regions, targets, spec) if spec.masks else None
@@ -62,17 +63,16 @@ class Rcnn(Detector):
         (maps, scores), limits = self._first_stage(features, images), images.limits()
         # A single map's second stage costs too much to look at more than was asked for.
         spare = 1 if self.spec.parsed_name.single_map else 2
-        count = max(self.spec.proposals, spare * max_dets)
+        count = max(self.spec.rcnn.proposals, spare * max_dets)
         proposals = propose(scores, limits, count, self.spec, exact=True)
         return self.roi_heads.detect(self._pyramid(maps), proposals, limits, max_dets, worst_case)
 
     def set_frugal(self, frugal: bool) -> None:
         super().set_frugal(frugal)
-        self.backbone.set_frugal(frugal)
         self.rpn.frugal = self.roi_heads.frugal = frugal
 
     def saturating_objects(self) -> int:
-        return self.spec.most_positives
+        return self.spec.rcnn.most_positives
 
     def backbone_parameters(self) -> list[nn.Parameter]:
         return super().backbone_parameters() + self._borrowed

@@ -15,7 +15,7 @@ _SINGLE_MAP_CANDIDATES = 6000  # Before NMS, where one map stands for all sizes.
 
 
 class Proposals(NamedTuple):
-    """Each is [images, count, ...], best first."""
+    """Each field is [images, count, ...], best first."""
 
     xyxy: Tensor
     anchor_rows: Tensor
@@ -39,12 +39,14 @@ def propose(
     xyxy = boxes.decode(boxes.take_rows(scores.deltas, rows), scores.anchors[rows], BOX_WEIGHTS)
     xyxy, chances = boxes.clip(xyxy, limits[:, None]), scores.logits.gather(1, rows).sigmoid()
     usable = boxes.has_size(xyxy, 1e-3) & (chances >= 0)  # A NaN fails both tests.
-    if xyxy.is_cpu:  # It compares only the pairs that matter, which is far less work.
-        chances = _suppressed_by_image(xyxy, chances, usable, level_rows, spec.rpn_nms_iou, count)
+    if xyxy.is_cpu:  # torchvision's NMS compares far fewer pairs.
+        chances = _suppressed_by_image(
+            xyxy, chances, usable, level_rows, spec.rcnn.rpn_nms_iou, count
+        )
     else:
         lengths = [level.shape[1] for level in level_rows]
         lists = _by_level(xyxy, lengths), _by_level(usable, lengths)
-        kept = survivors(*lists, spec.rpn_nms_iou, exact=exact)
+        kept = survivors(*lists, spec.rcnn.rpn_nms_iou, exact=exact)
         kept = torch.cat([kept[:, level, :length] for level, length in enumerate(lengths)], dim=1)
         chances = torch.where(kept, chances, -1)
     chances, places = boxes.best(chances, count)

@@ -14,8 +14,8 @@ from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredic
 
 from steadydet.core.sizes import round_up
 from steadydet.models import boxes, matching
+from steadydet.models.detection_rows import DetectionRows
 from steadydet.models.detector import Prediction
-from steadydet.models.found import Found
 from steadydet.models.norms import norm_layer
 from steadydet.models.rcnn.proposals import Proposals
 from steadydet.models.rcnn.roi_align import Pyramid
@@ -29,7 +29,7 @@ _BOX_MULTIPLE, _DEEP_BOX_MULTIPLE = 64, 8
 
 
 class RegionHeads(nn.Module):
-    """torchvision never uses the background's box and mask rows. With `spec.shared_rows` they are
+    """torchvision never uses the background's box and mask rows. With `shared_rows` they are
     added to every class's, so that a rare class learns boxes and masks from the common ones.
     """
 
@@ -37,7 +37,7 @@ class RegionHeads(nn.Module):
         """`width` is that of the maps. A backbone's last `stage` takes the box head's place."""
         super().__init__()
         self.spec, self.frugal = spec, False
-        slots, features = len(spec.classes) + 1, spec.box_features  # Slot 0 is the background.
+        slots, features = len(spec.classes) + 1, spec.rcnn.box_features  # Slot 0 is the background.
         norm, self._box_multiple = norm_layer(spec.head_norm, spec.norm_eps), _BOX_MULTIPLE
         if stage:
             convolutions = [layer for layer in stage.modules() if isinstance(layer, nn.Conv2d)]
@@ -45,16 +45,16 @@ class RegionHeads(nn.Module):
             self.box_head = nn.Sequential(stage, nn.AdaptiveAvgPool2d(1), nn.Flatten())
             self._box_multiple = _DEEP_BOX_MULTIPLE
         elif spec.parsed_name.v2:
-            shape = (width, spec.box_pool, spec.box_pool)
+            shape = (width, spec.rcnn.box_pool, spec.rcnn.box_pool)
             self.box_head = FastRCNNConvFCHead(shape, [width] * 4, [features], norm)
         else:
-            self.box_head = TwoMLPHead(width * spec.box_pool**2, features)
+            self.box_head = TwoMLPHead(width * spec.rcnn.box_pool**2, features)
         self.box_predictor = FastRCNNPredictor(features, slots)
         _start_small(self.box_predictor.cls_score, 0.01)
         _start_small(self.box_predictor.bbox_pred, 0.001)
         if spec.masks:
-            hidden = spec.mask_channels or spec.channels
-            self.mask_head = MaskRCNNHeads(width, [hidden] * spec.mask_convs, 1, norm)
+            hidden = spec.rcnn.mask_channels or spec.channels
+            self.mask_head = MaskRCNNHeads(width, [hidden] * spec.rcnn.mask_convs, 1, norm)
             self.mask_predictor = MaskRCNNPredictor(hidden, hidden, slots)
             _start_small(self.mask_predictor.mask_fcn_logits, 0.001)
 
@@ -62,7 +62,7 @@ class RegionHeads(nn.Module):
         xyxy, objects, slots = (
             column.flatten(0, 1) for column in (regions.xyxy, regions.objects, regions.slots)
         )
-        images = torch.arange(len(xyxy), device=xyxy.device) // self.spec.rois
+        images = torch.arange(len(xyxy), device=xyxy.device) // self.spec.rcnn.rois
         logits, deltas = self._classify(pyramid, xyxy, images)
         counted = regions.matches != matching.IGNORED
         weights = (counted / counted.sum(dim=1, keepdim=True).clamp(min=1)).flatten()
@@ -80,10 +80,12 @@ class RegionHeads(nn.Module):
         logits = self._draw(pyramid, xyxy, images, slots)
         errors = functional.binary_cross_entropy_with_logits(logits, goals, reduction="none")
         errors = errors.mean(dim=(1, 2))
-        if self.spec.dice_weight:  # Without it, a thin object's mask stays empty for a long time.
+        if (
+            self.spec.rcnn.dice_weight
+        ):  # Without it, a thin object's mask stays empty for a long time.
             chances = logits.sigmoid()
             shared, both = (chances * goals).sum(dim=(1, 2)), (chances + goals).sum(dim=(1, 2))
-            errors = errors + self.spec.dice_weight * (1 - (2 * shared + 1) / (both + 1))
+            errors = errors + self.spec.rcnn.dice_weight * (1 - (2 * shared + 1) / (both + 1))
         return (errors * weights).sum()
 
     def detect(
@@ -103,7 +105,9 @@ class RegionHeads(nn.Module):
             likely |= chances == chances.amax(dim=1, keepdim=True)
         rows, labels = likely.nonzero().unbind(dim=1)
         xyxy, images = boxes.decode(deltas[rows, labels + 1], regions[rows], _WEIGHTS), images[rows]
-        found = Found(images, boxes.clip(xyxy, limits[images]), labels, chances[rows, labels])
+        found = DetectionRows(
+            images, boxes.clip(xyxy, limits[images]), labels, chances[rows, labels]
+        )
         found = found.where(boxes.has_size(found.xyxy, 1e-2))
         found, masks = found.suppressed(pyramid.images, self.spec.nms_iou, max_dets), None
         if self.spec.masks:
@@ -112,14 +116,14 @@ class RegionHeads(nn.Module):
 
     def _classify(self, pyramid: Pyramid, xyxy: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
         def describe(xyxy: Tensor, images: Tensor) -> Tensor:
-            return self.box_head(pyramid.pool(xyxy, images, self.spec.box_pool))
+            return self.box_head(pyramid.pool(xyxy, images, self.spec.rcnn.box_pool))
 
         features = self._in_pieces(describe, self._box_multiple, pyramid.images, xyxy, images)
         # Half precision would round scores into ties, and move large boxes by whole pixels.
         with torch.autocast(xyxy.device.type, enabled=False):
             logits, deltas = self.box_predictor(features.float())
         deltas = deltas.unflatten(1, (-1, 4))
-        return logits, deltas + deltas[:, :1] if self.spec.shared_rows else deltas
+        return logits, deltas + deltas[:, :1] if self.spec.rcnn.shared_rows else deltas
 
     def _draw(self, pyramid: Pyramid, xyxy: Tensor, images: Tensor, slots: Tensor) -> Tensor:
         """Mask logits for each region's own class only."""
@@ -132,7 +136,7 @@ class RegionHeads(nn.Module):
             pixels = features.permute(0, 2, 3, 1).flatten(1, 2)
             # Unlike indexing, index_select adds its gradients in a fixed order on a CPU.
             weight, bias = last.weight.index_select(0, slots), last.bias.index_select(0, slots)
-            if self.spec.shared_rows:
+            if self.spec.rcnn.shared_rows:
                 weight, bias = weight + last.weight[0], bias + last.bias[0]
             # With one column, this product's backward pass is an outer product, which torch 2.14
             # gives to Triton on a GPU. That needs a C compiler, so a column of zeros is added.

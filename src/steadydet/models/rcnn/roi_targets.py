@@ -19,11 +19,11 @@ _MASKS_WORTH_PADDING = 32  # For an image. Most images fill so few places anyway
 
 
 class Regions(NamedTuple):
-    """Each is [images, spec.rois, ...], positives first and in random order."""
+    """Each is [images, spec.rcnn.rois, ...], positives first and in random order."""
 
     xyxy: Tensor
     matches: Tensor
-    objects: Tensor  # The box that each should become.
+    objects: Tensor  # Each region's target box.
     slots: Tensor  # Its label plus one, or 0 for the background and for padding.
 
 
@@ -53,8 +53,8 @@ def sample_regions(
     object_rows = torch.arange(anchor_count, anchor_count + objects.xyxy.shape[1], device=device)
     counters = torch.cat([proposals.anchor_rows, object_rows.expand_as(targets.labels)], dim=1)
     keys = sampling.random_keys(targets.seeds, counters + anchor_count)
-    rows, matches = sampling.sample(matches, keys, spec.rois, spec.most_positives)
-    if missing := spec.rois - rows.shape[1]:
+    rows, matches = sampling.sample(matches, keys, spec.rcnn.rois, spec.rcnn.most_positives)
+    if missing := spec.rcnn.rois - rows.shape[1]:
         rows = functional.pad(rows, (0, missing))
         matches = functional.pad(matches, (0, missing), value=matching.IGNORED)
     xyxy = boxes.take_rows(candidates, rows)
@@ -73,8 +73,8 @@ class MaskExamples:
         self._regions, self._masks, self._size = regions, targets.masks, spec.mask_size
         self._mask_rows = matching.of_matches(targets.mask_rows, regions.matches)
         has_mask = (regions.matches >= 0) & (self._mask_rows >= 0)
-        self._chosen = has_mask & (has_mask.cumsum(dim=1) <= spec.mask_rois)
-        most = min(spec.mask_rois, spec.most_positives)
+        self._chosen = has_mask & (has_mask.cumsum(dim=1) <= spec.rcnn.mask_rois)
+        most = min(spec.rcnn.mask_rois, spec.rcnn.most_positives)
         self._places = most * sum(count > 0 for count in targets.objects.counts)
         is_counted = has_mask.is_cpu or most > _MASKS_WORTH_PADDING
         self._count = host.PendingCount(self._chosen.sum()) if is_counted else None

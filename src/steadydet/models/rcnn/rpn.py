@@ -35,10 +35,10 @@ class ProposalNetwork(nn.Module):
     def __init__(self, spec: ModelSpec, width: int) -> None:
         super().__init__()
         self._spec = spec
-        name, hidden = spec.parsed_name, spec.rpn_channels or width
+        name, hidden = spec.parsed_name, spec.rcnn.rpn_channels or width
         self.anchors = GridAnchors(spec, 1 if name.single_map else _LEVELS)
         self.head = RPNHead(hidden, self.anchors.per_cell, conv_depth=1 + name.v2)
-        # Either means a backbone's own map, which no norm has brought to a known scale.
+        # In both cases the input is a raw backbone map, whose scale no norm has fixed.
         if hidden != width or name.single_map:
             self.head.conv[0] = Conv2dNormActivation(
                 width, hidden, norm_layer=group_norm, dilation=1 + (name.variant == "atrous")
@@ -98,8 +98,8 @@ def _sample(anchors: Tensor, targets: BatchTargets, spec: ModelSpec) -> tuple[Te
     matches = matching.match(targets.objects, anchors, _POSITIVE_IOU, _NEGATIVE_IOU, keep_best=True)
     matches = matching.ignore_crowds(matches, anchors, targets.crowds)
     keys = sampling.random_keys(targets.seeds, torch.arange(len(anchors), device=anchors.device))
-    positives = max(int(spec.rpn_samples * spec.rpn_positive_share), 1)
-    rows, matches = sampling.sample(matches, keys, spec.rpn_samples, positives)
+    positives = max(int(spec.rcnn.rpn_samples * spec.rcnn.rpn_positive_share), 1)
+    rows, matches = sampling.sample(matches, keys, spec.rcnn.rpn_samples, positives)
     chosen = anchors[rows]
     objects = matching.matched_boxes(targets.objects, matches, chosen)
     return rows, matches, boxes.encode(objects, chosen, BOX_WEIGHTS)

@@ -5,16 +5,20 @@ import pickle
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 from torchvision.models import get_model_weights
 
+from steadydet.core.classes import Category
+from steadydet.core.coco_classes import COCO_CLASSES
 from steadydet.core.errors import InputError, first_line
 from steadydet.core.reporter import Reporter
-from steadydet.families.names import COCO_MODELS, HUB_MODELS, ModelName
+from steadydet.families.family import ModelName
+from steadydet.families.names import COCO_MODELS, coco_source
 from steadydet.models.backbone import timm_settings
 from steadydet.models.spec import SPEC_KEY, ModelSpec, stored_spec
 from steadydet.models.weights import rtdetr_files
@@ -34,7 +38,7 @@ class Weights(NamedTuple):
     tensors: dict[str, Tensor]  # Mapped from the file wherever its format allows.
     spec: ModelSpec | None  # Neither a backbone nor torchvision's detectors have one.
     guessed_classes: bool = False  # RT-DETR's files do not name theirs.
-    caveat: str | None = None  # For whoever uses them.
+    caveat: str | None = None  # A warning to show when these weights are used.
 
 
 def imagenet_file(name: ModelName, reporter: Reporter) -> Path:
@@ -55,13 +59,13 @@ def imagenet_file(name: ModelName, reporter: Reporter) -> Path:
 
 
 def coco_file(name: ModelName, reporter: Reporter) -> Path:
-    if not (source := name.coco_source):
+    if not (source := coco_source(name)):
         raise InputError(
             f"There are no published COCO weights for {name.text}. "
-            f"Use --weights imagenet, or one of: {', '.join(COCO_MODELS | HUB_MODELS)}."
+            f"Use --weights imagenet, or one of: {', '.join(COCO_MODELS)}."
         )
     other_way = " Or start from --weights imagenet."
-    if name.is_detr:
+    if "/" in source:
         return hub_file(source, reporter, other_way)
     address = get_model_weights(source).COCO_V1.url
     file = address.rpartition("/")[2]
@@ -69,7 +73,7 @@ def coco_file(name: ModelName, reporter: Reporter) -> Path:
 
 
 def web_file(address: str, reporter: Reporter) -> Path:
-    """Many projects' files are called best.pth, so the whole address names the copy."""
+    """Download a file. Many are called best.pth, so the copy is named after the whole address."""
     return _download(
         address, f"{hashlib.sha256(address.encode()).hexdigest()[:24]}.pth", None, reporter
     )
@@ -79,7 +83,7 @@ def read_weights(path: Path) -> Weights:
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
-        return _described(path, _read_safetensors(path) if is_safetensors else _read_torch(path))
+        return _described(path, load_file(path) if is_safetensors else _read_torch(path))
     except OSError as error:
         cause = error.strerror or first_line(error)
     except pickle.UnpicklingError:
@@ -90,6 +94,28 @@ def read_weights(path: Path) -> Weights:
         f"{path}: cannot read these weights ({cause}). "
         "Give a whole .safetensors file, or one made by torch.save(model.state_dict())."
     )
+
+
+def with_stated_labels(
+    weights: Weights, settings: Mapping[str, Any], reporter: Reporter
+) -> Weights:
+    """RT-DETR's files do not name their classes. The config that they were trained with does."""
+    if weights.caveat:
+        reporter.note(weights.caveat)
+    if not (weights.guessed_classes and weights.spec):
+        return weights
+    slots, kind = len(weights.spec.classes), settings.get("class_ids")
+    if kind and settings.get("num_classes", slots) == slots:
+        by_coco = kind == "coco" and slots <= len(COCO_CLASSES)
+        ids = [category.id for category in COCO_CLASSES[:slots]] if by_coco else range(slots)
+        classes = [Category(number, None) for number in ids]
+        return weights._replace(spec=weights.spec.changed(classes=classes))
+    if weights.spec.classes == COCO_CLASSES:
+        reporter.note(
+            f"{weights.path} names no classes and has 80, so they are taken for COCO's. If its "
+            "labels are your own category ids, --set detr.class_ids=raw."
+        )
+    return weights
 
 
 def write_weights(
@@ -120,11 +146,6 @@ def _described(path: Path, tensors: dict[str, Tensor]) -> Weights:
         )
     caveat = preprocessing_caveat(path.parent, spec)
     return Weights(path, rtdetr_files.from_transformers(tensors), spec, caveat=caveat)
-
-
-def _read_safetensors(path: Path) -> dict[str, Tensor]:
-    with safe_open(path, "pt") as file:
-        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 
 def _read_torch(path: Path) -> dict[str, Tensor]:

@@ -26,7 +26,7 @@ def is_hub_name(source: str) -> bool:
 
 
 def hub_file(repository: str, reporter: Reporter, other_way: str = "") -> Path:
-    """Its weights. A model of transformers gets its two config files beside them."""
+    """Download a model's weights, and for a transformers model also its two config files."""
     weights = _fetched(repository, WEIGHTS_FILE, reporter, other_way)
     with weights.open("rb") as file:
         is_transformers = b'"model.decoder.layers.' in file.read(1 << 18)

@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, Any
 from steadydet.core.classes import Category
 from steadydet.core.coco_classes import COCO_CLASSES
 from steadydet.core.sizes import MIB
-from steadydet.families.names import ModelName, name_for
-from steadydet.models.spec import ModelSpec, family_settings
+from steadydet.families.family import ModelName
+from steadydet.families.names import name_for
+from steadydet.models.spec import ModelSpec
 from steadydet.models.weights.transformers_config import HGNETS, RESNETS
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ Rules = tuple[tuple[str, str], ...]  # Upstream's name and ours. A # stands for 
 BODY = "model.backbone.model."
 _BLOCK = ("backbone.res_layers.#.blocks.#.", f"{BODY}encoder.stages.#.layers.#.")
 _HG_BLOCK = ("backbone.stages.#.blocks.#.", f"{BODY}encoder.stages.#.blocks.#.")
-_STARTS: Rules = (  # The first that fits counts.
+_STARTS: Rules = (  # The first matching rule applies.
     *((f"backbone.conv1.conv1_{n + 1}", f"{BODY}embedder.embedder.{n}") for n in range(3)),
     *((f"{_BLOCK[0]}branch2{c}", f"{_BLOCK[1]}layer.{n}") for n, c in enumerate("abc")),
     ("backbone.res_layers.0.blocks.0.short", f"{BODY}encoder.stages.0.layers.0.shortcut"),
@@ -129,7 +130,7 @@ def upstream_name(name: str) -> str:
 
 
 def upstream_spec(tensors: Tensors) -> ModelSpec:
-    """All that the shapes tell. Raises ValueError for a model that cannot be built."""
+    """The spec that the tensors' shapes imply. Raises ValueError if it cannot be built."""
     keys = {key for key in tensors if key.endswith("weight")}
 
     def count(pattern: str) -> int:
@@ -166,7 +167,7 @@ def upstream_spec(tensors: Tensors) -> ModelSpec:
         "decoder_heads": samples // (3 * max(points, 1)),
         "denoising": 100 * ("decoder.denoising_class_embed.weight" in keys),
     }
-    return ModelSpec.model_validate(family_settings(name) | settings)
+    return ModelSpec.model_validate(name.family.defaults(name) | settings)
 
 
 def _name(keys: set[str]) -> ModelName:

@@ -8,7 +8,7 @@ from torchvision.models.detection import MaskRCNN_ResNet50_FPN_Weights
 
 from steadydet.core.classes import Category
 from steadydet.families.names import parse_name
-from steadydet.models.spec import ModelSpec, family_settings
+from steadydet.models.spec import ModelSpec
 
 Tensors = Mapping[str, Tensor]
 MASK_LAYERS = "roi_heads.mask_"
@@ -38,7 +38,7 @@ def stock_spec(tensors: Tensors) -> ModelSpec | None:
     first = 1 if parsed.is_rcnn or parsed.is_ssd else 0
     basics = {"name": name, "classes": [Category(n, names[n]) for n in range(first, slots)]}
     basics["size"] = parsed.default_size if parsed.is_ssd else (800, 1333)  # type: ignore[assignment]
-    return ModelSpec.model_validate(family_settings(parsed) | basics | settings)
+    return ModelSpec.model_validate(parsed.family.defaults(parsed) | basics | settings)
 
 
 def _recognise(tensors: Tensors) -> tuple[str, int, dict[str, Any]]:
@@ -50,11 +50,8 @@ def _recognise(tensors: Tensors) -> tuple[str, int, dict[str, Any]]:
     if (last := tensors.get(f"{_HEAD}module_list.1.1.weight")) is not None:
         settings = {"stock_body": {480: "reduced", 960: "full"}[last.shape[1]], "norm_eps": 1e-3}
         settings |= {"head_norm": "frozen", "mean": (0.5,) * 3, "std": (0.5,) * 3}
-        return (
-            "ssdlite-mobilenetv3",
-            len(last) // 6,
-            settings | {"score_threshold": 0.001, "freeze_stem": False},
-        )
+        settings |= {"score_threshold": 0.001, "freeze_stem": False}
+        return "ssdlite-mobilenetv3", len(last) // 6, settings
     third_stage = {key.split(".")[3] for key in tensors if key.startswith("backbone.body.layer3.")}
     bottleneck = "backbone.body.layer3.0.conv3.weight" in tensors
     backbone = _BLOCKS_IN_THIRD_STAGE[len(third_stage), bottleneck]

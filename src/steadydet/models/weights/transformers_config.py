@@ -10,8 +10,9 @@ from steadydet.core.classes import MAX_CLASSES, Category
 from steadydet.core.coco_classes import COCO_CLASSES
 from steadydet.core.errors import InputError, brief, first_line
 from steadydet.core.sizes import MIB
-from steadydet.families.names import ModelName, name_for
-from steadydet.models.spec import WEIGHTS_FILE, ModelSpec, family_settings, stored_spec
+from steadydet.families.family import ModelName
+from steadydet.families.names import name_for
+from steadydet.models.spec import WEIGHTS_FILE, ModelSpec, stored_spec
 
 CONFIG_FILE, PREPROCESSOR_FILE = "config.json", "preprocessor_config.json"
 _TYPES = {"detr": "detr", "rtdetr": "rt_detr", "rtdetrv2": "rt_detr_v2"}
@@ -75,15 +76,16 @@ def network_config(spec: ModelSpec, levels: list[int] | None) -> dict[str, Any]:
     name = spec.parsed_name
     names = [category.name or f"LABEL_{n}" for n, category in enumerate(spec.classes)]
     config: dict[str, Any] = {
-        "model_type": _TYPES[name.family],
-        "architectures": [f"{_CLASS_NAMES[name.family]}ForObjectDetection"],
+        "model_type": _TYPES[name.family.name],
+        "architectures": [f"{_CLASS_NAMES[name.family.name]}ForObjectDetection"],
         "id2label": dict(enumerate(names)),
         "label2id": {label: slot for slot, label in enumerate(names)},
         "backbone_config": _backbone_config(spec, levels),
     }
-    config |= {theirs: getattr(spec, ours) for ours, theirs in _KEYS[name.family].items()}
+    settings = spec.model_dump()
+    config |= {key: settings[setting] for setting, key in _KEYS[name.family.name].items()}
     if name.is_rtdetr:
-        config["decoder_in_channels"] = [spec.encoder_channels] * 3
+        config["decoder_in_channels"] = [spec.detr.encoder_channels] * 3
         config["freeze_backbone_batch_norms"] = False  # Its freezing drops timm's activations.
     return config
 
@@ -104,7 +106,7 @@ def preprocessor_config(spec: ModelSpec) -> dict[str, Any]:
 
 
 def described_spec(weights: Path) -> ModelSpec | None:
-    """As far as it can be told without reading a tensor."""
+    """The file's spec, if its metadata or its config.json states one. No tensor is read."""
     is_theirs = weights.name in (WEIGHTS_FILE, "pytorch_model.bin")
     return stored_spec(weights) or (transformers_spec(weights.parent) if is_theirs else None)
 
@@ -112,7 +114,9 @@ def described_spec(weights: Path) -> ModelSpec | None:
 def transformers_spec(folder: Path) -> ModelSpec | None:
     """What a folder saved by transformers holds; None if it has no config of a DETR."""
     config = _read(folder / CONFIG_FILE)
-    family = next((ours for ours, own in _TYPES.items() if own == config.get("model_type")), None)
+    family = next(
+        (ours for ours, theirs in _TYPES.items() if theirs == config.get("model_type")), None
+    )
     if family is None:
         return None
     try:
@@ -121,11 +125,15 @@ def transformers_spec(folder: Path) -> ModelSpec | None:
             if config.get(key, value) != value:
                 raise ValueError(f"{key} is {brief(config[key])}, and only {value} is supported")
         # Keys that are left out have transformers' defaults, whatever the backbone.
-        settings = family_settings(name_for(family, "resnet50")) | {"auxiliary": name.is_rtdetr}
-        settings |= {ours: config[own] for ours, own in _KEYS[family].items() if own in config}
+        settings = name.family.defaults(name_for(family, "resnet50")) | {
+            "auxiliary": name.is_rtdetr
+        }
+        settings |= {
+            ours: config[theirs] for ours, theirs in _KEYS[family].items() if theirs in config
+        }
         settings |= {"name": name.text, "timm_body": timm_body, "classes": _classes(config)}
         settings |= _preprocessing(_read(folder / PREPROCESSOR_FILE), name)
-        settings["freeze_stem"] = family_settings(name).get("freeze_stem", True)
+        settings["freeze_stem"] = name.family.defaults(name).get("freeze_stem", True)
         settings["dilated"] = bool(settings.get("dilated"))
         return ModelSpec.model_validate(settings)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
@@ -136,14 +144,14 @@ def transformers_spec(folder: Path) -> ModelSpec | None:
 
 
 def preprocessing_caveat(folder: Path, spec: ModelSpec) -> str | None:
-    """Where images will not reach the model as they did in its training."""
+    """A warning, if steadydet will prepare images differently from the model's training."""
     file, (short, long) = folder / PREPROCESSOR_FILE, spec.size
     if not _read(file):
         return (
             f"{folder} has no {PREPROCESSOR_FILE}, so its size is taken to be {short},{long}, with "
             "the usual pixel values. If it was trained otherwise, save its processor there too."
         )
-    if not spec.parsed_name.pads and not spec.resize:
+    if not spec.parsed_name.family.pads and not spec.resize:
         return (
             f"{file} keeps each image's shape, but {spec.name} stretches images here. Its scores "
             "may be lower until it is fine-tuned."
@@ -153,13 +161,13 @@ def preprocessing_caveat(folder: Path, spec: ModelSpec) -> str | None:
 
 def _backbone_config(spec: ModelSpec, levels: list[int] | None) -> dict[str, Any]:
     name = spec.parsed_name
-    if spec.timm_body:
+    if spec.detr.timm_body:
         return {
             "model_type": "timm_backbone",
-            "backbone": spec.timm_body,
+            "backbone": spec.detr.timm_body,
             "use_pretrained_backbone": False,
             "out_indices": levels,
-            "output_stride": 16 if spec.dilated else None,
+            "output_stride": 16 if spec.detr.dilated else None,
         }
     if name.backbone in HGNETS:
         stem, first, inner, blocks = HGNETS[name.backbone]
@@ -185,19 +193,19 @@ def _backbone_config(spec: ModelSpec, levels: list[int] | None) -> dict[str, Any
 
 
 def _backbone_of(config: Mapping[str, Any], family: str) -> tuple[ModelName, str | None]:
-    own = config.get("backbone_config") or {}
-    kind = own.get("model_type")
-    if kind == "timm_backbone" or (not own and (family == "detr" or config.get("backbone"))):
-        body = own.get("backbone") or config.get("backbone") or "resnet50"
+    nested = config.get("backbone_config") or {}
+    kind = nested.get("model_type")
+    if kind == "timm_backbone" or (not nested and (family == "detr" or config.get("backbone"))):
+        body = nested.get("backbone") or config.get("backbone") or "resnet50"
         if not re.fullmatch(r"[\w.]+", body):
             raise ValueError(f"its backbone, {brief(body)}, is not one of timm's")
         return name_for(family, body.removesuffix("d") if body[:-1] in RESNETS else body), body
     found = []
     if kind == "hgnet_v2":
-        blocks = own.get("stage_num_blocks", [1, 1, 3, 1])
+        blocks = nested.get("stage_num_blocks", [1, 1, 3, 1])
         found = [name for name, shape in HGNETS.items() if shape[-1] == blocks]
     elif kind in (None, "resnet" if family == "detr" else "rt_detr_resnet"):
-        shape = own.get("layer_type", "bottleneck"), own.get("depths", [3, 4, 6, 3])
+        shape = nested.get("layer_type", "bottleneck"), nested.get("depths", [3, 4, 6, 3])
         found = [name for name in RESNETS if RESNETS[name] == shape]
     if not found:
         raise ValueError(f"its {kind} backbone is not supported")
@@ -208,7 +216,9 @@ def _classes(config: Mapping[str, Any]) -> list[Category]:
     labels = {int(slot): str(name) for slot, name in (config.get("id2label") or {}).items()}
     count = len(labels) or min(config.get("num_labels", 2), MAX_CLASSES)
     names = [labels.get(slot, f"LABEL_{slot}") for slot in range(count)]
-    if [_VOC_NAMES.get(name, name) for name in names] == [own.name for own in COCO_CLASSES]:
+    if [_VOC_NAMES.get(name, name) for name in names] == [
+        category.name for category in COCO_CLASSES
+    ]:
         return COCO_CLASSES
     return [Category(n, None if name == f"LABEL_{n}" else name) for n, name in enumerate(names)]
 

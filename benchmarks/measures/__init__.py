@@ -1,0 +1,1 @@
+"""The benchmarks themselves. `benchmarks/__main__.py` lists them."""

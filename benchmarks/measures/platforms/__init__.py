@@ -1,0 +1,1 @@
+"""Runs on a GPU, on the Windows builds, and from a fresh install."""

@@ -1,0 +1,1 @@
+"""Scoring, predicting, exported models, the report and the monitor."""

@@ -1,0 +1,8 @@
+"""The commands that start each peer in a separate process."""
+
+from benchmarks.tools.outside import module_command
+
+STOCK = module_command("benchmarks.peers.stock")
+STOCK_RTDETR = module_command("benchmarks.peers.stock_rtdetr")
+YOLO = module_command("benchmarks.peers.yolo")
+EVALUATORS = module_command("benchmarks.peers.evaluators")

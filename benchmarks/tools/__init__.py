@@ -1,0 +1,1 @@
+"""Run a command, watch it from outside, and report on targets."""

@@ -1,0 +1,1 @@
+"""Generated data sets, configs and model settings. The same seed gives the same data."""

@@ -1,0 +1,1 @@
+"""YOLO text labels, as Ultralytics and Darknet lay them out."""

@@ -1,0 +1,1 @@
+"""Draw labels and detections over images."""

@@ -1,0 +1,1 @@
+"""What `steadydet monitor` prints and writes."""

@@ -1,0 +1,1 @@
+"""A run's report.html: its verdict, charts and tables."""

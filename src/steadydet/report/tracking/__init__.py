@@ -1,0 +1,1 @@
+"""Send a run's figures to TensorBoard, MLflow and Weights & Biases."""
