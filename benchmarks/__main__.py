@@ -16,6 +16,7 @@ GROUPS = {
         "accuracy",
         "memory",
         "budget",
+        "random-budgets",
         "evaluation",
         "tensorflow-projects",
         "detr",

@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from steadydet.cli.main import run
 from steadydet.core.sizes import MIB
+from steadydet.inference import predictor
 from steadydet.runtime import workplace
 from steadydet.runtime.devices import CudaDevice
 
@@ -100,8 +101,11 @@ class SimulatedCuda(TorchDispatchMode):
     def current_stream(self, index):
         return self._working_stream
 
-    def set_device(self, index):
-        pass
+    def device(self, index):
+        return nullcontext()
+
+    def get_per_process_memory_fraction(self, index):
+        return self.fraction
 
     def synchronize(self, index):
         self.waits += 1
@@ -137,7 +141,8 @@ def simulated_gpu(total, **options):
 
     with pytest.MonkeyPatch.context() as patch, cuda:
         take_gpu_branches(patch)
-        patch.setattr(workplace, "open_device", lambda *given: SimulatedDevice(*given, cuda))
+        for module in (workplace, predictor):
+            patch.setattr(module, "open_device", lambda *given: SimulatedDevice(*given, cuda))
         patch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
         for name in ("cpu", "tolist"):  # These are no operations on a CPU.
             patch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))

@@ -2,10 +2,16 @@
 
 import json
 import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import suppress
 
 import numpy as np
 import onnx
 import onnxruntime
+import psutil
 import pytest
 import tiny
 from PIL import Image
@@ -15,6 +21,8 @@ import steadydet
 from steadydet.cli.main import run
 from steadydet.core.classes import Category
 from steadydet.core.coco_classes import COCO_CLASSES
+from steadydet.inference import export_job
+from steadydet.memory.usage import process_bytes
 from steadydet.models.exporting import check, graph
 from steadydet.models.spec import SPEC_KEY
 from steadydet.models.weights.files import Weights
@@ -35,6 +43,16 @@ def exported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exported")
     weights = saved(tiny.model("ssdlite", classes=CLASSES), folder)
     return weights, steadydet.export(weights, folder / "new" / "model.onnx", threshold=0.9)
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Lets a test's patches reach the export."""
+
+    def export_here(source, file, options, ram, events):
+        return export_job.write_onnx(source, file, options, ram, 0, events) | {"peak_ram_bytes": 1}
+
+    monkeypatch.setattr("steadydet.api.export.export_within", export_here)
 
 
 @pytest.mark.parametrize("family", TRACED)
@@ -72,7 +90,7 @@ def test_the_file_describes_itself_and_is_checked_though_it_finds_nothing(export
 
 @pytest.mark.parametrize("fault", [None, "corner_axes", "ids_by_label"])
 def test_only_a_right_graph_replaces_an_earlier_export(
-    exported, fault, tmp_path, monkeypatch, capsys
+    exported, fault, tmp_path, monkeypatch, capsys, in_this_process
 ):
     weights, result = exported
     traced, out = onnx.load(result["file"]), tmp_path / "model.onnx"
@@ -113,7 +131,9 @@ def test_refusals(exported, tmp_path, monkeypatch):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["someone's"]
 
 
-def test_the_ids_of_a_file_that_names_no_classes_can_be_stated(tmp_path, monkeypatch):
+def test_the_ids_of_a_file_that_names_no_classes_can_be_stated(
+    tmp_path, monkeypatch, in_this_process
+):
     model, specs = tiny.model("rtdetr", classes=COCO_CLASSES), []
     guessed = Weights(tmp_path / "a.pth", model.state_dict(), model.spec, guessed_classes=True)
     monkeypatch.setattr("steadydet.inference.stored_model.find_weights", lambda *_: guessed)
@@ -127,3 +147,25 @@ def test_the_ids_of_a_file_that_names_no_classes_can_be_stated(tmp_path, monkeyp
     run(["export", str(saved(model, tmp_path)), str(tmp_path / "a.onnx"), *options])
     assert [own["id"] for own in graph.metadata(specs[0])["classes"]] == list(range(80))
     assert (specs[0].detr.eval_layer, specs[0].score_threshold) == (0, 0.4)
+
+
+def test_an_export_that_outgrows_its_estimate_is_ended_inside_the_budget(
+    exported, tmp_path, monkeypatch
+):
+    """The child imports this onnxruntime, which grows without end."""
+    (tmp_path / "site").mkdir()
+    hog = "import time\nheld = []\nwhile True:\n held.append(b'x' * 2**21)\n time.sleep(0.002)\n"
+    (tmp_path / "site" / "onnxruntime.py").write_text(hog)
+    start = f"import sys; sys.path.insert(0, {str(tmp_path / 'site')!r}); "
+    start += "from steadydet.cli.main import main; main()"
+    command = [sys.executable, "-c", start, "export", exported[0], tmp_path / "a.onnx", "--ram=1G"]
+    peak = 0
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(map(process_bytes, [process, *process.children(True)])))
+            time.sleep(0.02)
+        message = process.stderr.read()
+    assert process.returncode == 3 and re.search(r"exporting ended.*Use --ram 1\d{3}M", message)
+    assert 0.8 * 2**30 < peak <= 2**30
+    assert [path.name for path in tmp_path.iterdir()] == ["site"]

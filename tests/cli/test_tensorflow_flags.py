@@ -54,6 +54,7 @@ def rewritten(line):
         ),
         ("train p --norecord_summaries", "train p --set=report.tensorboard=false"),
         ("train p --record_summaries=false --checkpoint_dir=d --val v", "eval d --watch --data=v"),
+        ("eval --checkpoint_dir=d --eval_dir=e", "eval d --watch --out=e"),
         ("eval run --data d", "eval run --data d"),
     ],
 )
@@ -64,8 +65,8 @@ def test_flags_become_options(flags, options):
 def test_a_flag_with_no_effect_gets_a_line_and_a_bad_one_an_error():
     _, said = rewritten("train p --num_workers=2 --run_once")
     assert "torchrun" in said[0] and "--run_once has no effect" in said[1]
-    options, said = rewritten("eval --checkpoint_dir=d --eval_dir=e")
-    assert options == "eval d --watch" and "--eval_dir has no effect" in said[0]
+    options, said = rewritten("eval --checkpoint_dir=d --eval_dir=gs://b/e")
+    assert options == "eval d --watch" and "not on this machine" in said[0]
     faults = ("--use_tpu", "--run_once=maybe", "--norun_once=1", "--model_dir")
     for line in (*faults, "--sample_1_of_n_eval_examples=0"):
         with pytest.raises(InputError, match=line.partition("=")[0]):

@@ -255,13 +255,6 @@ def test_killed_workers_are_replaced_and_no_image_takes_the_blame(painted):
     assert all(process.poll() is not None for process in processes)
 
 
-def test_an_image_that_kills_every_worker_is_a_fault(painted, monkeypatch):
-    monkeypatch.setattr(worker_module, "_ENTRY_POINT", "sys.exit")
-    with closing(Loader(1, 1, SILENT)) as loader:
-        (sample,) = loader.stream(members(batches(painted), 0, 1)[:1])
-    assert sample.fault == "decoding it kills the worker"
-
-
 def test_closing_a_pool_does_not_wait_for_a_busy_worker():
     pool = worker_module.WorkerPool(1, "test")
     future = pool.threads.submit(pool.call, time.sleep, 600)

@@ -198,7 +198,7 @@ def test_running_out_of_memory_loses_no_image(model, owner, name, error, batches
 def test_an_early_end_keeps_the_first_results_and_only_their_pictures(
     model, owner, name, fail, raised, done, trained, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("steadydet.api.predict.open_predictor", lambda *_: model._predictor)
+    monkeypatch.setattr("steadydet.inference.predictor.Predictor", lambda *_: model._predictor)
     fail_at(monkeypatch, owner, name, 4, fail)
     with pytest.raises(raised):
         steadydet.predict(trained, FRAMES, out=tmp_path, quiet=True)

@@ -4,8 +4,11 @@ import gc
 import json
 import re
 import subprocess
+import tracemalloc
 from types import SimpleNamespace
 
+import coco_files
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -14,15 +17,19 @@ from simulated_gpu import CONTEXT, SimulatedCuda, SimulatedDevice, simulated_gpu
 
 import steadydet
 from steadydet.config.schema import Resources
+from steadydet.core.geometry.instances import Detections
+from steadydet.core.geometry.resize import Resize
 from steadydet.core.reporter import SILENT
 from steadydet.core.sizes import GIB, MIB
 from steadydet.memory.budget import Budget
 from steadydet.memory.machine import Limit
+from steadydet.metrics.diagnosis import Diagnosis
+from steadydet.metrics.scorer import Scorer
 from steadydet.report.events import Events
 from steadydet.runtime import governor as governor_module
 from steadydet.runtime import heap
 from steadydet.runtime.devices import Device
-from steadydet.runtime.forecast import Forecast, Workload
+from steadydet.runtime.forecast import Forecast, Workload, measure_workload
 from steadydet.runtime.governor import Governor, Phase
 from steadydet.runtime.out_of_memory import Exhausted, exhausted_memory
 from steadydet.runtime.pace import Pace
@@ -271,3 +278,33 @@ def test_shedding_the_loader_mid_run_skips_no_sample(shapes, tmp_path, monkeypat
     summary = steadydet.train(**options | {"out": tmp_path / "b"})
     assert [event["workers"] for event in tiny.events(tmp_path / "b", "memory")] == [1, 0]
     assert summary["weights_sha256"] == expected["weights_sha256"]
+
+
+def test_the_drivers_own_wording_of_a_full_gpu_is_recognised():
+    assert exhausted_memory(RuntimeError("CUDA driver error: out of memory")) == "GPU memory"
+    assert exhausted_memory(RuntimeError("CUDA driver error: invalid argument")) is None
+
+
+def test_scoring_many_classes_stays_inside_its_forecast(tmp_path):
+    count = 2000
+    categories = [{"id": n, "name": f"class {n}"} for n in range(count)]
+    annotations = [coco_files.annotation(id=n, category_id=n) for n in range(count)]
+    coco_files.picture(tmp_path / "1.png")
+    split, _ = coco_files.split(
+        coco_files.write(tmp_path / "a.json", coco_files.coco(annotations, None, categories))
+    )
+    objects = split.store.objects(0, masks=False)
+    found = Detections(objects.xywh[:100], objects.labels[:100], np.ones(100))
+    workload = measure_workload(
+        None, split, resize=Resize((64, 64)), batch=1, masks=False, max_dets=100
+    )
+    scorer = Scorer(split.store, ["bbox"], 100, "coco")
+    scorer.update(0, (40, 30), found)
+    tracemalloc.start()
+    diagnosis = Diagnosis(count)
+    result = scorer.result(), diagnosis.result(scorer.tallies)
+    json.dumps(result)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert result[0]["metrics"]["bbox"]["AP"] == pytest.approx(100 / count)
+    assert workload.metric_bytes / 4 < peak < workload.metric_bytes

@@ -274,3 +274,37 @@ def test_two_ranks_with_live_batch_norm_equal_one_that_splits_the_same_way(shape
     steadydet.train(**settings)
     output(*bare_ranks([tiny.command("train", settings | {"out": tmp_path / "b"})] * 2))
     assert_learned_the_same(tmp_path / "b", tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("variables", "local_size"),
+    [
+        ({"MASTER_ADDR": "127.0.0.1", "LOCAL_RANK": "0"}, 4),
+        ({"MASTER_ADDR": "localhost", "LOCAL_RANK": "1"}, 4),
+        ({"LOCAL_RANK": "1", "SLURM_NTASKS_PER_NODE": "2"}, 2),
+        ({"LOCAL_RANK": "0"}, 1),
+        ({"LOCAL_RANK": "1"}, None),
+    ],
+)
+def test_a_launcher_need_not_count_a_machines_ranks(variables, local_size, monkeypatch):
+    monkeypatch.setattr(
+        os, "environ", {"RANK": "1", "WORLD_SIZE": "4", "MASTER_ADDR": "head"} | variables
+    )
+    if local_size:
+        assert Ranks.from_environment().local_size == local_size
+    else:
+        with pytest.raises(steadydet.InputError, match="Set LOCAL_WORLD_SIZE"):
+            Ranks.from_environment()
+
+
+def test_a_host_name_that_maps_to_loopback_gets_advice_on_several_machines(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"MASTER_ADDR": "head"})
+    monkeypatch.setattr("socket.gethostbyname", lambda name: "127.0.1.1")
+    monkeypatch.setattr("socket.if_nameindex", lambda: [(1, "lo"), (2, "eth0")])
+    assert (
+        "GLOO_SOCKET_IFNAME to an interface that they can (eth0)"
+        in Ranks(0, 4, 0, 2).network_advice()
+    )
+    assert not Ranks(0, 2, 0, 2).network_advice()
+    os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
+    assert not Ranks(0, 4, 0, 2).network_advice()

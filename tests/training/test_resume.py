@@ -4,7 +4,7 @@ import torch
 
 import steadydet
 from steadydet.core import files
-from steadydet.run_folder import folder
+from steadydet.run_folder import folder, removal
 from steadydet.training import loop as training
 
 
@@ -64,7 +64,7 @@ def test_a_kill_inside_a_save_leaves_a_run_that_resumes(module, name, call, shap
     options = tiny.options(shapes, tmp_path / "b", **settings)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
         die_at_call(patch, module, name, call)
-        patch.setattr(folder.shutil, "rmtree", lambda *_, **__: None)  # A kill cleans nothing up.
+        patch.setattr(removal.shutil, "rmtree", lambda *_, **__: None)  # A kill cleans nothing up.
         steadydet.train(**options)
     with (tmp_path / "b" / "events.jsonl").open("a") as log:
         log.write('{"kind": "half a li')

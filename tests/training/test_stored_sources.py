@@ -13,7 +13,8 @@ from steadydet.inference.eval_request import read_request
 from steadydet.report.events import Events
 from steadydet.run_folder.folder import Record, RunFolder
 from steadydet.runtime.ranks import Ranks
-from steadydet.training.assignment import fixed_settings, read_assignment
+from steadydet.training.assignment import read_assignment
+from steadydet.training.resuming import fixed_settings
 
 
 def records(file):

@@ -22,8 +22,9 @@ COCO, DETR = DATA / "coco_val2017", "facebook/detr-resnet-50"
 RESTING = """
 import sys, time
 from steadydet.cli.main import main
-from steadydet.memory.allocator import make_allocation_predictable, shrink_kernel_caches
-make_allocation_predictable(), shrink_kernel_caches()  # As `train` does before it imports torch.
+from steadydet.core.host_settings import dedicate_process
+from steadydet.memory.allocator import shrink_kernel_caches, use_huge_pages
+dedicate_process(), use_huge_pages(), shrink_kernel_caches()  # As the command does before torch.
 from steadydet.training.loop import Training
 
 def evaluate_and_rest(self, evaluate=Training._evaluate):

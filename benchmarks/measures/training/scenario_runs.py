@@ -17,8 +17,9 @@ OUR_SECONDS, STOCK_SECONDS, STOCK_MIB = 900, 150, 16 * 1024
 _TIMED = """
 import sys, time
 from steadydet.cli.main import main
-from steadydet.memory.allocator import make_allocation_predictable
-make_allocation_predictable()  # As the command does before it imports torch.
+from steadydet.core.host_settings import dedicate_process
+from steadydet.memory.allocator import use_huge_pages
+dedicate_process(), use_huge_pages()  # As the command does before it imports torch.
 from steadydet.{module} import {owner}
 
 def timed(*arguments, method={owner}.{method}, **options):

@@ -5,8 +5,8 @@ import time
 from unittest import mock
 
 import steadydet
-from steadydet.api import arguments
-from steadydet.memory.allocator import make_allocation_predictable
+from steadydet.core.host_settings import dedicate_process
+from steadydet.memory.allocator import use_huge_pages
 
 started = time.perf_counter()
 
@@ -34,9 +34,9 @@ def bare_loop(training):
 
 def main(kind, data, out, steps):
     if kind == "bare":
-        mock.patch.object(arguments, "make_allocation_predictable").start()
+        mock.patch("steadydet.runtime.workplace.make_allocation_predictable").start()
     else:
-        make_allocation_predictable()  # As `train` does before it imports torch.
+        dedicate_process(), use_huge_pages()  # As the command does before it imports torch.
     from steadydet.training.loop import Training
 
     def step_in_turn(training, step=Training._step):

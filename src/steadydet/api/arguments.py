@@ -10,7 +10,7 @@ from steadydet.config.load import load_any_config
 from steadydet.config.options import Settings, overrides
 from steadydet.config.schema import Config, ReportConfig, Resources
 from steadydet.config.translation import Translation
-from steadydet.core.errors import InputError
+from steadydet.core.errors import InputError, pip_install
 from steadydet.core.reporter import SILENT
 from steadydet.core.urls import is_url
 from steadydet.data.indexing.cache import cache_folder
@@ -18,7 +18,7 @@ from steadydet.data.indexing.record_files import local_copy
 from steadydet.data.options import DataOptions
 from steadydet.formats.discovery.layout import PathLike
 from steadydet.formats.remote import Url
-from steadydet.memory.allocator import make_allocation_predictable
+from steadydet.memory.allocator import use_huge_pages
 from steadydet.memory.budget import Budget, ram_budget
 from steadydet.report.events import Events
 from steadydet.runtime.forecast import torch_fits
@@ -46,7 +46,9 @@ def budget_of(resources: Resources, ranks: Ranks, events: Events) -> Budget:
     """The RAM budget. If torch fits in it, also set up the allocator and join the other ranks."""
     ram = ram_budget(resources.ram, events, ranks.local_size)
     if torch_fits(ram):
-        make_allocation_predictable()
+        use_huge_pages()
+        if advice := ranks.network_advice():  # A rank that cannot be reached may only wait.
+            events.note(f"Warning:{advice}")
         ranks.join()
     return ram
 
@@ -54,9 +56,9 @@ def budget_of(resources: Resources, ranks: Ranks, events: Events) -> Budget:
 def refuse_missing_trackers(settings: ReportConfig) -> None:
     for name in TRACKER_BYTES:
         if getattr(settings, name) and not importlib.util.find_spec(name):
+            install = pip_install(f'"steadydet[{name}]"')
             raise InputError(
-                f'report.{name} needs {name}. Run pip install "steadydet[{name}]", '
-                f"or --set report.{name}=false."
+                f"report.{name} needs {name}. Use --set report.{name}=false, or run: {install}"
             )
 
 
@@ -84,8 +86,11 @@ def config_of(
 
 def runnable_config(
     file: PathLike | None, options: Mapping[str, Any], settings: Settings, events: Events
-) -> Config:
-    """Like `config_of`, but refuse a translation's problems and report what it changed."""
+) -> tuple[Config, set[str]]:
+    """Like `config_of`, but refuse a translation's problems and report what it changed.
+
+    Also returns the settings that the translation chose, and the user's options did not.
+    """
     config, translation = config_of(file, options, settings)
     if translation:
         if translation.problems:
@@ -94,7 +99,7 @@ def runnable_config(
         events.note("\n".join([heading, *translation.summary()]))
         for note in translation.notes:
             events.note(note)
-    return config
+    return config, translation.settings.keys() - translation.overrides if translation else set()
 
 
 def optional_path(value: PathLike | None) -> Path | None:

@@ -25,6 +25,7 @@ def evaluate(
     interval: bool = False,
     protocol: str | None = None,
     save_detections: PathLike | None = None,
+    out: PathLike | None = None,
     max_dets: int | None = None,
     size: int | str | tuple[int, int] | None = None,
     tile: int | None = None,
@@ -41,7 +42,7 @@ def evaluate(
     """Score a run folder, a checkpoint or a hub model on `data`, at the original resolution.
 
     For a run folder, `data` defaults to the run's validation images. With `watch`, each newest
-    checkpoint of the run is scored until the run ends.
+    checkpoint of the run is scored until the run ends. `out` is a folder for the scores.
     """
     given: dict[str, Any] = {"ram": ram, "vram": vram, "device": device, "precision": precision}
     given |= {"max_dets": max_dets, "size": size, "protocol": protocol, "subset": subset}
@@ -63,9 +64,10 @@ def evaluate(
         request = read_request(os.fspath(model), layout, data_options, options, watch=watch)
         request.refuse_unless_torch_fits(budget, record.model if record else None)
         from steadydet.inference import eval_job
+        from steadydet.report.score_files import ScoreFiles
 
+        files = ScoreFiles(Path(out).expanduser(), events) if out and ranks.leads else None
         if run and record:
-            return eval_job.watch(request, run, record, budget, events)
-        return eval_job.evaluate(
-            request, arguments.optional_path(save_detections), budget, ranks, events
-        )[0]
+            return eval_job.watch(request, run, record, budget, events, files)
+        save = arguments.optional_path(save_detections)
+        return eval_job.evaluate(request, save, budget, ranks, events, files)[0]

@@ -1,4 +1,4 @@
-"""`steadydet.export`: check the options and the budget, then hand over to `export_job`."""
+"""`steadydet.export`: check the options and the budget, then hand over to a child process."""
 
 import os
 import re
@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from steadydet.config.options import ExportOptions, Settings, read_options
-from steadydet.core.errors import InputError
-from steadydet.core.files import make_folder
+from steadydet.core.errors import InputError, explained, pip_install
+from steadydet.core.files import make_folder, whole_path
 from steadydet.formats.discovery.layout import PathLike
 from steadydet.inference.early_check import assumed_spec, checkpoint_spec, refuse_before_torch
 from steadydet.inference.export_budget import rough_needs
-from steadydet.memory.allocator import make_allocation_predictable
+from steadydet.inference.export_process import export_within
 from steadydet.memory.budget import ram_budget
 from steadydet.report.events import Events
 from steadydet.runtime.ranks import Ranks
@@ -44,9 +44,8 @@ def export(
     given |= {"ram": ram, "vram": vram, "device": device}
     options, file = read_options(ExportOptions, given, set), Path(out).expanduser()
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
-        raise InputError(
-            f'Exporting needs {", ".join(missing)}. To install: pip install "steadydet[onnx]"'
-        )
+        install = pip_install('"steadydet[onnx]"')
+        raise InputError(f"Exporting needs {', '.join(missing)}. Run: {install}")
     _check_target(file)
     with Events(quiet=quiet) as events:
         if options.device not in ("auto", "cpu") or options.vram:
@@ -54,11 +53,12 @@ def export(
         budget = ram_budget(options.ram, events)
         spec = assumed_spec(checkpoint_spec(os.fspath(model)), options)
         refuse_before_torch(budget, rough_needs(spec))
-        make_allocation_predictable()
-        from steadydet.inference.export_job import write_onnx
-
         make_folder(file.parent, "OUT.onnx")
-        return write_onnx(os.fspath(model), file, options, budget, events)
+        with explained(file, "cannot write it", "Choose another."), whole_path(file) as partial:
+            partial.touch()  # Better to learn of a read-only folder now.
+            facts = export_within(os.fspath(model), partial, options, budget, events)
+            replaced = file.exists()
+        return {"file": str(file), "bytes": file.stat().st_size, "replaced": replaced} | facts
 
 
 def _check_target(file: Path) -> None:

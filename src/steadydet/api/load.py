@@ -19,7 +19,7 @@ from steadydet.inference.early_check import (
     early_parts,
     refuse_before_torch,
 )
-from steadydet.memory.allocator import make_allocation_predictable
+from steadydet.memory.allocator import use_huge_pages
 from steadydet.memory.budget import Budget, ram_budget
 from steadydet.report.events import Events
 from steadydet.report.prediction_files import holds_pictures
@@ -145,13 +145,17 @@ def load(
     """Load a run folder's best checkpoint, a checkpoint, a weights file or a hub model.
 
     A local model needs neither its data nor the network. The options are those of `predict`.
+    The model uses torch's threads and the allocator as your program has set them.
     """
     given: dict[str, Any] = {"threshold": threshold, "tile": tile, "size": size, "ram": ram}
     given |= {"max_dets": max_dets, "vram": vram, "device": device, "precision": precision}
     options = read_options(PredictOptions, given, set)
     with Events(quiet=quiet) as events:
         budget = ram_budget(options.ram, events)
-        return Model(open_predictor(os.fspath(model), options, budget, events), quiet)
+        prepare_for_torch(os.fspath(model), options, budget)
+        from steadydet.inference.predictor import Predictor
+
+        return Model(Predictor(os.fspath(model), options, budget, events), quiet)
 
 
 def _refusal(image: Input, error: Exception) -> Exception:
@@ -161,10 +165,8 @@ def _refusal(image: Input, error: Exception) -> Exception:
     return InputError(f"Cannot read {image.name}: {error}.{fix}")
 
 
-def open_predictor(model: str, options: PredictOptions, ram: Budget, events: Events) -> "Predictor":
+def prepare_for_torch(model: str, options: PredictOptions, ram: Budget) -> None:
+    """Raises DoesNotFitError if importing torch would pass the budget."""
     spec = assumed_spec(checkpoint_spec(model), options)
     refuse_before_torch(ram, early_parts(spec.parsed_name, worst_workload(spec.resizing), copies=0))
-    make_allocation_predictable()
-    from steadydet.inference.predictor import Predictor
-
-    return Predictor(model, options, ram, events)
+    use_huge_pages()

@@ -17,6 +17,7 @@ from steadydet.core.errors import InputError, brief, explained, first_line
 from steadydet.core.files import make_folder, write_json
 from steadydet.core.reporter import Reporter
 from steadydet.core.sizes import MIB, parse_bytes
+from steadydet.core.urls import without_secrets
 from steadydet.memory.gpus import GpuMeter, gpu_load
 from steadydet.memory.machine import Limit, tightest_limit
 from steadydet.memory.timeline import SHM, Reading, Timeline
@@ -61,7 +62,7 @@ def monitor(
             f"{brief(words[0])} is not a program that can be run. Give the command word by word, "
             "and a script after its interpreter: `steadydet monitor -- python train.py`."
         )
-    recorder = _Recorder(_new_folder(out), words, Events(quiet=quiet))
+    recorder = _Recorder(_new_folder(out), without_secrets(words), Events(quiet=quiet))
     with SignalRelay() as relay, contextlib.closing(GpuMeter()) as gpus:
         with explained(words[0], "cannot be run", "Put its interpreter before it."):
             child = subprocess.Popen(

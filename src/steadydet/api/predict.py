@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steadydet.api.arguments import optional_path
-from steadydet.api.load import open_predictor
+from steadydet.api.load import prepare_for_torch
 from steadydet.config.options import PredictOptions, Settings, read_options
 from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError, plural
 from steadydet.core.files import unwritable_folder
@@ -59,13 +59,18 @@ def predict(
     given: dict[str, Any] = {"threshold": threshold, "tile": tile, "size": size, "ram": ram}
     given |= {"max_dets": max_dets, "vram": vram, "device": device, "precision": precision}
     options = read_options(PredictOptions, given, set)
-    with Events(quiet=quiet) as events:
+    with Events(quiet=quiet) as events, ExitStack() as stack:
         inputs = Inputs(images, events, holds_pictures)
         if inputs.total == 0:
             raise InputError("No images were given. Name an image, a folder or a pattern.")
         choose_folder(optional_path(out), overwrite, inputs.paths)  # Refuse before the slow load.
         budget = ram_budget(options.ram, events)
-        predictor = open_predictor(os.fspath(model), options, budget, events)
+        prepare_for_torch(os.fspath(model), options, budget)
+        from steadydet.inference.predictor import Predictor
+        from steadydet.runtime.workplace import tuned_process
+
+        stack.enter_context(tuned_process(Ranks()))
+        predictor = Predictor(os.fspath(model), options, budget, events)
         folder = choose_folder(optional_path(out), overwrite, inputs.paths)
         count = "" if inputs.total is None else f" on {plural(inputs.total, 'image')}"
         events.note(f"Running {predictor.spec.name} ({predictor.path}){count}, into {folder}.")

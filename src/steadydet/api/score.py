@@ -1,6 +1,7 @@
 """`steadydet.score`: score detections that are already in a file."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,17 @@ def score(
     max_dets: int | None = None,
     protocol: str | None = None,
     interval: bool = False,
+    images: PathLike | None = None,
+    remap: Sequence[str] | None = None,
     cache_dir: PathLike | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Score a COCO results file. Needs neither the images nor torch."""
+    """Score a COCO results file. Needs no torch, and images only if the labels lack their sizes."""
     given = {"iou_type": iou_type, "max_dets": max_dets, "protocol": protocol}
     options = read_options(ScoreOptions, given)
     with Events(quiet=quiet) as events:
         source = Layout(data).scoring_file()
-        data_options = arguments.data_options(None, None, cache_dir, labels, events)
+        data_options = arguments.data_options(images, remap, cache_dir, labels, events)
         if isinstance(data, str | os.PathLike) and os.path.isdir(data):
             events.note(f"Scoring against {source}.")
         scorer = score_file(source, Path(detections).expanduser(), options, data_options)

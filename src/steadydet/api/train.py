@@ -1,6 +1,7 @@
 """`steadydet.train` and `steadydet.plan`: check the input, then hand over to `training.job`."""
 
 import time
+from collections.abc import Collection
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,6 +14,7 @@ from steadydet.memory.allocator import shrink_kernel_caches
 from steadydet.memory.budget import Budget
 from steadydet.report.events import Events
 from steadydet.run_folder.folder import RunFolder
+from steadydet.run_folder.integrity import sound_record
 from steadydet.runtime.forecast import torch_fits
 from steadydet.runtime.ranks import Ranks
 from steadydet.training.assignment import (
@@ -36,11 +38,11 @@ def train(
     """
     started, ranks = time.perf_counter(), Ranks.from_environment()
     with Events(quiet=quiet or not ranks.leads) as events:
-        settings = arguments.runnable_config(config, options, set, events)
+        settings, translated = arguments.runnable_config(config, options, set, events)
         arguments.refuse_missing_trackers(settings.report)
         folder = run_folder(settings)
         with folder.locked() if ranks.leads else nullcontext():
-            assignment, ram = checked_assignment(settings, folder, ranks, events)
+            assignment, ram = checked_assignment(settings, folder, ranks, events, translated)
             from steadydet.training import job
 
             return job.train(assignment, folder, ram, events, started)
@@ -55,7 +57,7 @@ def plan(
     """
     ranks = Ranks.from_environment()
     with Events(quiet=quiet or not ranks.leads) as events:
-        settings = arguments.runnable_config(config, options, set, events)
+        settings, _ = arguments.runnable_config(config, options, set, events)
         assignment, ram = checked_assignment(settings, None, ranks, events)
         from steadydet.training import job
 
@@ -63,14 +65,18 @@ def plan(
 
 
 def checked_assignment(
-    config: Config, folder: RunFolder | None, ranks: Ranks, events: Events
+    config: Config,
+    folder: RunFolder | None,
+    ranks: Ranks,
+    events: Events,
+    translated: Collection[str] = (),
 ) -> tuple[Assignment, Budget]:
     if len(set(config.augment.batch_scales)) > 1:
         shrink_kernel_caches()
     ram = arguments.budget_of(config, ranks, events)
-    record = folder.read() if folder and ranks.leads else None
+    record = sound_record(folder, events) if folder and ranks.leads else None
     record = ranks.from_leader(record) if torch_fits(ram) else record
-    assignment = read_assignment(config, record, ranks, events)
+    assignment = read_assignment(config, record, ranks, events, translated)
     parts = early_parts(assignment.name, assignment.workload(), assignment.weight_copies)
     refuse_before_torch(ram, parts)
     refuse_unlike_ranks(assignment)

@@ -9,9 +9,12 @@ from steadydet.formats.discovery.layout import PathLike
 
 
 def translate(
-    config: PathLike | None = None, *, set: Settings = None, **options: Any
+    config: PathLike | None = None, *, set: Settings = None, quiet: bool = False, **options: Any
 ) -> dict[str, Any]:
-    """Return the settings that `train` would use, and what became of each field of `config`."""
+    """Return the settings that `train` would use, and what became of each field of `config`.
+
+    It takes the arguments of `train`, and prints nothing whatever `quiet` is.
+    """
     settings, translation = arguments.config_of(config, options, set)
     translation = translation or Translation(overrides={})
     return {

@@ -11,6 +11,7 @@ from typer.core import TyperCommand
 
 import steadydet
 from steadydet.cli.options import JSON
+from steadydet.core.urls import without_secrets
 from steadydet.report.terminal import write
 from steadydet.report.text import printable
 from steadydet.runtime.ranks import Ranks
@@ -98,4 +99,5 @@ def calls(function: str, describe: Describe, *, on_ranks: bool = False) -> Calla
 
 
 def print_result(result: dict[str, Any], describe: Describe, as_json: bool) -> None:
+    result = without_secrets(result)
     write(sys.stdout, (json.dumps(result) if as_json else printable(describe(result))) + "\n")

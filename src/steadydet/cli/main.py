@@ -14,6 +14,7 @@ from steadydet.cli import commands as commands  # Importing this module adds the
 from steadydet.cli import results, rtdetr_flags, tfod_flags
 from steadydet.cli.app import app, print_result
 from steadydet.core.errors import DoesNotFitError, SteadydetError
+from steadydet.core.host_settings import dedicate_process
 from steadydet.report.events import Events
 from steadydet.report.terminal import write
 from steadydet.report.text import printable
@@ -52,6 +53,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    dedicate_process()
     _write_utf8()
     try:
         sys.exit(run(sys.argv[1:]))

@@ -40,10 +40,9 @@ def _parameter(flag: str, kind: Any, declared: Any) -> Parameter:
 
 TRAINED_MODEL = argument("model", "MODEL", "A run folder, a checkpoint or a hub name.")
 DATA_SET = argument("data", "DATA", "A label file, a folder or a pattern.")
-LABELS = option("--labels FILE", "Class names: a label map, classes.txt or data.yaml.", DATA)
 CACHE_DIR = option("--cache-dir DIR", "Where label indexes are kept; also STEADYDET_CACHE.", DATA)
 FOR_READING_DATA = (
-    LABELS,
+    option("--labels FILE", "Class names: a label map, classes.txt or data.yaml.", DATA),
     option("--images DIR", "Where the images are, if they are not found.", DATA),
     option("--remap OLD=NEW", "Rewrite paths from another machine.", DATA, list[str]),
     CACHE_DIR,
@@ -68,6 +67,9 @@ FOR_RUNNING_A_MODEL = (
 )
 SET = option("--set KEY=VALUE", "Any other setting, like optimizer.lr=1e-4.", None, list[str])
 SET_FOR_PTH = option(
-    "--set KEY=VALUE", "A setting that a .pth file lacks, like detr.class_ids=raw.", None, list[str]
+    "--set KEY=VALUE",
+    "A model's setting, like rcnn.nms_iou=0.6 or detr.class_ids=raw.",
+    None,
+    list[str],
 )
 JSON = switch("--json", "Print one JSON object on standard output.").replace(name="as_json")

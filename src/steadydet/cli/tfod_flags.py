@@ -27,7 +27,6 @@ _NO_EFFECT = {  # Each flag's reason, and the default value that needs no note.
     "worker_replicas": (_RANKS, "1"),
     "num_workers": (_RANKS, "1"),
     "tpu_name": ("there is no TPU support", ""),
-    "eval_dir": ("scores are printed, and a live run's also go to RUN/tensorboard", ""),
     "eval_timeout": ("watching ends when the run does", None),
     "max_eval_retries": ("an evaluation that runs out of memory is redone", "0"),
     "hparams_overrides": ("use --set key=value", ""),
@@ -45,6 +44,7 @@ _SWITCHES = {
 _VALUED = {
     *("pipeline_config_path", "model_dir", "train_dir", "checkpoint_dir", "num_train_steps"),
     *("checkpoint_every_n", "sample_1_of_n_eval_examples", "sample_1_of_n_eval_on_train_examples"),
+    "eval_dir",
     *_BLOCK_FLAGS,
     *_NO_EFFECT.keys() - _SWITCHES,
 }
@@ -124,6 +124,10 @@ def _eval_arguments(
         raise InputError(f"--checkpoint_dir {folder}: a run folder must be on this machine.")
     options = [folder] + ["--watch"] * (not flags.pop("run_once", None)) if folder else []
     options = options or ([model_dir] if model_dir else [])
+    if is_url(eval_dir := flags.pop("eval_dir", None)):
+        reporter.note(f"--eval_dir {eval_dir} is not on this machine, so scores are only printed.")
+    elif eval_dir:
+        options.append(f"--out={eval_dir}")
     if on_training:
         if not (config or has_data):
             raise InputError("To score the training images, give --pipeline_config_path or --data.")

@@ -17,7 +17,7 @@ from steadydet.config.translation import Translation
 from steadydet.config.yaml_file import WINDOWS_PATHS, parse_yaml
 from steadydet.core.errors import InputError, brief, did_you_mean
 from steadydet.core.files import whole_file
-from steadydet.core.urls import is_url
+from steadydet.core.urls import is_url, without_secrets
 
 Settings = TypeVar("Settings", bound=BaseModel)
 _PATH_KEYS = ("data", "val", "labels", "val_labels", "images", "val_images", "cache_dir", "out")
@@ -63,7 +63,7 @@ def save_config(config: Config, file: Path) -> None:
     settings = config.model_dump(mode="json") | paths | {"out": "."}
     settings["remap"] = [_remap_from(Path.cwd(), rule) for rule in config.remap]
     with whole_file(file) as stream:
-        ordered = {"version": CONFIG_VERSION} | settings
+        ordered = {"version": CONFIG_VERSION} | without_secrets(settings)
         yaml.safe_dump(ordered, stream, sort_keys=False, allow_unicode=True)
 
 
@@ -120,6 +120,8 @@ def validate(
     for key, value in flat.items():
         if value is None and any(name.startswith(f"{key}.") for name in known):
             continue  # The key names a section, and the section is empty.
+        if key not in known and key in _keys(Config):
+            raise InputError(f"{key} is a setting of `train` only. Remove it.")
         if key not in known:
             inside = [name for name in known if key in name.split(".")]
             hint = f" Did you mean {inside[0]}?" if inside else did_you_mean(key, known)

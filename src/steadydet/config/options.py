@@ -7,7 +7,14 @@ from pydantic import NonNegativeFloat
 
 from steadydet.config.load import flatten, parse_assignments, validate
 from steadydet.config.model_settings import heeded_settings
-from steadydet.config.schema import Config, DetrConfig, Resources, Section
+from steadydet.config.schema import (
+    Config,
+    DetrConfig,
+    OneStageConfig,
+    RcnnConfig,
+    Resources,
+    Section,
+)
 from steadydet.config.value_types import Amount, MaxDets, Protocol, Share, Side, Size, TestedMetric
 from steadydet.core.errors import InputError
 from steadydet.core.geometry.resize import Mode
@@ -15,6 +22,10 @@ from steadydet.families.family import HeadKind, ModelName
 
 Options = TypeVar("Options", bound=Section)
 Settings = Mapping[str, Any] | Sequence[str] | None  # What `--set` and `set=` take.
+_CHANGEABLE_AFTER_TRAINING = {
+    "rcnn": ("score_threshold", "nms_iou", "proposals", "rpn_nms_iou"),
+    "one_stage": ("score_threshold", "nms_iou", "candidates"),
+}
 
 
 class ModelOptions(Resources):
@@ -23,7 +34,21 @@ class ModelOptions(Resources):
     size: Size | None = None
     max_dets: MaxDets | None = None  # The limit applies to an image, or to each tile.
     resize: Mode | None = None
-    detr: DetrConfig = DetrConfig()  # For settings that a .pth file does not store.
+    rcnn: RcnnConfig = RcnnConfig()
+    one_stage: OneStageConfig = OneStageConfig()
+    detr: DetrConfig = DetrConfig()  # Any may be given, since a .pth file does not store them.
+
+    def head_settings(self) -> dict[str, Any]:
+        """Raises InputError for a setting that only training can choose."""
+        settings = self.detr.model_dump(exclude_none=True)
+        for section, changeable in _CHANGEABLE_AFTER_TRAINING.items():
+            settings |= (given := getattr(self, section).model_dump(exclude_none=True))
+            if fixed := given.keys() - changeable:
+                raise InputError(
+                    f"{section}.{min(fixed)} is fixed by training. Of {section}'s settings, a "
+                    f"trained model can change: {', '.join(changeable)}."
+                )
+        return settings
 
     def spec_changes(self, stored_threshold: float) -> dict[str, Any]:
         changes = self.model_dump(include={"size", "resize", "max_dets"}, exclude_none=True)
@@ -95,11 +120,7 @@ def refuse_foreign_settings(config: Config | ModelOptions, name: ModelName) -> N
         for key in getattr(config, section).model_dump(exclude_none=True):
             if f"{section}.{key}" not in heeded:
                 twin = f"{name.family.section}.{key}"
-                fix = (
-                    f"Set {twin} instead."
-                    if twin in heeded and isinstance(config, Config)
-                    else "Remove it."
-                )
+                fix = f"Set {twin} instead." if twin in heeded else "Remove it."
                 raise InputError(f"{name.text} has no setting {section}.{key}. {fix}")
     if not name.family.pads and config.resize == "fit":
         raise InputError(f"{name.text} needs images of one shape. Use resize=stretch.")

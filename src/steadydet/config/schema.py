@@ -88,6 +88,8 @@ class ScheduleConfig(Section):
     boundaries: CommaList[Count] = ()  # For "manual": where each of `factors` starts to apply.
     factors: CommaList[NonNegativeFloat] = ()
     in_epochs: bool = False  # Count total_steps, decay_steps and boundaries in epochs.
+    # Change the rate only between epochs, and count none that ends inside the warm-up.
+    by_epoch: bool = False
 
     @model_validator(mode="after")
     def _rates_in_order(self) -> ScheduleConfig:
@@ -171,6 +173,7 @@ class OneStageConfig(HeadConfig):
     positive_iou: Share | None = None
     negative_iou: Share | None = None
     focal_alpha: Share | None = None
+    use_focal_alpha: bool | None = None  # If false, objects and background both weigh 1.
     focal_gamma: NonNegativeFloat | None = None
     box_loss: Literal["l1", "giou"] | None = None
     candidates: PositiveInt | None = None  # Boxes kept before NMS, per level (SSD: per class).

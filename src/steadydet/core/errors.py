@@ -1,9 +1,11 @@
 """The errors that users are meant to read, each with its exit status."""
 
 import difflib
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
+from steadydet.core.urls import without_secrets
 from steadydet.core.windows_paths import length_advice
 
 
@@ -11,6 +13,9 @@ class SteadydetError(Exception):
     """A failure whose message gives the cause and the fix, so it needs no traceback."""
 
     exit_status = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(without_secrets(message))
 
 
 class InputError(SteadydetError):
@@ -41,6 +46,12 @@ def explained(place: object, failure: str, fix: str) -> Iterator[None]:
 
 def reading(place: object) -> AbstractContextManager[None]:
     return explained(place, "cannot read it", "Check the path.")
+
+
+def pip_install(arguments: str) -> str:
+    """The command that installs into this Python. A bare `pip` may belong to another."""
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    return f"{python} -m pip install {arguments}"
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -41,6 +41,7 @@ class Split:
     frames: Ints  # For every image of the store; see `check_images`.
     images: Ints  # The rows of the store that belong to this split.
     problems: Problems = field(default_factory=Problems)  # Of the images; see also the store's.
+    files_key: str = ""  # Changes whenever an image file may have.
 
     def __len__(self) -> int:
         return len(self.images)
@@ -84,10 +85,19 @@ def open_split(source: Source, options: DataOptions, *, tolerant: bool = False) 
         if not are_elsewhere:
             return _usable_records(source, records, options.reporter)
     if records and _holds_its_images(source, records, options):
-        return Split(source, store, records, records.frames(), np.arange(len(store)))
+        return Split(
+            source,
+            store,
+            records,
+            records.frames(),
+            np.arange(len(store)),
+            files_key=records.files_key,
+        )
     locator = _locator(source, store, options.images, remap, options.reporter)
-    frames, problems = check_images(store, source, locator, options.reporter, tolerant=tolerant)
-    return Split(source, store, locator, frames, np.flatnonzero(frames[:, 0]), problems)
+    frames, key, problems = check_images(
+        store, source, locator, options.reporter, tolerant=tolerant
+    )
+    return Split(source, store, locator, frames, np.flatnonzero(frames[:, 0]), problems, key)
 
 
 def _locator(

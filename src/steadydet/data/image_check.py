@@ -42,12 +42,12 @@ def check_images(
     reporter: Reporter,
     *,
     tolerant: bool = False,
-) -> tuple[Ints, Problems]:
+) -> tuple[Ints, str, Problems]:
     """Each image's frame: the labels' width and height, the orientation, and the decode cost.
 
     Headers are read once, and again only when a file's size or time changes. An image that is
     missing, unreadable or of another size is an error. If `tolerant`, it is only a problem, and
-    its frame is all zeros.
+    its frame is all zeros. Also returns the key that changes with the files' sizes and times.
     """
     name = f"frames-{_fingerprint(store, source, locator, tolerant)}"
     if locator.dropped:
@@ -78,7 +78,7 @@ def check_images(
                 sync(store.folder / f"{column}.q")
                 write_json(saved_file, {"column": column, "problems": asdict(problems)})
     problems.report(source, reporter)
-    return frames, problems
+    return frames, name.removeprefix("frames-"), problems
 
 
 def _refuse_merged_paths(store: Store, source: object, locator: ImageLocator) -> None:

@@ -107,7 +107,7 @@ class Dataset:
     def __getitem__(self, index: int) -> Any:
         entry, warp = self._entry(index)
         with naming_image(entry.file):
-            image = decode(entry.file, entry.orientation, warp)
+            image = decode(entry.file, entry.orientation, warp, size=(entry.width, entry.height))
         target = self.target(index)
         return self.transforms(image, target) if self.transforms else (image, target)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from steadydet.core.classes import Category, Id
-from steadydet.core.geometry.instances import Ints, Objects
+from steadydet.core.geometry.instances import Floats, Ints, Objects
 from steadydet.core.problems import Problems
 from steadydet.data.columns import Blobs, read_column, unpack_mask
 from steadydet.formats.records import place_of
@@ -67,6 +67,10 @@ class Store:
         chosen[images] = True
         labels = self._labels[self._rows[np.repeat(chosen, self.objects_per_image())]]
         return np.bincount(labels, minlength=len(self.classes))
+
+    def box_sides(self, first: int, end: int) -> Floats:
+        """The width and height of each object in a range of images, in the images' order."""
+        return self._xywh[self._rows[self._offsets[first] : self._offsets[end]], 2:]
 
     def image_id(self, image: int) -> Id:
         return json.loads(self._ids[image])

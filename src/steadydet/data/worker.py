@@ -10,19 +10,40 @@ import pickle
 import signal
 import subprocess
 import sys
+import traceback
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
+from steadydet.core.errors import SteadydetError
 from steadydet.core.processes import start_helper
+from steadydet.core.reporter import SILENT, Reporter
 
 Result = TypeVar("Result")
 _ENTRY_POINT = "steadydet.data.worker.serve"
 
 
+_EXIT_SECONDS = 2.0
+_SIGKILL = -9
+# How a fault in native code ends a process: SIGILL, SIGABRT, SIGFPE and SIGSEGV, then Windows'
+# access violation, illegal instruction, division by zero, stack overflow, bad heap and fast fail.
+_CRASHES = (-4, -6, -8, -11, 0xC0000005, 0xC000001D, 0xC0000094, 0xC00000FD, 0xC0000374, 0xC0000409)
+_results: list[IO[bytes]] = []  # In a worker, the pipe to its parent.
+
+
 class WorkerDiedError(Exception):
-    pass
+    def __init__(self, status: int) -> None:
+        super().__init__(f"exit status {status}")
+        self.crashed, self.was_killed = status in _CRASHES, status == _SIGKILL
+
+
+class WorkerFailedError(SteadydetError):
+    """An unexpected exception in a worker. The message has its traceback."""
+
+
+class _Note(NamedTuple):
+    message: str
 
 
 class Worker:
@@ -31,14 +52,27 @@ class Worker:
         assert self._process.stdin and self._process.stdout
         self._calls, self._results = self._process.stdin, self._process.stdout
 
-    def call(self, function: Callable[[Any], Result], argument: object) -> Result:
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def call(
+        self, function: Callable[[Any], Result], argument: object, reporter: Reporter = SILENT
+    ) -> Result:
+        """The function's MemoryError or SteadydetError is raised here. See also `tell_parent`."""
         try:
             pickle.dump((function, argument), self._calls, pickle.HIGHEST_PROTOCOL)
             self._calls.flush()
-            return pickle.load(self._results)
+            while isinstance(result := pickle.load(self._results), _Note):
+                reporter.note(result.message)
         except (OSError, EOFError, pickle.UnpicklingError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_EXIT_SECONDS)  # Killing it first would hide its own status.
             self.close()
-            raise WorkerDiedError(f"exit status {self._process.returncode}") from None
+            raise WorkerDiedError(self._process.returncode) from None
+        if isinstance(result, Exception):
+            raise result
+        return result
 
     def close(self) -> None:
         self._process.kill()
@@ -70,6 +104,9 @@ class WorkerPool:
         self._busy.add(worker)
         try:
             result = worker.call(function, argument)
+        except BaseException:
+            worker.close()
+            raise
         finally:
             self._busy.remove(worker)
         self._idle.append(worker)
@@ -94,16 +131,33 @@ class WorkerPool:
 def serve() -> None:
     """A worker's main loop. It ends when the parent closes the pipe or dies."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    results = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    _results.append(os.fdopen(os.dup(sys.stdout.fileno()), "wb"))
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A stray print must not enter the pipe.
     while True:
         try:
             function, argument = pickle.load(sys.stdin.buffer)
         except (EOFError, pickle.UnpicklingError):  # The parent ended, perhaps mid-message.
             return
-        result = function(argument)
         try:
-            pickle.dump(result, results, pickle.HIGHEST_PROTOCOL)
-            results.flush()
+            result = function(argument)
+        except SteadydetError as error:
+            result = error
+        except MemoryError:
+            result = MemoryError()
+        except Exception:
+            result = WorkerFailedError(f"A worker process failed:\n{traceback.format_exc()}")
+        _send(result)
+
+
+def tell_parent(message: str) -> None:
+    """In a worker, send a note to the reporter of the call that is running."""
+    _send(_Note(message))
+
+
+def _send(value: object) -> None:
+    for pipe in _results:
+        try:
+            pickle.dump(value, pipe, pickle.HIGHEST_PROTOCOL)
+            pipe.flush()
         except OSError:  # Not BrokenPipeError: Windows reports an invalid argument instead.
             os._exit(0)  # An ordinary exit would try the write again, and complain.

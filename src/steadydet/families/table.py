@@ -10,6 +10,7 @@ from steadydet.families.family import Family, Rates
 _ONE_STAGE_KEYS = {"channels", "score_threshold", "nms_iou", "class_weight", "box_weight"}
 _ONE_STAGE_KEYS |= {"candidates", "norm_eps", "freeze_stem"}
 _FOCAL_KEYS = _ONE_STAGE_KEYS | {"levels", "head_convs", "focal_alpha", "focal_gamma"}
+_FOCAL_KEYS |= {"use_focal_alpha"}
 _ANCHOR_KEYS = {"anchor_size", "anchor_scales", "anchor_ratios", "positive_iou", "negative_iou"}
 _SSD_KEYS = {"anchor_ratios", "positive_iou", "maps", "box_scales", "small_first_boxes"}
 _DETR_KEYS = {"queries", "channels", "score_threshold", "backbone_norm", "freeze_stem", "mean"}
@@ -47,6 +48,7 @@ _RETINANET = Family(
     estimate=presets.one_stage_estimate,
     settings=_FOCAL_KEYS | _ANCHOR_KEYS | {"box_loss"},
     defaults=lambda name: {"levels": (3, 7), "anchor_scales": (1, 2 ** (1 / 3), 2 ** (2 / 3))},
+    fine_tuning={"use_focal_alpha": True},
     variants=("v2", "lite"),
     pretrained={"r50": "retinanet_resnet50_fpn", "r50-v2": "retinanet_resnet50_fpn_v2"},
 )

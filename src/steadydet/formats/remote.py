@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from steadydet.core.errors import InputError, first_line, reading
+from steadydet.core.errors import InputError, first_line, pip_install, reading
 from steadydet.core.sizes import MIB
-from steadydet.core.urls import is_url
+from steadydet.core.urls import is_url, without_secrets
 
 _VERSION_KEYS = (
     "etag", "generation", "md5hash", "mtime", "updated", "created",
@@ -27,7 +27,7 @@ class Url:
     text: str
 
     def __str__(self) -> str:
-        return self.text
+        return without_secrets(self.text)
 
     @property
     def name(self) -> str:
@@ -92,7 +92,7 @@ class Url:
 
             fsspec.get_filesystem_class(scheme)
         except ImportError as error:
-            fix = f"Run: pip install {_DRIVERS.get(scheme, 'fsspec')}"
+            fix = f"Run: {pip_install(_DRIVERS.get(scheme, 'fsspec'))}"
             if scheme not in _DRIVERS and error.name != "fsspec":
                 fix = first_line(error)
             raise InputError(f"{self}: {scheme}:// needs a driver. {fix}") from None

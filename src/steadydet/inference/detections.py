@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadydet.core.classes import Category, Id
-from steadydet.core.errors import InputError
+from steadydet.core.errors import InputError, pip_install
 from steadydet.core.geometry import instances
 from steadydet.core.geometry.instances import Floats, Ints, to_xyxy
 from steadydet.core.geometry.masks import Rle
@@ -46,12 +46,12 @@ class Detections:
             supervision = importlib.import_module("supervision")
         except ImportError:
             raise InputError(
-                "This needs the supervision library: pip install supervision"
+                f"This needs the supervision library: {pip_install('supervision')}"
             ) from None
         masks = None
         if self.masks:
             if not hasattr(getattr(supervision, "CompactMask", None), "from_coco_rle"):
-                raise InputError("Masks need a newer supervision: pip install -U supervision")
+                raise InputError(f"Masks need a newer supervision: {pip_install('-U supervision')}")
             rles = (Rle(*self.size[::-1], mask["counts"].encode()) for mask in self.masks)
             extents = to_xyxy(np.array([rle.xywh() for rle in rles]))
             # supervision takes the last pixel of a mask, not the edge after it.

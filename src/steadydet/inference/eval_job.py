@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from steadydet.core.errors import InputError
+from steadydet.data.indexing.cache import cache_key
 from steadydet.engine.planner import Planner
 from steadydet.formats.coco_results import write_results
 from steadydet.inference.batching import EvaluationContext
@@ -21,7 +22,9 @@ from steadydet.models.build import spec_of
 from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
 from steadydet.models.weights.files import Weights, read_weights
 from steadydet.report.events import Events
-from steadydet.run_folder.folder import Record
+from steadydet.report.score_files import ScoreFiles
+from steadydet.run_folder.folder import Record, checkpoint_step
+from steadydet.run_folder.integrity import refuse_damaged_weights
 from steadydet.run_folder.standings import full_metric
 from steadydet.run_folder.watching import Watch
 from steadydet.runtime.forecast import PLANNED_SHARE, detections_bytes
@@ -33,8 +36,14 @@ from steadydet.runtime.workplace import Workplace, open_workplace
 
 
 def evaluate(
-    request: EvalRequest, save: Path | None, ram: Budget, ranks: Ranks, events: Events
+    request: EvalRequest,
+    save: Path | None,
+    ram: Budget,
+    ranks: Ranks,
+    events: Events,
+    files: ScoreFiles | None = None,
 ) -> tuple[dict[str, Any], Scorer]:
+    start = time.perf_counter()
     with open_workplace(request.options, ram, ranks, events) as place:
         weights = (
             find_labelled_weights(request.model, request.options, events) if ranks.leads else None
@@ -53,11 +62,18 @@ def evaluate(
         if save:
             events.note(f"Saved the detections to {save}.")
         result = evaluator.result(scorer, interval=request.options.interval and ranks.leads)
+        if files and weights:
+            files.add(checkpoint_step(weights.path.parent), result, time.perf_counter() - start)
         return ranks.from_leader(result | _counts(context, place)), scorer
 
 
 def watch(
-    request: EvalRequest, run: Watch, record: Record, ram: Budget, events: Events
+    request: EvalRequest,
+    run: Watch,
+    record: Record,
+    ram: Budget,
+    events: Events,
+    files: ScoreFiles | None,
 ) -> dict[str, Any]:
     assert record.model
     events.note(f"Watching {run.folder.path}, to score it on {request.split.describe()}.")
@@ -67,15 +83,19 @@ def watch(
             record.resolved["metric"], evaluator.iou_types, request.options.protocol or "coco"
         )
     history: list[dict[str, Any]] = []
+    yardstick = evaluator.yardstick
+    if changes := request.options.head_settings():  # Such scores are not comparable with the run's.
+        yardstick = cache_key(yardstick, changes)
     with (
         open_workplace(request.options, ram, Ranks(), events) as place,
         _open_context(None, request, evaluator, place) as context,
-        run.feeding(evaluator.yardstick),
+        run.feeding(yardstick),
     ):
         for step in run.steps(request.options.eval_pause or 0.0):
             start = time.perf_counter()
             try:
                 path = run.folder.checkpoint(step) / WEIGHTS_FILE
+                refuse_damaged_weights(path)
                 context.model.load_state_dict(read_weights(path).tensors)
             except InputError:
                 if run.is_kept(step):
@@ -84,6 +104,8 @@ def watch(
             result = evaluator.result(evaluator.run(context), interval=request.options.interval)
             seconds = time.perf_counter() - start
             run.post(step, result, seconds)
+            if files:
+                files.add(step, result, seconds)
             events.terminal.show({"kind": "evaluation", "step": step, "seconds": seconds} | result)
             history.append({"step": step, "metrics": result["metrics"]})
         if not history:

@@ -1,22 +1,20 @@
-"""What exporting holds. Neither the tracer nor onnxruntime can be stopped at a limit, so the
-need is worked out before they start. Imports no torch.
-"""
-
-import sys
+"""Estimate what exporting holds, so that a hopeless one is refused at once. Imports no torch."""
 
 from steadydet.core.sizes import MIB
+from steadydet.memory.usage import held_bytes
 from steadydet.models.spec import ModelSpec, RcnnSpec
-from steadydet.runtime.forecast import runtime_bytes
+from steadydet.runtime.forecast import import_bytes
 
 _ONNX_BYTES = 150 * MIB
 _TRACING_BYTES = 300 * MIB
 _WEIGHT_COPIES = 4  # The model, its graph, the graph's bytes; or onnxruntime's, as it repacks them.
 
 
-def rough_needs(spec: ModelSpec) -> dict[str, int]:
+def rough_needs(spec: ModelSpec, runtime: int | None = None) -> dict[str, int]:
+    """Without `runtime`, the child process that exports has yet to start."""
     name = spec.parsed_name
     width, height = spec.resizing.canvas([spec.resizing.fitted(*spec.size)])
-    runtime = runtime_bytes(name) + _ONNX_BYTES * ("onnxruntime" not in sys.modules)
+    runtime = runtime or held_bytes() + import_bytes(name) + _ONNX_BYTES
     return needs(spec, *name.family.estimate(name, width * height), runtime)
 
 

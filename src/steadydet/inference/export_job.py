@@ -1,4 +1,4 @@
-"""Exporting, from the point where it needs torch: trace, write, check, and only then rename."""
+"""Exporting, from the point where it needs torch: trace, write and check."""
 
 import gc
 from collections.abc import Callable
@@ -8,7 +8,6 @@ from typing import Any
 from steadydet.config.options import ModelOptions
 from steadydet.config.schema import Resources
 from steadydet.core.errors import InputError, SteadydetError, explained, first_line
-from steadydet.core.files import whole_path
 from steadydet.core.sizes import GIB, format_bytes
 from steadydet.inference import export_budget
 from steadydet.inference.stored_model import find_model
@@ -28,43 +27,38 @@ _LARGEST_WEIGHTS = int(1.95 * GIB)  # A protocol buffer ends at 2 GiB.
 
 
 def write_onnx(
-    source: str, file: Path, options: ModelOptions, ram: Budget, events: Events
+    source: str, file: Path, options: ModelOptions, ram: Budget, parent_bytes: int, events: Events
 ) -> dict[str, Any]:
-    with open_workplace(Resources(device="cpu", precision="fp32"), ram, Ranks(), events) as place:
-        model, trials = _prepared(source, options, place)
+    """`parent_bytes` is the part of the budget that the parent process holds."""
+    left = ram._replace(bytes=ram.bytes - parent_bytes)
+    with open_workplace(Resources(device="cpu", precision="fp32"), left, Ranks(), events) as place:
+        model, trials = _prepared(source, options, place, parent_bytes)
         spec = model.spec
-        with explained(file, "cannot write it", "Choose another."), whole_path(file) as partial:
-            partial.touch()  # Better to learn of a read-only folder now.
-            events.note("Tracing the model, which takes a minute or two.")
-            traced = _explained(spec, "be traced", graph.whole_graph, model)
-            del model
-            _release()
-            partial.write_bytes(traced.SerializeToString())
-            del traced
-            _release()
-            agreements = _explained(spec, "run in onnxruntime", check.run_trials, partial, trials)
-            _refuse_disagreement(spec, agreements)
-            replaced = file.exists()
-        facts = graph.metadata(spec)
+        events.note("Tracing the model, which takes a minute or two.")
+        traced = _explained(spec, "be traced", graph.whole_graph, model)
+        del model
+        _release()
+        with explained(file, "cannot write it", "Make room, or choose another folder."):
+            file.write_bytes(traced.SerializeToString())
+        del traced
+        _release()
+        agreements = _explained(spec, "run in onnxruntime", check.run_trials, file, trials)
+        _refuse_disagreement(spec, agreements)
         return {
-            "file": str(file),
-            "bytes": file.stat().st_size,
-            "replaced": replaced,
             "outputs": list(trials[0].expected),
-            **{key: value for key, value in facts.items() if key != "version"},
+            **{key: value for key, value in graph.metadata(spec).items() if key != "version"},
             "check": [agreement._asdict() for agreement in agreements],
-            "peak_ram_bytes": place.watch.peak,
         }
 
 
 def _prepared(
-    source: str, options: ModelOptions, place: Workplace
+    source: str, options: ModelOptions, place: Workplace, parent_bytes: int
 ) -> tuple[Detector, list[check.Trial]]:
     weights, spec = find_model(source, options, place.events)
     place.events.note(
         f"Exporting {spec.name} ({weights.path}) at size {spec.size[0]},{spec.size[1]}."
     )
-    rough = export_budget.rough_needs(spec)
+    rough = export_budget.rough_needs(spec, parent_bytes + place.watch.sample())
     try:
         model = place.guarded(lambda: build(spec, weights, 0, place.events))
         weights.tensors.clear()
@@ -81,8 +75,9 @@ def _prepared(
         raise too_little_ram(place.ram, rough, None) from None
     _release()
     held = place.watch.sample()
-    parts = export_budget.needs(spec, size, place.watch.take_recent_peak() - held, held - size)
-    if sum(parts.values()) > PLANNED_SHARE * place.ram.bytes:
+    activations, runtime = place.watch.take_recent_peak() - held, parent_bytes + held - size
+    parts = export_budget.needs(spec, size, activations, runtime)
+    if sum(parts.values()) > PLANNED_SHARE * place.ram.total:
         raise too_little_ram(place.ram, parts, None)
     return model, trials
 
@@ -90,6 +85,8 @@ def _prepared(
 def _explained(spec: ModelSpec, doing: str, work: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return work(*arguments)
+    except MemoryError:
+        raise
     except Exception as error:  # Neither library has a common base for its errors.
         cause: BaseException = error
         while cause.__cause__:

@@ -22,12 +22,13 @@ from steadydet.inference.stored_model import find_model
 from steadydet.memory.budget import Budget
 from steadydet.report.events import Events
 from steadydet.run_folder.recipe import stored_recipe
+from steadydet.runtime.device_choice import open_device
 from steadydet.runtime.forecast import PLANNED_SHARE, Forecast, sufficient_budget, worst_workload
 from steadydet.runtime.governor import Governor, Phase
 from steadydet.runtime.ranks import Ranks
 from steadydet.runtime.stop import StopRequest
 from steadydet.runtime.unreadable import UnreadableImages
-from steadydet.runtime.workplace import Workplace, open_workplace
+from steadydet.runtime.workplace import Workplace, workplace_on
 
 _FILLED_SHARE = 0.96  # Just under the share at which the governor starts to give up speed.
 
@@ -59,7 +60,8 @@ class _Opened(NamedTuple):
 
 class Predictor:
     def __init__(self, source: str, options: PredictOptions, ram: Budget, events: Events) -> None:
-        with open_workplace(options, ram, Ranks(), events) as place:
+        self._device = open_device(options, Ranks(), events)
+        with workplace_on(self._device, ram, Ranks(), events) as place:
             weights, spec = find_model(source, options, events)
             self.spec, self.path, self.recipe = spec, weights.path, stored_recipe(weights.path)
             planner = Planner(place, spec, worst_workload(spec.resizing), copies=0)
@@ -77,7 +79,7 @@ class Predictor:
     ) -> Iterator["PredictionSession"]:
         """Open a session. Outside a session, nothing watches memory or caps the GPU."""
         with (
-            open_workplace(self.options, ram, Ranks(), events, reopened=True) as place,
+            workplace_on(self._device, ram, Ranks(), events) as place,
             closing(Governor(self._model, place, self._forecast)) as governor,
         ):
             unreadable, spare_ram = UnreadableImages(events), partial(_spare_ram, place)

@@ -7,21 +7,29 @@ from steadydet.core.errors import InputError
 from steadydet.core.reporter import Reporter
 from steadydet.models.build import spec_of
 from steadydet.models.spec import ModelSpec
-from steadydet.models.weights.files import Weights, read_weights, web_file, with_stated_labels
+from steadydet.models.weights.files import (
+    Weights,
+    read_weights,
+    web_weights,
+    with_stated_labels,
+)
 from steadydet.models.weights.hub import DownloadError, hub_file, is_hub_name
 from steadydet.run_folder.folder import local_weights
+from steadydet.run_folder.integrity import refuse_damaged_weights
 
 
 def find_weights(source: str, reporter: Reporter) -> Weights:
     """A run folder, a checkpoint, a file, a web address or a hub name."""
     if source.startswith(("https://", "http://")):
-        return read_weights(web_file(source, reporter))
+        return web_weights(source, reporter)
     path = local_weights(Path(source).expanduser())
     if path is None and not is_hub_name(source):
         raise InputError(
             f"{source} does not exist. Name a run folder, a checkpoint, a weights file, "
             "or a hub model as owner/name."
         )
+    if path:
+        refuse_damaged_weights(path)
     try:
         return read_weights(path or hub_file(source, reporter))
     except DownloadError as error:
@@ -44,5 +52,4 @@ def with_options(stored: ModelSpec, options: ModelOptions, reporter: Reporter) -
     refuse_foreign_settings(options, stored.parsed_name)
     if stored.classes[0].name is None:
         reporter.note("These weights name no classes, so their labels are taken for category ids.")
-    head_settings = options.detr.model_dump(exclude_none=True)
-    return stored.changed(**options.spec_changes(stored.score_threshold) | head_settings)
+    return stored.changed(**options.spec_changes(stored.score_threshold) | options.head_settings())

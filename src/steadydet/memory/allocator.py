@@ -6,22 +6,33 @@ import os
 import sys
 from typing import Any
 
+from steadydet.core.host_settings import is_dedicated, set_for_good
 from steadydet.core.sizes import MIB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _NEVER = 2**31 - 1
 
 
+def use_huge_pages() -> None:
+    """Win back part of the time that fresh pages cost. torch reads this at its first allocation."""
+    if can_keep_freed():
+        set_for_good("THP_MEM_ALLOC_ENABLE", "1")
+
+
 def make_allocation_predictable() -> None:
     """Give each large tensor separate pages, so that a step's peak is the same every time.
 
     By default glibc moves ever larger blocks into its heap, where gaps add a tenth or more to the
-    peak, differently in each step. Fresh pages cost time, and huge pages win part of it back. Call
-    this early: torch reads the huge-page switch at its first allocation.
+    peak, differently in each step.
     """
-    if can_keep_freed():
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-        keep_freed(False)
+    keep_freed(False)
+
+
+def restore_allocation() -> None:
+    """glibc cannot report its thresholds, so set those that its own tuning ends at."""
+    if (mallopt := _glibc("mallopt")) and not is_dedicated():
+        mallopt(_M_MMAP_THRESHOLD, int(os.environ.get("MALLOC_MMAP_THRESHOLD_") or 32 * MIB))
+        mallopt(_M_TRIM_THRESHOLD, int(os.environ.get("MALLOC_TRIM_THRESHOLD_") or 64 * MIB))
 
 
 def can_keep_freed() -> bool:
@@ -42,7 +53,7 @@ def shrink_kernel_caches() -> None:
     kernels still fit. Call this early: oneDNN reads the sizes at the first convolution.
     """
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "128")
+        set_for_good(name, "128")
 
 
 def release_free_memory() -> None:

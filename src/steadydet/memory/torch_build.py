@@ -4,11 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from steadydet.core.errors import pip_install
 from steadydet.memory.gpus import Gpu
 
-_INSTALL = (
-    "pip install --force-reinstall {packages} --index-url https://download.pytorch.org/whl/{cuda}"
-)
+_INSTALL = "--force-reinstall {packages} --index-url https://download.pytorch.org/whl/{cuda}"
 _OLDEST = (5, 0)
 _OLDEST_IN_CUDA_13 = (7, 5)
 _NEWEST_IN_CUDA_12_6 = (9, 0)
@@ -60,4 +59,4 @@ def _fix(gpu: Gpu) -> str:
     else:
         command, needs = _INSTALL.format(packages="torch torchvision", cuda="cu130"), 13
     first = "Update the NVIDIA driver, then run" if gpu.driver_cuda[0] < needs else "To fix it, run"
-    return f"{first}: {command}"
+    return f"{first}: {pip_install(command)}"

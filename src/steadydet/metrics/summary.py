@@ -91,13 +91,17 @@ def coco_figures(precision: Floats, recall: Floats) -> dict[str, float]:
 
 
 def _coco(tally: Tally, labels: Sequence[int]) -> Summary:
-    (precision, recall), per_class, objects = empty_curves(len(labels)), [], []
+    """Only a class's figures are kept, because its curves take 32 KiB."""
+    figures, per_class, objects = np.empty((len(labels), len(_NO_FIGURES))), [], []
     for row, ranked in enumerate(tally.by_class(labels)):
-        precision[:, :, row], recall[:, row] = coco_curves(ranked, (1, 10, tally.max_dets))
-        curves = precision[:, :, row, 0]
-        per_class.append({"AP": _defined_mean(curves), "AP50": _defined_mean(curves[0])})
         objects.append(int(counted_objects(ranked, 0).sum()))
-    return Summary(coco_figures(precision, recall), per_class, objects)
+        of_class = _NO_FIGURES
+        if len(ranked.object_images):
+            of_class = coco_figures(*coco_curves(ranked, (1, 10, tally.max_dets)))
+        figures[row] = list(of_class.values())
+        per_class.append({name: of_class[name] for name in ("AP", "AP50")})
+    overall = dict(zip(_NO_FIGURES, map(_defined_mean, figures.T), strict=True))
+    return Summary(overall, per_class, objects)
 
 
 def _voc(tally: Tally, labels: Sequence[int]) -> Summary:
@@ -114,3 +118,6 @@ def _voc(tally: Tally, labels: Sequence[int]) -> Summary:
 def _defined_mean(values: Floats) -> float:
     defined = values[values > UNDEFINED]
     return float(defined.mean()) if defined.size else UNDEFINED
+
+
+_NO_FIGURES = coco_figures(*empty_curves(0))  # Every figure of a class that has no objects.

@@ -185,6 +185,8 @@ def create_body(name: ModelName, weights: Path | None, **options: Any) -> Any:
     try:
         return timm.create_model(name.backbone, **options).eval()
     except (RuntimeError, TypeError, KeyError, AssertionError) as error:
+        if "memory" in str(error):  # The planner explains a lack of memory.
+            raise
         if weights and "state_dict" in str(error):
             raise InputError(
                 f"{weights} does not hold {name.backbone} weights. "

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from steadydet.core.classes import Category
-from steadydet.core.errors import InputError, brief
+from steadydet.core.errors import InputError, brief, listing, pip_install
 from steadydet.core.reporter import Reporter
 from steadydet.families.family import ModelName
 from steadydet.models.detector import Detector
@@ -26,10 +26,8 @@ _LABEL_SETTINGS = ("num_classes", "class_ids")  # These describe a weights file,
 def network_class(name: ModelName) -> type[Detector]:
     family = name.family
     if not all(map(find_spec, family.extra_imports)):
-        raise InputError(
-            f"{name.text} needs {' and '.join(family.extra_imports)}: "
-            f'pip install "steadydet[{family.extra}]".'
-        )
+        install = pip_install(f'"steadydet[{family.extra}]"')
+        raise InputError(f"{name.text} needs {' and '.join(family.extra_imports)}. Run: {install}")
     return resolve_name(family.network)
 
 
@@ -105,3 +103,27 @@ def freeze(model: Detector, patterns: Sequence[str]) -> None:
             parameter.requires_grad_(False)
     if not any(parameter.requires_grad for _, parameter in named):
         raise InputError("freeze leaves no parameter to train. Narrow its patterns.")
+
+
+def report_frozen_untrained(
+    model: Detector, patterns: Sequence[str], start: Weights | None, reporter: Reporter
+) -> None:
+    """Warn of parameters that `freeze` keeps at their random starting values."""
+    pretrained = set(model.backbone_parameters()) if start else set()
+    source = spec_of(start) if start and is_detector(start) else None
+    new_layers = model.mask_layers if source and not source.masks else ()
+    if source and len(model.known_classes(source.classes)) < len(model.spec.classes):
+        new_layers += model.class_layers
+    parts: dict[str, None] = {}
+    for name, parameter in model.named_parameters():
+        is_new = (
+            any(layer in name for layer in new_layers) if source else parameter not in pretrained
+        )
+        shown = model.pattern_name(name)
+        if is_new and any(re.search(pattern, shown) for pattern in patterns):
+            parts[".".join(shown.split(".")[:2])] = None
+    if parts:
+        reporter.note(
+            f"Warning: freeze also holds layers that start untrained, so they stay random: "
+            f"{listing(list(parts))}. Narrow its patterns to the pretrained layers."
+        )

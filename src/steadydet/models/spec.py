@@ -54,6 +54,7 @@ class OneStageSpec(BaseModel, frozen=True):
     positive_iou: float = 0.5
     negative_iou: float = 0.4
     focal_alpha: float = 0.25
+    use_focal_alpha: bool = True
     focal_gamma: float = 2.0
     box_loss: Literal["l1", "giou"] = "l1"
     candidates: int = 1000

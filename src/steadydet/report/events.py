@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from steadydet.core.reporter import Reporter
+from steadydet.core.urls import without_secrets
 from steadydet.report.terminal import Terminal
 
 EVENTS_VERSION = 1
@@ -36,12 +37,13 @@ class Events(Reporter):
                 self._file.close()
 
     def line(self, message: str) -> None:
-        self.terminal.line(message)
+        self.terminal.line(without_secrets(message))
 
     def progress(self, message: str) -> None:
-        self.terminal.progress(message)
+        self.terminal.progress(without_secrets(message))
 
     def emit(self, kind: str, **fields: Any) -> None:
+        fields = without_secrets(fields)
         event = {"version": EVENTS_VERSION, "time": round(time.time(), 3), "kind": kind, **fields}
         self.terminal.show(event)
         if self._file:

@@ -4,18 +4,19 @@
 atomically once they are on disk, and no checkpoint that it names is changed or removed.
 """
 
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, ValidationError
+from pydantic import AfterValidator, BaseModel, ValidationError
 
 from steadydet.core.errors import InputError
 from steadydet.core.files import is_held, make_folder, read_versioned_json, write_json
+from steadydet.core.urls import without_secrets
 from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
+from steadydet.run_folder.removal import discard
 
 STATE_FILE = "training.safetensors"
 _INNER_LENGTH = 64  # The length of the longest path inside a run folder.
@@ -23,6 +24,9 @@ _RUN_FILES = (
     *("config.yaml", "summary.json", "events.jsonl", "checkpoints"),
     *("report.html", "diagnostics.json"),
 )
+
+
+_Settings = Annotated[dict[str, Any], AfterValidator(without_secrets)]
 
 
 class Best(BaseModel):
@@ -35,9 +39,10 @@ class Record(BaseModel):
     """All that resuming needs besides tensors. Randomness follows from the seed and the step."""
 
     version: Literal[1] = 1
-    requested: dict[str, Any]  # The settings as the user gave them.
-    resolved: dict[str, Any]  # The settings with every default filled in.
+    requested: _Settings  # The settings as the user gave them.
+    resolved: _Settings  # The settings with every default filled in.
     data_digests: dict[str, str | None]
+    image_digests: dict[str, str] = {}
     model: ModelSpec | None = None  # Lets a watcher get ready before the first checkpoint.
     held_out: bool = False  # Whether the validation images were split off the training file.
     status: str = "running"  # Once the run has ended, this is the status in its summary.
@@ -47,6 +52,8 @@ class Record(BaseModel):
     step: int = 0
     kept: list[int] = []  # The steps that have a checkpoint, oldest first.
     weights_sha256: str | None = None
+    checksums: dict[int, dict[str, str]] = {}  # The SHA-256 of each kept step's files, by name.
+    previous: "Record | None" = None  # The record to go back to, if this step's files are damaged.
     learner: dict[str, Any] = {}
     best: Best | None = None
     evaluations: int = 0
@@ -77,6 +84,11 @@ class RunFolder:
 
     def read(self) -> Record | None:
         if not self._index.exists():
+            if saved := sorted(self.checkpoints.glob(f"step-{'[0-9]' * 8}/{WEIGHTS_FILE}")):
+                raise InputError(
+                    f"{self._index} is missing. Restore it from a copy, or start a new run with "
+                    f"--weights {saved[-1].parent} and another --out."
+                )
             return None
         try:
             return Record.model_validate(read_versioned_json(self._index, 1))
@@ -121,16 +133,13 @@ class RunFolder:
         self.checkpoints.mkdir(exist_ok=True)
         write_json(self._index, record.model_dump(mode="json"))
         kept = [self.checkpoint(step) for step in record.kept]
-        for entry in self.checkpoints.glob("step-*"):
-            if entry not in kept:
-                shutil.rmtree(entry, ignore_errors=True)
-        # Only the newest checkpoint needs its training state. On Windows a reader can block the
-        # removal, and then the next commit tries again.
-        stale = [folder / STATE_FILE for folder in kept[:-1]]
-        stale += [*self.checkpoints.glob("index.json.*.partial")]
-        for file in stale:
-            with suppress(OSError):
-                file.unlink(missing_ok=True)
+        stale = [entry for entry in self.checkpoints.glob("step-*") if entry not in kept]
+        resumable = (*record.kept[-1:], record.previous and record.previous.step)
+        stale += [
+            self.checkpoint(step) / STATE_FILE for step in record.kept if step not in resumable
+        ]
+        for entry in (*stale, *self.checkpoints.glob("index.json.*.partial")):
+            discard(entry)
 
     def mark(self, status: str) -> None:
         """Store a new status, and keep the rest of the record as the last checkpoint saved it."""
@@ -138,7 +147,7 @@ class RunFolder:
             write_json(self._index, record.model_dump(mode="json") | {"status": status})
 
     def _refuse_foreign_files(self) -> None:
-        if self._index.exists():
+        if self.read():
             return
         for name in _RUN_FILES:
             entry = self.path / name
@@ -147,6 +156,12 @@ class RunFolder:
                     f"{self.path} is not a steadydet run, and its {name} would be overwritten. "
                     "Choose another --out."
                 )
+
+
+def checkpoint_step(folder: Path) -> int:
+    """The step in a checkpoint folder's name, or 0 for any other folder."""
+    number = folder.name.removeprefix("step-")
+    return int(number) if number != folder.name and number.isdecimal() else 0
 
 
 def local_weights(source: Path) -> Path | None:
@@ -165,12 +180,3 @@ def local_weights(source: Path) -> Path | None:
             * any(source.glob("*.index"))
         )
     return folder.checkpoint(record.best.step if record.best else record.kept[-1]) / WEIGHTS_FILE
-
-
-def differences(record: Record, requested: Mapping[str, Any]) -> list[str]:
-    """A line for each requested setting that differs from the saved run's."""
-    return [
-        f"  {key}: {record.resolved[key]} -> {'its default' if value is None else value}"
-        for key, value in requested.items()
-        if key in record.resolved and value not in (record.requested.get(key), record.resolved[key])
-    ]

@@ -7,13 +7,12 @@ import torch
 from steadydet.config.schema import Resources
 from steadydet.core.errors import InputError, plural
 from steadydet.core.reporter import Reporter
-from steadydet.runtime.devices import CudaDevice, Device, MpsDevice
+from steadydet.runtime.devices import CudaDevice, Device, MpsDevice, prefer_small_mps_heaps
 from steadydet.runtime.doctor import cuda_obstacle
 from steadydet.runtime.ranks import Ranks
 
 
 def open_device(resources: Resources, ranks: Ranks, reporter: Reporter) -> Device:
-    torch.set_num_threads(min(torch.get_num_threads(), ranks.cores_for_each()))
     name = resources.device.strip().lower()
     if not (match := re.fullmatch(r"auto|cpu|mps|cuda|(?:cuda:)?(\d{1,3})", name)):
         raise InputError(f"--device {resources.device}: choose auto, cpu, cuda, cuda:N or mps.")
@@ -30,6 +29,7 @@ def open_device(resources: Resources, ranks: Ranks, reporter: Reporter) -> Devic
     if name == "mps":
         ranks.refuse_several("--device mps")
     if name != "cpu" and ranks.size == 1 and torch.backends.mps.is_available():
+        prefer_small_mps_heaps(resources.vram)
         if _mps_works():
             return MpsDevice(resources, reporter)
         reporter.note(

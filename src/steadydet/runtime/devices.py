@@ -1,18 +1,21 @@
 """The CPU, CUDA and MPS behind one interface: precision, copies, and the device's memory."""
 
+import os
 import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
 from steadydet.config.schema import Resources
 from steadydet.core.errors import DoesNotFitError
+from steadydet.core.host_settings import Borrowed, set_for_good
 from steadydet.core.reporter import Reporter
-from steadydet.core.sizes import MIB, format_bytes
+from steadydet.core.sizes import GIB, MIB, format_bytes
 from steadydet.memory.allocator import release_free_memory
 from steadydet.memory.gpu_budget import commit_advice, gpu_budget
 from steadydet.memory.gpus import Gpu, find_gpus
@@ -30,7 +33,12 @@ _NCCL_BYTES = 384 * MIB  # NCCL's buffers lie outside torch's allocator.
 _TYPICAL_CONTEXT_BYTES = 500 * MIB
 _NO_TENSOR_CORES = r"GTX 16|\bT\d{3,4}\b|\bMX\d"  # Turing cards on which fp16 often gives NaN.
 _DEFAULT_VRAM_SHARE_ON_MPS = 0.7
-_TORCH_MPS_FRACTION = 1.7  # torch's default cap on MPS memory.
+_LARGEST_MPS_HEAP = GIB
+# torch cannot report its cap on MPS memory. It starts from this variable, or from 1.7.
+_MPS_CAP = Borrowed(
+    lambda: float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO") or 1.7),
+    lambda fraction: torch.mps.set_per_process_memory_fraction(fraction),
+)
 
 
 class Device:
@@ -90,8 +98,10 @@ class Device:
         """Sentences to append to a message, on what else takes this device's memory."""
         return ""
 
-    def close(self) -> None:
-        pass
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the device to its budget during this block."""
+        yield
 
     def _prefers_channels_last(self, model: Detector) -> bool:
         """Images arrive channels last, so weights in another layout are reordered at each use."""
@@ -118,7 +128,7 @@ class CudaDevice(Device):
         super().__init__(f"cuda:{index}", resources.precision)
         self._uuid = str(cuda.get_device_properties(index).uuid)
         try:
-            free, total = attempt(self._create_context)
+            free, total = attempt(lambda: cuda.mem_get_info(index))  # This starts CUDA.
         except Exhausted:
             raise DoesNotFitError(
                 f"Not enough GPU memory: GPU {index} has no room even to start CUDA."
@@ -137,7 +147,7 @@ class CudaDevice(Device):
         )
         if note:
             reporter.note(note + self.other_users())
-        self._cap_allocator(context + _LAZY_CONTEXT_BYTES + _NCCL_BYTES * (ranks.size > 1))
+        self.context_bytes = context + _LAZY_CONTEXT_BYTES + _NCCL_BYTES * (ranks.size > 1)
         self._copy_stream, self._capture_stream = _side_streams(cuda.Stream, index)
 
     def best_precision(self) -> str:
@@ -209,9 +219,14 @@ class CudaDevice(Device):
         listed = f" Also on this GPU: {', '.join(users[:5])}." if users else ""
         return listed + commit_advice(self._commit_sets_budget)
 
-    def close(self) -> None:
-        self.graphs.clear()
-        self._cuda.set_per_process_memory_fraction(1.0, self._index)
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        with self._cuda.device(self._index), _cuda_cap(self._cuda, self._index):
+            self._cap_allocator(self.context_bytes)
+            try:
+                yield
+            finally:
+                self.graphs.clear()
 
     def _prefers_channels_last(self, model: Detector) -> bool:
         """Only tensor cores gain from channels last.
@@ -222,10 +237,6 @@ class CudaDevice(Device):
         major, _ = self._cuda.get_device_capability(self._index)
         uses_tensor_cores = major >= (8 if self.precision == "fp32" else 7)
         return uses_tensor_cores and model.spec.backbone_norm != "group"
-
-    def _create_context(self) -> tuple[int, int]:
-        self._cuda.set_device(self._index)
-        return self._cuda.mem_get_info(self._index)
 
     def _measured_context(self) -> int:
         """This process's GPU memory outside torch's allocator, or 0 if the driver does not say."""
@@ -257,7 +268,7 @@ class MpsDevice(Device):
             )
         elif resources.vram:
             self.vram_budget = resources.vram
-        torch.mps.set_per_process_memory_fraction(self.vram_budget / recommended)
+        self._fraction = self.vram_budget / recommended
 
     def best_precision(self) -> str:
         return "fp32"
@@ -272,8 +283,31 @@ class MpsDevice(Device):
         super().release()
         torch.mps.empty_cache()
 
-    def close(self) -> None:
-        torch.mps.set_per_process_memory_fraction(_TORCH_MPS_FRACTION)
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        with _MPS_CAP:
+            torch.mps.set_per_process_memory_fraction(self._fraction)
+            yield
+
+
+def prefer_small_mps_heaps(vram: int | None) -> None:
+    """Call before MPS is first used, since torch reads its low watermark only then.
+
+    torch checks a tensor's size against the cap, and then takes a heap of up to 1 GiB for it. Above
+    the low watermark a heap is only as large as its tensor.
+    """
+    budget = _DEFAULT_VRAM_SHARE_ON_MPS * tightest_limit().free
+    # The ratio is of the GPU's share of RAM, which is unknown until MPS starts. All RAM bounds it.
+    ratio = (min(vram or budget, budget) - _LARGEST_MPS_HEAP) / psutil.virtual_memory().total
+    set_for_good("PYTORCH_MPS_LOW_WATERMARK_RATIO", f"{max(ratio, 0.001):.3f}")  # 0 means none.
+
+
+@cache
+def _cuda_cap(cuda: Any, index: int) -> Borrowed:
+    return Borrowed(
+        lambda: cuda.get_per_process_memory_fraction(index),
+        lambda fraction: cuda.set_per_process_memory_fraction(fraction, index),
+    )
 
 
 @cache

@@ -1,6 +1,7 @@
 """Forecast a run's memory, and word the refusal when it does not fit. Imports no torch."""
 
 import sys
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,6 +23,8 @@ PLANNED_SHARE = 0.92  # The rest is headroom: a long run peaks a little above an
 _IMPORTS = {"torch": 300 * MIB, "torchvision": 140 * MIB}  # torchvision's includes timm.
 _WORKER_BYTES = 40 * MIB
 _METRIC_BYTES_PER_DETECTION = 64  # For boxes and masks, with room to sort one class.
+_METRIC_BYTES_PER_CLASS = 8 * 1024  # Its scores, its diagnostics, and their copies while saved.
+_METRIC_BYTES_PER_OBJECT = 32
 _BYTES_PER_DETECTION = 56  # A box, a label and a score, as fetched and as kept.
 _BATCHES_IN_REACH = 4
 
@@ -112,7 +115,15 @@ def measure_workload(
         sample_bytes=sample_bytes(pixels, objects, masks),
         decode_bytes=decode_bytes + 8 * pixels,
         batch=-(-batch // ranks),
-        metric_bytes=len(scored) * max_dets * _METRIC_BYTES_PER_DETECTION if scored else 0,
+        metric_bytes=_metric_bytes(scored, max_dets) if scored else 0,
+    )
+
+
+def _metric_bytes(scored: Split, max_dets: int) -> int:
+    return (
+        len(scored) * max_dets * _METRIC_BYTES_PER_DETECTION
+        + len(scored.store.classes) * _METRIC_BYTES_PER_CLASS
+        + int(scored.object_counts().sum()) * _METRIC_BYTES_PER_OBJECT
     )
 
 
@@ -157,10 +168,14 @@ def rough_parts(name: ModelName, workload: Workload, copies: int) -> dict[str, i
     }
 
 
+def import_bytes(model: ModelName | None, imported: Container[str] = ()) -> int:
+    imports = _IMPORTS | dict(model.family.extra_imports if model else {})
+    return sum(size for name, size in imports.items() if name not in imported)
+
+
 def runtime_bytes(model: ModelName | None = None) -> int:
     """What this process holds, or will once it has imported its libraries."""
-    imports = _IMPORTS | dict(model.family.extra_imports if model else {})
-    return held_bytes() + sum(size for name, size in imports.items() if name not in sys.modules)
+    return held_bytes() + import_bytes(model, sys.modules)
 
 
 def torch_fits(ram: Budget) -> bool:

@@ -15,9 +15,11 @@ _ROOM_FOR_A_HANDLE = 256 * MIB
 _SIGNS = (
     (PAGE_FILE, ("paging file is too small", "winerror 1455", "error 1455")),
     (RAM, ("host_allocation_failed",)),
+    (GPU, ("cusolver_status_alloc_failed", "cufft_alloc_failed", "cuda failure 2 'out of memory'")),
+    (GPU, ("kiogpucommandbuffercallbackerroroutofmemory",)),
     (GPU, ("cuda out of memory", "cuda error: out of memory", "mps backend out of memory")),
     (GPU, ("cublas_status_alloc_failed", "cudnn_status_alloc_failed", "allocation_failed")),
-    (GPU, ("cuda_error_out_of_memory",)),
+    (GPU, ("cuda_error_out_of_memory", "cuda driver error: out of memory")),
     (GPU, ("unable to find a valid cudnn algorithm", "unable to find an engine")),
     (RAM, ("can't allocate memory", "cannot allocate memory", "not enough memory", "bad_alloc")),
     (RAM, ("bad allocation", "could not create a primitive\n")),

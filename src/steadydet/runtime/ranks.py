@@ -1,14 +1,17 @@
 """The processes that torchrun starts, and the messages between them. A lone process is one rank.
 
-Messages go over gloo, which notices at once when a rank has died. NCCL carries only tensors, right
-after a gloo message, so it never waits long. torch is imported at the first message.
+Every message is a gather over gloo, so a rank that must end can tell the others in their next one.
+NCCL carries only tensors, right after a message, so it never waits long. torch is imported at the
+first message.
 """
 
 from __future__ import annotations
 
 import atexit
 import functools
+import ipaddress
 import os
+import socket
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,7 +19,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from steadydet.core.cores import usable_cores
-from steadydet.core.errors import InputError, SteadydetError, first_line
+from steadydet.core.errors import InputError, SteadydetError, first_line, listing
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,8 +27,14 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 # Allows for a slow rank, and ends the wait for a lost machine.
 _LONGEST_WAIT = timedelta(minutes=30)
-_EXIT_REASON_KEY = "steadydet-last-word"
 _LONGEST_TRANSFER = timedelta(minutes=3)
+# The variables of DeepSpeed, Open MPI, MPICH and Slurm.
+_OTHER_LOCAL_SIZES = (
+    "LOCAL_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_NTASKS_PER_NODE",
+)
 
 
 class RankLostError(SteadydetError):
@@ -44,10 +53,16 @@ class Ranks:
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
             return cls()
-        given = [os.environ.get(name, default) for name, default in zip(names, "0101", strict=True)]
+        given = [*(os.environ.get(name, "0") for name in names[:3]), _stated_local_size() or "1"]
         if not all(map(str.isdecimal, given)):
             raise InputError(f"{', '.join(names)} must be whole numbers, not {', '.join(given)}.")
-        return cls(*map(int, given))
+        ranks = cls(*map(int, given))
+        if ranks.local_rank >= ranks.local_size:
+            raise InputError(
+                f"LOCAL_RANK is {ranks.local_rank}, so several ranks share this machine's RAM and "
+                "GPUs. Set LOCAL_WORLD_SIZE to their number, or start them with torchrun."
+            )
+        return ranks
 
     @property
     def leads(self) -> bool:
@@ -66,18 +81,27 @@ class Ranks:
         if self.size > 1:
             raise InputError(f"`{command}` runs as one process. Start it without torchrun.")
 
+    def network_advice(self) -> str:
+        """A sentence to append, if gloo would give other machines an address that is no use."""
+        is_one_machine = self.size == self.local_size or _is_loopback(
+            os.environ.get("MASTER_ADDR", "localhost")
+        )
+        if is_one_machine or os.environ.get("GLOO_SOCKET_IFNAME"):
+            return ""
+        with suppress(OSError):
+            if _is_loopback(address := socket.gethostbyname(socket.gethostname())):
+                interfaces = [name for _, name in socket.if_nameindex() if name != "lo"]
+                return (
+                    f" This machine's name maps to {address}, which other machines cannot reach. "
+                    f"Set GLOO_SOCKET_IFNAME to an interface that they can ({listing(interfaces)})."
+                )
+        return ""
+
     def join(self) -> None:
         """Connect to the other ranks, so that they notice if this rank ends."""
         if self.size > 1:
             with self._exchange():
                 pass
-
-    def from_leader(self, value: Value) -> Value:
-        box = [value if self.leads else None]
-        if self.size > 1:
-            with self._exchange() as (distributed, group):
-                distributed.broadcast_object_list(box, 0, group)
-        return box[0]  # type: ignore[return-value]
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
@@ -85,15 +109,18 @@ class Ranks:
         if self.size > 1:
             with self._exchange() as (distributed, group):
                 distributed.all_gather_object(values, value, group)
+        for sent in values:
+            if isinstance(sent, RankLostError):  # See `leave_word`.
+                raise sent
         return values
+
+    def from_leader(self, value: Value) -> Value:
+        return self.gather(value if self.leads else None)[0]  # type: ignore[return-value]
 
     def collect(self, value: Value) -> list[Value]:
         """Every rank's value on the leader, and nothing on the others."""
-        values = [value] * self.size if self.leads else []
-        if self.size > 1:
-            with self._exchange() as (distributed, group):
-                distributed.gather_object(value, values or None, 0, group)
-        return values
+        values = self.gather(value)
+        return values if self.leads else []
 
     def add_up(self, tensor: Tensor) -> None:
         if self.size > 1:
@@ -108,12 +135,10 @@ class Ranks:
                 distributed.broadcast(dense, 0, group)
                 tensor.detach().copy_(dense)
 
-    def leave_word(self, message: str) -> None:
-        """Store why this rank is about to end, so that the other ranks can report it."""
-        if self.size > 1:
-            with suppress(RuntimeError, ValueError):
-                reason = f"Rank {self.rank} ended: {message}".encode(errors="replace")
-                _group("gloo").get_group_store().set(_EXIT_REASON_KEY, reason)
+    def leave_word(self, reason: str) -> None:
+        """Tell the others why this rank ends. On Windows, gloo would leave them waiting for it."""
+        with suppress(RankLostError):
+            self.gather(RankLostError(f"Rank {self.rank} ended: {reason}"))
 
     @contextmanager
     def _exchange(self, tensor: Tensor | None = None) -> Iterator[tuple[Any, Any]]:
@@ -123,15 +148,29 @@ class Ranks:
             on_nccl = tensor is not None and tensor.is_cuda and distributed.is_nccl_available()
             yield distributed, _group("nccl" if on_nccl else "gloo")
         except (RuntimeError, ValueError) as error:
-            with suppress(RuntimeError, ValueError):  # The store may have gone with its rank.
-                store = _group("gloo").get_group_store() if _group.cache_info().currsize else None
-                if store and store.check([_EXIT_REASON_KEY]):
-                    raise RankLostError(store.get(_EXIT_REASON_KEY).decode()) from error
             raise RankLostError(
                 f"Rank {self.rank} of {self.size} lost touch with the others "
                 f"({first_line(error).rpartition('] ')[2][:160]}). If one has ended, its own "
-                "message has the cause. The same command resumes the run."
+                f"message has the cause. The same command resumes the run.{self.network_advice()}"
             ) from error
+
+
+def _stated_local_size() -> str | None:
+    """The number of ranks on this machine. Not every launcher sets torchrun's variable."""
+    if size := os.environ.get("LOCAL_WORLD_SIZE"):
+        return size
+    if "LOCAL_RANK" not in os.environ:
+        return None
+    if _is_loopback(os.environ["MASTER_ADDR"]):
+        return os.environ["WORLD_SIZE"]
+    stated = (os.environ.get(name, "") for name in _OTHER_LOCAL_SIZES)
+    return next(filter(str.isdecimal, stated), None)
+
+
+def _is_loopback(address: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(address).is_loopback
+    return address == "localhost"
 
 
 @functools.cache

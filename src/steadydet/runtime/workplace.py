@@ -4,9 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
+import torch
+
 from steadydet.config.schema import Resources
 from steadydet.core.errors import InputError
-from steadydet.core.reporter import SILENT
+from steadydet.core.host_settings import Borrowed
+from steadydet.memory.allocator import make_allocation_predictable, restore_allocation
 from steadydet.memory.budget import Budget
 from steadydet.memory.watch import MemoryWatch
 from steadydet.report.events import Events
@@ -19,6 +22,8 @@ from steadydet.runtime.unreadable import UnreadableImages
 
 GUARDED_SHARE = 0.98
 _RELAYED = ("memory", "worker", "unreadable_image")
+_THREADS = Borrowed(torch.get_num_threads, torch.set_num_threads)
+_ALLOCATOR = Borrowed(lambda: None, lambda _: restore_allocation())
 
 
 @dataclass(frozen=True)
@@ -48,15 +53,29 @@ class Workplace:
 
 
 @contextmanager
+def tuned_process(ranks: Ranks) -> Iterator[None]:
+    """Set torch's threads and the allocator for one command's work."""
+    with _THREADS, _ALLOCATOR:
+        torch.set_num_threads(min(torch.get_num_threads(), ranks.cores_for_each()))
+        make_allocation_predictable()
+        yield
+
+
+@contextmanager
 def open_workplace(
-    resources: Resources, ram: Budget, ranks: Ranks, events: Events, *, reopened: bool = False
+    resources: Resources, ram: Budget, ranks: Ranks, events: Events
 ) -> Iterator[Workplace]:
-    """A device that is `reopened` does not repeat its warnings."""
-    reporter = SILENT if reopened else events
     with (
-        closing(MemoryWatch()) as watch,
-        closing(open_device(resources, ranks, reporter)) as device,
+        tuned_process(ranks),
+        workplace_on(open_device(resources, ranks, events), ram, ranks, events) as place,
     ):
+        yield place
+
+
+@contextmanager
+def workplace_on(device: Device, ram: Budget, ranks: Ranks, events: Events) -> Iterator[Workplace]:
+    """Watch RAM, and cap a device that is already open."""
+    with closing(MemoryWatch()) as watch, device.claimed():
         kinds = ranks.gather(f"{device.name.partition(':')[0]} in {device.precision}")
         if other := next((rank for rank, kind in enumerate(kinds) if kind != kinds[0]), 0):
             raise InputError(

@@ -6,16 +6,16 @@ Imports no torch, so a mistake is reported at once and a tiny budget is never pa
 import math
 import os
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from steadydet.config.load import flatten, validate
 from steadydet.config.options import refuse_foreign_settings
 from steadydet.config.rtdetr.classes import report_class_count
-from steadydet.config.schema import NAMED_WEIGHTS, Config, ReportConfig, Resources, ScheduleConfig
-from steadydet.core.errors import InputError, plural
+from steadydet.config.schema import NAMED_WEIGHTS, Config, ScheduleConfig
+from steadydet.core.errors import InputError
 from steadydet.core.geometry.resize import Resize
 from steadydet.core.reporter import Reporter
 from steadydet.data.dataset import Split, open_for_training
@@ -24,23 +24,16 @@ from steadydet.data.loading.batches import TrainingBatches
 from steadydet.data.options import DataOptions
 from steadydet.families.family import ModelName
 from steadydet.families.names import coco_source, parse_name
-from steadydet.families.table import FAMILIES
 from steadydet.memory.gpus import find_gpus
 from steadydet.models.weights.hub import DownloadError, hub_file, is_hub_name
 from steadydet.models.weights.rtdetr_files import stored_name
 from steadydet.models.weights.transformers_config import described_spec
-from steadydet.run_folder.folder import Record, RunFolder, differences, local_weights
+from steadydet.run_folder.folder import Record, RunFolder, local_weights
 from steadydet.runtime.forecast import Workload, measure_workload
 from steadydet.runtime.ranks import Ranks
+from steadydet.training.label_check import check_labels, report_tiny_objects
+from steadydet.training.resuming import fixed_settings, refuse_changes, resumed_config
 
-# Settings that may change on resuming: paths, speed and length. The data is compared by content.
-_MAY_CHANGE = {
-    *Resources.model_fields.keys() - {"precision"},
-    *("micro_batch", "cuda_graphs", "steps", "epochs", "checkpoint.minutes", "checkpoint.keep"),
-    *("checkpoint.steps", "schedule.total_steps", "labels", "val_labels"),
-    *("data", "val", "images", "val_images", "remap", "cache_dir", "out"),
-    *(f"report.{name}" for name in ReportConfig.model_fields),
-}
 _SHORTEST_EVAL_INTERVAL = 10
 
 
@@ -145,14 +138,14 @@ def run_folder(config: Config) -> RunFolder:
     return RunFolder(config.out or Path("runs") / name)
 
 
-def fixed_settings(config: Config) -> dict[str, Any]:
-    settings = flatten(config.model_dump(mode="json"))
-    return {key: value for key, value in settings if key not in _MAY_CHANGE}
-
-
 def read_assignment(
-    config: Config, record: Record | None, ranks: Ranks, reporter: Reporter
+    config: Config,
+    record: Record | None,
+    ranks: Ranks,
+    reporter: Reporter,
+    translated: Collection[str] = (),
 ) -> Assignment:
+    """`translated` names the settings that came from a foreign config."""
     name = parse_name(config.model) if config.model else None
     if name:
         refuse_foreign_settings(config, name)  # Before the data, which can take long to index.
@@ -182,12 +175,13 @@ def read_assignment(
     asked = config = _with_absolute_weights(config, saved)
     requested = fixed_settings(config)
     if saved:
-        config = validate(Config, dict(flatten(config.model_dump())) | saved.resolved)
+        config = resumed_config(config, saved)
     else:
         config = _with_model_defaults(config, training, reporter)
     assignment = Assignment(config, requested, training, validation, saved, ranks)
     if saved:
-        _refuse_changes(assignment, saved, run_folder(asked))
+        digests, folder = assignment.data_digests(), run_folder(asked).path
+        refuse_changes(saved, requested, digests, translated, folder, reporter)
     if config.patience and not validation:
         reporter.note(
             "With no validation set, --patience acts only on the scores of `eval --watch`."
@@ -196,7 +190,8 @@ def read_assignment(
         reporter.note(
             f"A batch of {config.batch} leaves some of the {ranks.size} ranks idle. Raise --batch."
         )
-    _check_labels(training, assignment.name, reporter)
+    check_labels(training, assignment.name, reporter)
+    report_tiny_objects(training, assignment.resizing, reporter)
     report_class_count(config.detr, training.store.classes, training.source, reporter)
     if (config.schedule.warmup_steps or 0) >= assignment.steps > 1:
         reporter.note(
@@ -293,44 +288,3 @@ def _default_model(config: Config, training: Split, reporter: Reporter) -> str:
         f"and there is {'a' if on_gpu else 'no'} CUDA GPU to use."
     )
     return name
-
-
-def _refuse_changes(assignment: Assignment, saved: Record, folder: RunFolder) -> None:
-    changes = differences(saved, assignment.requested)
-    changes += [
-        f"  {key}: its labels are not the ones that the run began with"
-        for key, digest in assignment.data_digests().items()
-        if digest != saved.data_digests[key]
-    ]
-    if changes:
-        raise InputError(
-            f"{folder.path} holds a run with other settings:\n" + "\n".join(changes) + "\n"
-            "Only budgets, devices and length may change. Repeat the first command to resume, "
-            f"or choose another --out (--weights {folder.path} starts it from this run's model)."
-        )
-
-
-def _check_labels(training: Split, name: ModelName, reporter: Reporter) -> None:
-    store, source = training.store, training.source
-    crowd_fix = (
-        "If they are single objects, as CVAT's brush masks are, --set crowds_are_objects=true."
-    )
-    if not training.object_counts().any():
-        raise InputError(
-            f"{source}: the training images have no objects, so nothing can be learned."
-        )
-    if store.crowd_count == store.object_count:
-        raise InputError(f"{source}: every object is marked as a crowd. {crowd_fix}")
-    if store.crowd_count:
-        crowds = plural(store.crowd_count, "crowd")
-        reporter.note(
-            f"{source}: {crowds} will count as neither object nor background. {crowd_fix}"
-        )
-    if name.family.masks and not store.mask_count:
-        relatives = (family for family in name.family.starts_from if not FAMILIES[family].masks)
-        boxes_only = name.text.replace(name.family.name, next(relatives, "faster-rcnn"), 1)
-        raise InputError(
-            f"{source} has no masks, which {name.text} needs. Use --model {boxes_only}."
-        )
-    if name.family.masks and (maskless := store.object_count - store.mask_count):
-        reporter.note(f"{source}: objects with no mask ({maskless:,}) train the boxes only.")

@@ -23,11 +23,17 @@ _STATE_VERSION = {"version": "1"}
 
 class Checkpoints:
     def __init__(
-        self, folder: RunFolder, learner: Learner, settings: CheckpointConfig, events: Events
+        self,
+        folder: RunFolder,
+        record: Record,
+        learner: Learner,
+        settings: CheckpointConfig,
+        events: Events,
     ) -> None:
         self._folder, self._learner = folder, learner
         self._settings, self._events = settings, events
         self._tried_at = time.monotonic()
+        self._saved = _snapshot(record) if record.kept else None
 
     def is_due(self, step: int) -> bool:
         every, minutes = self._settings.steps, (time.monotonic() - self._tried_at) / 60
@@ -64,22 +70,44 @@ class Checkpoints:
 
     def _commit(self, record: Record, claim: Callable[[], int | None]) -> None:
         is_new = record.step not in record.kept
-        digest = self._write(record) if is_new else record.weights_sha256
+        checksums = record.checksums | ({record.step: self._write(record)} if is_new else {})
+        digest = checksums[record.step][WEIGHTS_FILE] if is_new else record.weights_sha256
         newest = sorted({*record.kept, record.step})[-self._settings.keep :]
-        wanted = (claim(), record.best and record.best.step)
+        previous = self._saved if is_new else record.previous
+        previous = previous if previous and previous.step in newest else None
+        wanted = [claim(), *(each.best.step for each in (record, previous) if each and each.best)]
         kept = sorted({*newest, *(step for step in record.kept if step in wanted)})
-        self._folder.commit(record.model_copy(update={"kept": kept, "weights_sha256": digest}))
-        record.kept, record.weights_sha256 = kept, digest
+        changes = {
+            "kept": kept,
+            "weights_sha256": digest,
+            "checksums": {step: files for step, files in checksums.items() if step in kept},
+            "previous": previous,
+        }
+        self._folder.commit(record.model_copy(update=changes))
+        for name, value in changes.items():  # Only now, since the commit may fail.
+            setattr(record, name, value)
+        self._saved = _snapshot(record)
         if is_new:
             self._events.emit("checkpoint", step=record.step, weights_sha256=digest)
 
-    def _write(self, record: Record) -> str:
+    def _write(self, record: Record) -> dict[str, str]:
+        """Returns each file's SHA-256."""
         with whole_folder(self._folder.checkpoint(record.step)) as partial:
-            write_tensors(partial / STATE_FILE, self._learner.state_tensors(), _STATE_VERSION)
+            state = write_tensors(
+                partial / STATE_FILE, self._learner.state_tensors(), _STATE_VERSION
+            )
             with self._learner.averaged() as model:
                 model.write_companions(partial)
                 notes = recipe_metadata(record.resolved, model.spec)
-                return write_weights(partial / WEIGHTS_FILE, model.state_dict(), model.spec, notes)
+                weights = write_weights(
+                    partial / WEIGHTS_FILE, model.state_dict(), model.spec, notes
+                )
+        return {WEIGHTS_FILE: weights, STATE_FILE: state}
+
+
+def _snapshot(record: Record) -> Record:
+    """A copy that later steps do not change."""
+    return record.model_copy(update={"seconds": dict(record.seconds), "previous": None})
 
 
 def restore_checkpoint(checkpoint: Path, learner: Learner) -> None:

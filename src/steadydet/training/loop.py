@@ -11,6 +11,7 @@ from steadydet.config.load import save_config
 from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError, first_line
 from steadydet.core.files import unwritable_folder, write_json
 from steadydet.data.loading.batches import BatchPlan
+from steadydet.data.worker import WorkerFailedError
 from steadydet.engine.feed import Feed
 from steadydet.engine.probe import gives_finite_losses
 from steadydet.engine.step import StepResult, train_step
@@ -24,8 +25,8 @@ from steadydet.runtime.ranks import RankLostError
 from steadydet.runtime.stop import Interrupted, StopRequest
 from steadydet.runtime.unreadable import UnreadableImages
 from steadydet.runtime.workplace import Workplace
-from steadydet.training.assignment import fixed_settings
 from steadydet.training.checkpoints import Checkpoints
+from steadydet.training.resuming import fixed_settings, note_images
 from steadydet.training.schedule import rate_factor
 from steadydet.training.showing import Showing
 from steadydet.training.startup import Ready, resources_key
@@ -46,7 +47,7 @@ class Training:
         self._config = config = ready.assignment.config
         self._learner, self._evaluator = ready.learner, ready.evaluator
         self._steps, self._schedule = ready.assignment.steps, ready.assignment.schedule
-        self._record = record = _opening_record(ready)
+        self._record = record = _opening_record(ready, place)
         self._started = started - record.seconds["total"]
         self._batches = ready.assignment.batches()
         self._governor = Governor(self._learner.model, place, ready.forecast)
@@ -57,7 +58,9 @@ class Training:
         self._feed = Feed(self._batches, range(record.step, self._steps), self._governor)
         self._unreadable = UnreadableImages(place.events, record.unreadable_images)
         self._stop, self._beat = StopRequest(), Beat(WatchFolder(folder.path).trainer)
-        self._checkpoints = Checkpoints(folder, self._learner, config.checkpoint, place.events)
+        self._checkpoints = Checkpoints(
+            folder, record, self._learner, config.checkpoint, place.events
+        )
         self._standings = Standings(record, config, folder, place.events)
         times = {key: ready.plan[key] for key in ("step_seconds", "eval_seconds")}
         self._timetable = Timetable(
@@ -146,7 +149,7 @@ class Training:
             if sample.fault:
                 split, image = self._batches.split, sample.plan.first.image
                 self._unreadable.note(split, image, sample.fault, "it adds nothing to its batches")
-        rate = rate_factor(self._schedule, record.step, self._steps)
+        rate = rate_factor(self._schedule, record.step, self._steps, self._batches.steps_per_epoch)
         result = train_step(self._learner, self._governor, samples, batch, rate, self._stop, feed)
         record.step += 1
         record.non_finite_streak = record.non_finite_streak + 1 if result.suspects else 0
@@ -283,19 +286,22 @@ class Training:
 
     def _cut_short(self, error: Interrupted | SteadydetError) -> BaseException:
         """Save the run if its weights are sound, and return the error to raise."""
-        if isinstance(error, RankLostError):  # The lost rank may just have seen Ctrl-C first.
+        others_know = isinstance(error, RankLostError)
+        if others_know:  # The lost rank may just have seen Ctrl-C first.
             error = self._stop.interruption() or error
-        elif isinstance(error, SteadydetError):
-            self._ranks.leave_word(str(error))
         if isinstance(error, Interrupted):
             self._save()
             error.summary = self._end("interrupted")
-            return error
-        is_sound = isinstance(error, DoesNotFitError | InputError | RankLostError)
-        if is_sound and not self._learner.mid_update:
-            with suppress(DoesNotFitError):
-                self._save()
-        self._end("failed", error=str(error))
+        else:
+            is_sound = isinstance(
+                error, DoesNotFitError | InputError | RankLostError | WorkerFailedError
+            )
+            if is_sound and not self._learner.mid_update:
+                with suppress(DoesNotFitError):
+                    self._save()
+            self._end("failed", error=str(error))
+        if not others_know:
+            self._ranks.leave_word(str(error) or "it was asked to stop.")
         return error
 
     def _update_record(self) -> None:
@@ -359,7 +365,7 @@ class Training:
             self._record.seconds[name] += time.perf_counter() - start
 
 
-def _opening_record(ready: Ready) -> Record:
+def _opening_record(ready: Ready, place: Workplace) -> Record:
     assignment = ready.assignment
     record = assignment.saved or Record(
         requested=assignment.requested,
@@ -370,4 +376,7 @@ def _opening_record(ready: Ready) -> Record:
     record.model, record.status, record.non_finite_streak = ready.learner.model.spec, "running", 0
     record.planned_micro_batch = ready.forecast.pace.micro_batch
     record.yardstick = ready.evaluator.yardstick if ready.evaluator else record.yardstick
+    if place.ranks.leads:
+        validation = None if record.held_out else assignment.validation
+        note_images(record, {"data": assignment.training, "val": validation}, place.events)
     return record

@@ -8,7 +8,7 @@ from steadydet.config.schema import ScheduleConfig
 _LONGEST_DEFAULT_WARMUP = 500
 
 
-def rate_factor(schedule: ScheduleConfig, step: int, steps: int) -> float:
+def rate_factor(schedule: ScheduleConfig, step: int, steps: int, epoch_steps: int = 1) -> float:
     """The share of the full rate for `step`, counted from 0, in a run of `steps`."""
     warmup = schedule.warmup_steps
     if warmup is None:
@@ -16,9 +16,12 @@ def rate_factor(schedule: ScheduleConfig, step: int, steps: int) -> float:
     lowest = schedule.final_factor if schedule.name == "exponential" else 0.0
     if step < warmup:
         start = 1 / (warmup + 1) if schedule.warmup_from is None else schedule.warmup_from
-        goal = _after_warmup(schedule, warmup, steps, warmup) if schedule.name == "manual" else 1.0
+        follows_on = schedule.name == "manual" and not schedule.by_epoch
+        goal = _after_warmup(schedule, warmup, steps, warmup) if follows_on else 1.0
         ramped = start + (goal - start) * step / warmup
         return max(start if schedule.warmup_flat else ramped, lowest)
+    if schedule.by_epoch:
+        step, warmup = (step // epoch_steps - warmup // epoch_steps) * epoch_steps, 0
     return max(_after_warmup(schedule, step, steps, warmup), lowest)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from steadydet.core.errors import first_line
 from steadydet.core.files import whole_file
 from steadydet.core.sizes import MIB, format_bytes
+from steadydet.core.urls import without_secrets
 from steadydet.data.loading.sample import Sample
 from steadydet.memory.allocator import release_free_memory
 from steadydet.memory.machine import tightest_limit
@@ -106,7 +107,10 @@ class Showing:
             if will_store:
                 diagnostics["names"] = list(map(str, store.classes))
                 diagnostics["worst"] = [
-                    {"name": store.image_name(worst.image), "jpeg": _base64(drawn[worst.image])}
+                    {
+                        "name": without_secrets(store.image_name(worst.image)),
+                        "jpeg": _base64(drawn[worst.image]),
+                    }
                     | worst.counts(diagnostics["threshold"])
                     for worst in diagnosis.worst
                 ]

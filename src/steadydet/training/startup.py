@@ -15,7 +15,15 @@ from steadydet.families.family import ModelName
 from steadydet.inference.evaluation import Evaluator
 from steadydet.inference.stored_model import find_weights
 from steadydet.models.backbone import timm_settings
-from steadydet.models.build import build, freeze, is_detector, spec_of, training_spec, weight_spread
+from steadydet.models.build import (
+    build,
+    freeze,
+    is_detector,
+    report_frozen_untrained,
+    spec_of,
+    training_spec,
+    weight_spread,
+)
 from steadydet.models.spec import WEIGHTS_FILE, DetrSpec, ModelSpec
 from steadydet.models.weights import files
 from steadydet.run_folder.folder import RunFolder
@@ -62,6 +70,8 @@ def get_ready(assignment: Assignment, folder: RunFolder | None, place: Workplace
     def make_learner() -> Learner:
         model = place.device.hold(build(spec, start, config.seed, reporter))
         freeze(model, config.freeze)
+        if ranks.leads and not saved:
+            report_frozen_untrained(model, config.freeze, start, reporter)
         report_idle_groups(model, config.optimizer, reporter)
         learner = Learner(model, config.optimizer, place.device)
         if checkpoint:

@@ -59,7 +59,7 @@ def _translate_ema(root: Block) -> None:
 
 def _translate_schedule(scheduler: Block, rate: float) -> None:
     kind = scheduler.get("type", "")
-    scheduler.settings["schedule.in_epochs"] = True
+    scheduler.settings |= {"schedule.in_epochs": True, "schedule.by_epoch": True}
     if kind == "MultiStepLR":
         epochs, gamma = sorted(scheduler.all("milestones", int)), scheduler.get("gamma", 0.1)
         scheduler.put("schedule.name", "manual", "type")
@@ -75,6 +75,6 @@ def _translate_schedule(scheduler: Block, rate: float) -> None:
         scheduler.carry("gamma", "schedule.gamma", 0.1)
         scheduler.settings["schedule.final_factor"] = 0.0
     else:
-        scheduler.settings["schedule.name"] = "constant"
+        scheduler.settings |= {"schedule.name": "constant", "schedule.by_epoch": False}
         scheduler.mark("substituted", f"a constant rate stands in for {kind or 'none'}.")
     scheduler.mark("not-needed", "this is left from an included file.", "milestones", "gamma")

@@ -3,6 +3,7 @@
 from concurrent.futures import Future
 
 from steadydet.core.cores import usable_cores
+from steadydet.core.errors import first_line
 from steadydet.core.sizes import MIB
 from steadydet.data.indexing.record_masks import Converted, MaskJob, convert_masks
 from steadydet.data.worker import WorkerDiedError, WorkerPool
@@ -50,9 +51,9 @@ class MaskPool:
         except OSError:  # There is no room for another process, so convert in this one.
             self._pool.size = 0
             return convert_masks(job)
-        except WorkerDiedError as error:
+        except (WorkerDiedError, MemoryError) as error:
             fault = (
-                f"a worker died ({error}) while converting its masks, perhaps for lack of memory. "
-                "Repeat the command to continue from this record."
+                f"a worker died ({first_line(error)}) while converting its masks, perhaps for lack "
+                "of memory. Repeat the command to continue from this record."
             )
             return Converted([], [], fault)

@@ -7,6 +7,7 @@ import numpy as np
 from steadydet.core.errors import InputError
 from steadydet.core.geometry.instances import Ints
 from steadydet.data.columns import read_column
+from steadydet.data.indexing.cache import cache_key
 from steadydet.data.indexing.record_files import RecordFile
 from steadydet.data.pixels.decode import UnreadableImageError, read_header
 from steadydet.data.pixels.embedded import EmbeddedImage
@@ -22,6 +23,10 @@ class RecordImages:
     def __init__(self, store: Store, files: Sequence[RecordFile]) -> None:
         self.store, self._files = store, files
         self._places = read_column(store.folder, PLACES, "q").reshape(-1, 5)
+
+    @property
+    def files_key(self) -> str:
+        return cache_key([file.digest for file in self._files])
 
     def image(self, image: int) -> EmbeddedImage:
         number, record, offset, length, _ = self._places[image].tolist()

@@ -12,7 +12,7 @@ from steadydet.core.geometry.instances import Ints
 from steadydet.core.geometry.masks import Rle, rle_from_toggles
 from steadydet.core.sizes import MIB
 from steadydet.data.indexing.png_strips import Strip, lit_strips
-from steadydet.data.pixels.decode import UnreadableImageError, open_image
+from steadydet.data.pixels.decode import UnreadableImageError, blaming_file, open_image
 from steadydet.data.pixels.embedded import EmbeddedImage
 
 _QUICK_BELOW_BYTES = 2 * MIB  # A larger PNG is not mostly zeros, so strips would not help.
@@ -108,8 +108,10 @@ def _fitted(image: Image.Image, size: tuple[int, int]) -> tuple[Rle | None, tupl
     stored_size = image.size
     if abs(stored_size[0] * size[1] / (stored_size[1] * size[0]) - 1) > _SHAPE_TOLERANCE:
         return None, stored_size
-    if image.mode not in _GREY_MODES:
-        image = image.convert("L")  # As TensorFlow does.
+    with blaming_file():
+        image.load()
+        if image.mode not in _GREY_MODES:
+            image = image.convert("L")  # As TensorFlow does.
     if stored_size != size:
         image = image.resize(size, Image.Resampling.NEAREST)
     return strips_to_rle([(0, 0, image)], *size), stored_size

@@ -25,7 +25,9 @@ class BatchPlan:
 def plain_plan(split: Split, image: int, resize: Resize) -> SamplePlan:
     """The whole image, resized, without its labels."""
     warp = Warp.whole(split.size(image), resize)
-    placement = Placement(image, split.path(image), int(split.frames[image, 2]), warp)
+    placement = Placement(
+        image, split.path(image), int(split.frames[image, 2]), warp, labelled_size=split.size(image)
+    )
     return SamplePlan(warp.size, (placement,))
 
 

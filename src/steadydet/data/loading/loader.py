@@ -6,10 +6,11 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
+from steadydet.core.errors import DoesNotFitError
 from steadydet.core.reporter import Reporter
 from steadydet.data.loading.sample import NO_ROOM, Sample, SamplePlan, failed_sample, load_if_room
 from steadydet.data.pixels.embedded import ImageFile
-from steadydet.data.worker import Result, WorkerDiedError, WorkerPool
+from steadydet.data.worker import Result, WorkerDiedError, WorkerFailedError, WorkerPool
 
 _MAX_QUEUED = 1024  # Each queued sample costs a few KiB that `SamplePlan.nbytes` leaves out.
 _TRIES = 3
@@ -54,7 +55,7 @@ class Loader:
         """Give a worker other work on an image. If the result is None, the caller must do it."""
 
         def task() -> Result | None:
-            with suppress(OSError):
+            with suppress(OSError, MemoryError, WorkerDiedError):
                 return self._call(function, argument, path, 1) if self._pool.size else None
             return None
 
@@ -77,18 +78,29 @@ class Loader:
         if not self._pool.size:  # The workers were given up after this plan was queued.
             return load_if_room(plan)
         try:
-            sample = self._call(load_if_room, plan, plan.first.path, _TRIES)
+            return self._call(load_if_room, plan, plan.first.path, _TRIES)
         except OSError:  # There is no room for another process.
             return failed_sample(plan, NO_ROOM)
-        return sample or failed_sample(plan, "decoding it kills the worker")
+        except WorkerDiedError as death:
+            if death.crashed:
+                return failed_sample(plan, "it crashes the decoder")
+            cause = f"{_TRIES} workers in a row ended ({death}) while loading {plan.first.path}"
+            if death.was_killed:
+                raise DoesNotFitError(
+                    f"{cause}, as the system ends them when RAM runs out. Close other programs, "
+                    "or use a lower --ram, and repeat the command."
+                ) from None
+            raise WorkerFailedError(f"{cause}. --set workers=0 loads without them.") from None
 
     def _call(
         self, function: Callable[[Any], Result], argument: object, path: ImageFile, tries: int
-    ) -> Result | None:
+    ) -> Result:
+        """Raises the last WorkerDiedError if every try ends its worker."""
         for attempt in range(tries):
             try:
                 # A retry starts a new worker: whatever killed one may have killed the idle ones.
                 return self._pool.call(function, argument, fresh=attempt > 0)
             except WorkerDiedError as error:
                 self._deaths.append(f"A loader worker died ({error}) at {path}; replaced it.")
-        return None
+                death = error
+        raise death

@@ -33,6 +33,10 @@ class Placement(NamedTuple):
     colour: Colour = Colour()
     corner: tuple[int, int] = (0, 0)  # Where the top left of the warp's output goes.
     objects: int = 0
+    labelled_size: tuple[int, int] | None = None  # An image of another size has been replaced.
+
+    def decoded(self, warp: Warp) -> Image.Image:
+        return decode(self.path, self.orientation, warp, self.colour, self.labelled_size)
 
 
 class SamplePlan(NamedTuple):
@@ -105,13 +109,13 @@ def load_sample(plan: SamplePlan) -> Sample:
 def _pixels(plan: SamplePlan) -> Image.Image:
     first, *others = plan.placements
     if not others and first.warp.size == plan.size and first.warp.image_box is None:
-        return decode(first.path, first.orientation, first.warp, first.colour)
+        return first.decoded(first.warp)
     # A zoom-out pastes the shrunken image here, so its enlarged surround is never allocated.
     canvas = Image.new("RGB", plan.size, plan.fill)
     for placement in plan.placements:
         warp, (x, y) = placement.warp.covered_part()
         if min(warp.size) > 0:
-            image = decode(placement.path, placement.orientation, warp, placement.colour)
+            image = placement.decoded(warp)
             canvas.paste(image, (placement.corner[0] + x, placement.corner[1] + y))
     return canvas
 

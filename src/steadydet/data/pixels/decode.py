@@ -1,9 +1,9 @@
 """Decode images at the smallest size that serves, turned the way that their labels expect."""
 
+import errno
 import math
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +11,14 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from steadydet.core.errors import InputError, first_line
 from steadydet.core.geometry.masks import Box
+from steadydet.core.host_settings import ignoring_warnings
 from steadydet.core.limits import MAX_DECODED_PIXELS
 from steadydet.data.pixels.colour import Colour
 from steadydet.data.pixels.embedded import EmbeddedImage, ImageFile
 from steadydet.data.pixels.warp import Warp
 
 _UNCHANGED = Colour()
+_NO_MEMORY_SIGNS = ("out of memory", "decoder error -9")  # Pillow reports these as OSErrors.
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -66,7 +68,8 @@ def read_header(path: ImageFile) -> Header:
 def exif_orientation(image: Image.Image) -> int:
     # A PNG may keep its EXIF after the pixels, and looking there would decode them all.
     has_exif = image.format != "PNG" or "exif" in image.info
-    orientation = image.getexif().get(ExifTags.Base.Orientation) if has_exif else 1
+    with blaming_file():
+        orientation = image.getexif().get(ExifTags.Base.Orientation) if has_exif else 1
     return orientation if orientation in UPRIGHT else 1
 
 
@@ -78,15 +81,18 @@ def _full_size_cost(image: Image.Image) -> int:
 
 
 def decode(
-    path: ImageFile, orientation: int, warp: Warp, colour: Colour = _UNCHANGED
+    path: ImageFile,
+    orientation: int,
+    warp: Warp,
+    colour: Colour = _UNCHANGED,
+    size: tuple[int, int] | None = None,
 ) -> Image.Image:
-    """Resample the warp's window once, as RGB. The window refers to the turned image."""
+    """Resample the warp's window once, as RGB. The window and `size` refer to the turned image."""
     with open_image(path) as stored:
         width, height = stored.size
-        scale = max(warp.scale)
-        drafted = stored.draft("RGB", (math.ceil(width * scale), math.ceil(height * scale)))
-        shrink = width / drafted[1][2] if drafted else 1.0
-        refuse_blackened(stored)
+        if size:
+            refuse_resized(stored, size[::-1] if orientation >= 5 else size)
+        shrink = load_scaled(stored, max(warp.scale))
         image = as_rgb(stored)
         # Turn last: a draft's final pixel is partly padding, and a turn could move it to the front.
         window = np.divide(stored_window(warp.window, orientation, width, height), shrink)
@@ -104,6 +110,25 @@ def decode(
     if warp.flip_y:
         image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
     return image
+
+
+def refuse_resized(image: Image.Image, expected: tuple[int, int]) -> None:
+    if image.size != expected:
+        raise UnreadableImageError(
+            f"it has changed from {expected[0]} x {expected[1]} pixels to "
+            f"{image.width} x {image.height} since it was checked"
+        )
+
+
+def load_scaled(image: Image.Image, scale: float) -> float:
+    """Decode at `scale` times the full size, or larger. Returns how many times smaller it is."""
+    width, height = image.size
+    wanted = math.ceil(width * scale), math.ceil(height * scale)
+    with blaming_file():
+        drafted = image.draft("RGB", wanted)
+        image.load()
+    refuse_blackened(image)
+    return width / drafted[1][2] if drafted else 1.0
 
 
 def stored_window(window: Box, orientation: int, width: int, height: int) -> Box:
@@ -133,24 +158,41 @@ def refuse_blackened(image: Image.Image) -> None:
 def as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # Pillow would clip 16-bit values at 255.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    with blaming_file():  # Pillow cannot convert every mode.
+        return image if image.mode == "RGB" else image.convert("RGB")
 
 
 @contextmanager
 def open_image(path: ImageFile) -> Iterator[Image.Image]:
+    """Reads only the header. Read any more inside `blaming_file`."""
+    # Pillow warns of large images and odd EXIF data.
+    with ignoring_warnings(r"PIL\."), ExitStack() as stack:
+        with blaming_file():
+            file = stack.enter_context(path.open()) if isinstance(path, EmbeddedImage) else path
+            image = stack.enter_context(Image.open(file))
+        yield image
+
+
+@contextmanager
+def blaming_file() -> Iterator[None]:
+    """Turn Pillow's errors into UnreadableImageError, unless the machine is at fault.
+
+    Keep our own code out of the block, or a bug in it would pass for a corrupt image.
+    """
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Pillow warns of large images and odd EXIF data.
-            opened = path.open() if isinstance(path, EmbeddedImage) else nullcontext(path)
-            with opened as file, Image.open(file) as image:
-                yield image
+        yield
     except UnidentifiedImageError:
         raise UnreadableImageError("it is not an image, or its start is damaged") from None
     except Image.DecompressionBombError:
         raise UnreadableImageError(
             f"it has over {MAX_DECODED_PIXELS:,} pixels, the limit"
         ) from None
-    except (MemoryError, UnreadableImageError):
+    except (MemoryError, ImportError):
         raise
     except Exception as error:  # Pillow's many parsers raise many kinds of error on damaged files.
+        number = getattr(error, "errno", None)
+        if number == errno.ENOMEM or str(error).startswith(_NO_MEMORY_SIGNS):
+            raise MemoryError(first_line(error)) from None
+        if number in (errno.EMFILE, errno.ENFILE):
+            raise
         raise UnreadableImageError(first_line(error)) from None

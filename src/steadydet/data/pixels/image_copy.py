@@ -30,7 +30,7 @@ class ImageCopy(NamedTuple):
 
     def write(self, target: IO[bytes]) -> None:
         if self.encodes:
-            image = decode(self.file, self.orientation, Warp.whole(self.size))
+            image = decode(self.file, self.orientation, Warp.whole(self.size), size=self.size)
             image.info.clear()
             image.save(target, self.codec, quality=_QUALITY, subsampling=0)
             return

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-import threading
-import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,16 +13,19 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from steadydet.core.errors import first_line
 from steadydet.core.geometry.masks import MAX_PIXELS, Box
+from steadydet.core.host_settings import Borrowed
 from steadydet.data.pixels.decode import (
     UPRIGHT,
     Header,
     UnreadableImageError,
     as_rgb,
+    blaming_file,
+    load_scaled,
     open_image,
     read_header,
     refuse_blackened,
+    refuse_resized,
     stored_window,
 )
 from steadydet.data.pixels.embedded import ImageFile
@@ -33,6 +35,7 @@ _BAND_PIXELS = 1 << 21  # A large image is converted and resampled in bands of t
 _BAND_BYTES = 16 * _BAND_PIXELS
 # A decoder's working memory for each pixel. A TIFF may be one huge strip, or need turning.
 _SCRATCH_BYTES = {".tif": 4, ".tiff": 4, ".avif": 6, ".jp2": 16}
+_PIXEL_LIMIT = Borrowed(lambda: Image.MAX_IMAGE_PIXELS, partial(setattr, Image, "MAX_IMAGE_PIXELS"))
 
 
 class Photo(NamedTuple):
@@ -45,11 +48,9 @@ class Photo(NamedTuple):
         if isinstance(content, np.ndarray):
             header = Header(content.shape[1], content.shape[0], 1, 4)
         elif isinstance(content, Image.Image):
-            try:
+            with blaming_file():
                 content.load()  # Pillow turns a TIFF itself as it loads, and drops the tag.
                 orientation = content.getexif().get(ExifTags.Base.Orientation)
-            except (OSError, ValueError, SyntaxError, AssertionError) as error:
-                raise UnreadableImageError(first_line(error)) from None
             header = Header(*content.size, orientation if orientation in UPRIGHT else 1)
         else:
             with any_size():
@@ -93,12 +94,10 @@ class Photo(NamedTuple):
             refuse_blackened(content)
             return Pixels(content, header)
         with any_size(), open_image(content) as image:
-            wanted = math.ceil(header.width * scale), math.ceil(header.height * scale)
-            drafted = image.draft("RGB", wanted)
-            has_more = image.format != "MPO" and getattr(image, "is_animated", False)
-            image.load()
-        refuse_blackened(image)
-        return Pixels(image, header, header.width / drafted[1][2] if drafted else 1.0, has_more)
+            refuse_resized(image, header[:2])
+            with blaming_file():
+                has_more = image.format != "MPO" and getattr(image, "is_animated", False)
+            return Pixels(image, header, load_scaled(image, scale), has_more)
 
 
 class Pixels(NamedTuple):
@@ -128,31 +127,9 @@ class Pixels(NamedTuple):
         return result if orientation == 1 else result.transpose(UPRIGHT[orientation])
 
 
-class _PillowSettings:
-    """Lifts Pillow's limit of 179 megapixels, since the RAM budget protects memory here.
-
-    That limit and the warning filters that `open_image` changes are global. Threads decode at the
-    same time, so the first to enter saves both settings, and the last to leave restores them.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._restore = threading.Lock(), 0, ExitStack()
-
-    @contextmanager
-    def lifted(self) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._restore.enter_context(warnings.catch_warnings())
-                self._restore.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
-                Image.MAX_IMAGE_PIXELS = None
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._restore.close()
-
-
-any_size = _PillowSettings().lifted
+@contextmanager
+def any_size() -> Iterator[None]:
+    """Lift Pillow's limit of 179 megapixels, since the RAM budget protects memory here."""
+    with _PIXEL_LIMIT:
+        Image.MAX_IMAGE_PIXELS = None
+        yield

@@ -159,8 +159,9 @@ class PyramidDetector(OneStage):
         sizes = [len(level.anchors) for level in levels]
         columns = assigned.labels.split(sizes, dim=1), weights.split(sizes, dim=1)
         head = self.spec.one_stage
+        alpha = head.focal_alpha if head.use_focal_alpha else None
         parts = [
-            focal_loss(level.logits, labels, weights, head.focal_alpha, head.focal_gamma)
+            focal_loss(level.logits, labels, weights, alpha, head.focal_gamma)
             for level, labels, weights in zip(levels, *columns, strict=True)
         ]
         return torch.stack(parts).sum()

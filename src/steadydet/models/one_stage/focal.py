@@ -13,9 +13,11 @@ _BYTES_PER_LOGIT = 24
 
 
 def focal_loss(
-    logits: Tensor, labels: Tensor, weights: Tensor, alpha: float, gamma: float
+    logits: Tensor, labels: Tensor, weights: Tensor, alpha: float | None, gamma: float
 ) -> Tensor:
     """The weighted sum over [images, anchors, classes]. A negative label means no class."""
+    if alpha is None:  # Both sides weigh 1, where an alpha of 0.5 gives each a half.
+        return 2 * _FocalLoss.apply(logits, labels, weights, 0.5, gamma)
     return _FocalLoss.apply(logits, labels, weights, alpha, gamma)
 
 

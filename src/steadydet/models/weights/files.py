@@ -4,6 +4,7 @@ import hashlib
 import pickle
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +23,8 @@ from steadydet.families.names import COCO_MODELS, coco_source
 from steadydet.models.backbone import timm_settings
 from steadydet.models.spec import SPEC_KEY, ModelSpec, stored_spec
 from steadydet.models.weights import rtdetr_files
-from steadydet.models.weights.hub import DownloadError, download_failed, hub_file
+from steadydet.models.weights.download import download
+from steadydet.models.weights.hub import DownloadError, hub_file
 from steadydet.models.weights.tensor_file import write_tensors
 from steadydet.models.weights.transformers_config import (
     RESNETS,
@@ -68,15 +70,27 @@ def coco_file(name: ModelName, reporter: Reporter) -> Path:
     if "/" in source:
         return hub_file(source, reporter, other_way)
     address = get_model_weights(source).COCO_V1.url
-    file = address.rpartition("/")[2]
-    return _download(address, file, Path(file).stem.rpartition("-")[2], reporter, other_way)
+    path = _cached(address.rpartition("/")[2])
+    if not path.exists():
+        reporter.note(f"Downloading {address}.")
+        download(address, path, path.stem.rpartition("-")[2], other_way)
+    return path
 
 
-def web_file(address: str, reporter: Reporter) -> Path:
-    """Download a file. Many are called best.pth, so the copy is named after the whole address."""
-    return _download(
-        address, f"{hashlib.sha256(address.encode()).hexdigest()[:24]}.pth", None, reporter
-    )
+def web_weights(address: str, reporter: Reporter) -> Weights:
+    """Many files are called best.pth, so the cached copy is named after the whole address."""
+    path = _cached(f"{hashlib.sha256(address.encode()).hexdigest()[:24]}.pth")
+    if path.exists():
+        with suppress(InputError):  # An unreadable copy is replaced.
+            return read_weights(path)
+    reporter.note(f"Downloading {address}.")
+    download(address, path)
+    try:
+        return read_weights(path)
+    except InputError as error:
+        with suppress(OSError):
+            path.unlink()
+        raise InputError(str(error).replace(str(path), address)) from None
 
 
 def read_weights(path: Path) -> Weights:
@@ -158,15 +172,5 @@ def _read_torch(path: Path) -> dict[str, Tensor]:
     return {str(name).removeprefix("module."): value for name, value in stored.items()}
 
 
-def _download(
-    address: str, file: str, digest_start: str | None, reporter: Reporter, other_way: str = ""
-) -> Path:
-    path = Path(torch.hub.get_dir()) / "checkpoints" / file
-    if not path.exists():
-        reporter.note(f"Downloading {address}.")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            torch.hub.download_url_to_file(address, str(path), digest_start, progress=False)
-        except Exception as error:  # Sockets, HTTP, the disk and the hash all fail differently.
-            raise download_failed(address, error, other_way) from error
-    return path
+def _cached(file: str) -> Path:
+    return Path(torch.hub.get_dir()) / "checkpoints" / file

@@ -1,13 +1,13 @@
 """What `monitor` writes: the readings as CSV, and their picture."""
 
 import csv
-import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from steadydet.core.files import whole_path
+from steadydet.core.host_settings import ignoring_warnings
 from steadydet.core.sizes import MIB
 from steadydet.memory.timeline import RAM, SHM, Reading, Timeline
 from steadydet.memory.trend import Trace
@@ -70,8 +70,8 @@ def draw(path: Path, timeline: Timeline, growing: set[str]) -> None:
         for text in legend.get_texts():
             text.set_parse_math(False)
     panels[-1].set_xlabel(unit)
-    with warnings.catch_warnings(), whole_path(path) as partial:
-        warnings.simplefilter("ignore")  # matplotlib warns of glyphs that its font lacks.
+    # matplotlib warns of glyphs that its font lacks, in its caller's name.
+    with ignoring_warnings(rf"matplotlib|{__name__}"), whole_path(path) as partial:
         figure.savefig(partial, format="png")
 
 

@@ -22,15 +22,16 @@ _RGB = 3
 
 
 class TensorBoard:
-    def __init__(self, folder: Path, step: int, reporter: Reporter) -> None:
-        """The run goes on from `step`, so TensorBoard is told to forget any later steps."""
+    def __init__(self, folder: Path, step: int | None, reporter: Reporter) -> None:
+        """If a run goes on from `step`, TensorBoard is told to forget any later steps."""
         # TensorBoard reads files in the order of their names, so each gets a rising number.
         number = len(list(folder.glob("events.out.tfevents.*")))
         self._path = folder / f"events.out.tfevents.{int(time.time())}.{number:04}"
         self._reporter, self._has_failed = reporter, False
-        start = _SessionLog(status=_SessionLog.START)
         self._opening = _record(file_version="brain.Event:2")
-        self._opening += _record(step=step + 1, session_log=start)
+        if step is not None:
+            start = _SessionLog(status=_SessionLog.START)
+            self._opening += _record(step=step + 1, session_log=start)
 
     def add(self, event: Mapping[str, Any]) -> None:
         if figures := scalars(event):
