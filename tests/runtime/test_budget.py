@@ -25,13 +25,15 @@ from steadydet.memory.budget import Budget
 from steadydet.memory.machine import Limit
 from steadydet.metrics.diagnosis import Diagnosis
 from steadydet.metrics.scorer import Scorer
+from steadydet.models.weights.files import Weights
+from steadydet.models.weights.transfer import transfer
 from steadydet.report.events import Events
 from steadydet.runtime import governor as governor_module
 from steadydet.runtime import heap
 from steadydet.runtime.devices import Device
 from steadydet.runtime.forecast import Forecast, Workload, measure_workload
 from steadydet.runtime.governor import Governor, Phase
-from steadydet.runtime.out_of_memory import Exhausted, exhausted_memory
+from steadydet.runtime.out_of_memory import Exhausted, attempt, exhausted_memory
 from steadydet.runtime.pace import Pace
 from steadydet.runtime.ram_guard import RamGuard
 from steadydet.runtime.ranks import Ranks
@@ -308,3 +310,29 @@ def test_scoring_many_classes_stays_inside_its_forecast(tmp_path):
     tracemalloc.stop()
     assert result[0]["metrics"]["bbox"]["AP"] == pytest.approx(100 / count)
     assert workload.metric_bytes / 4 < peak < workload.metric_bytes
+
+
+def test_running_out_of_ram_while_loading_weights_is_no_mismatch(tmp_path, monkeypatch):
+    model = tiny.model()
+    weights = Weights(tmp_path, model.state_dict(), model.spec)
+
+    def no_room(*_):
+        raise Exhausted("RAM")
+
+    monkeypatch.setattr(torch.Tensor, "copy_", no_room)
+    with pytest.raises(Exhausted):
+        attempt(lambda: transfer(model, weights, model.spec, SILENT))
+
+
+def test_strided_layers_see_no_single_column_in_bfloat16_on_a_cpu():
+    widths, expected = [], tiny.model("ssdlite", maps=6).backbone(torch.ones(1, 3, 96, 64))
+    model = Device("cpu", "bf16").hold(tiny.model("ssdlite", maps=6))
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Conv2d) and layer.stride[1] == 2:
+            layer.register_forward_hook(
+                lambda _, inputs, output: widths.append(inputs[0].shape[-1])
+            )
+    torch.testing.assert_close(
+        model.backbone(torch.ones(1, 3, 96, 64)), expected, atol=1e-3, rtol=1e-3
+    )
+    assert min(widths) == 2 and expected[-2].shape[-1] == 1

@@ -82,7 +82,10 @@ def case(seed):
             ],
             ["export", run, folder / "model.onnx"],
         ):
-            results[command[0]] = within(command, _BARELY_TORCH_MIB, margin)
+            more = rng.randint(170, 300) * (
+                command[0] == "export"
+            )  # Room to start, and then be capped.
+            results[command[0]] = within(command, _BARELY_TORCH_MIB + more, margin)
     shares = {verb: max(run.peak / mib for mib, run in tries) for verb, tries in results.items()}
     failures = [tries[-1][1].errors[-600:] for tries in results.values() if tries[-1][1].status]
     figures = ", ".join(

@@ -1,4 +1,4 @@
-"""Estimate what exporting holds, so that a hopeless one is refused at once. Imports no torch."""
+"""Estimate what exporting holds, for the advice in a refusal. Imports no torch."""
 
 from steadydet.core.sizes import MIB
 from steadydet.memory.usage import held_bytes
@@ -6,7 +6,6 @@ from steadydet.models.spec import ModelSpec, RcnnSpec
 from steadydet.runtime.forecast import import_bytes
 
 _ONNX_BYTES = 150 * MIB
-_TRACING_BYTES = 300 * MIB
 _WEIGHT_COPIES = 4  # The model, its graph, the graph's bytes; or onnxruntime's, as it repacks them.
 
 
@@ -14,17 +13,11 @@ def rough_needs(spec: ModelSpec, runtime: int | None = None) -> dict[str, int]:
     """Without `runtime`, the child process that exports has yet to start."""
     name = spec.parsed_name
     width, height = spec.resizing.canvas([spec.resizing.fitted(*spec.size)])
-    runtime = runtime or held_bytes() + import_bytes(name) + _ONNX_BYTES
-    return needs(spec, *name.family.estimate(name, width * height), runtime)
-
-
-def needs(spec: ModelSpec, weights: int, activations: int, runtime: int) -> dict[str, int]:
-    """`activations` are PyTorch's for one image."""
+    model = name.family.estimate(name, width * height)
     return {
-        "runtime": runtime,
-        "tracing": _TRACING_BYTES,
-        "weights": _WEIGHT_COPIES * weights,
-        "activations": 2 * activations + _region_bytes(spec),
+        "runtime": runtime or held_bytes() + import_bytes(name) + _ONNX_BYTES,
+        "weights": _WEIGHT_COPIES * model.weights,
+        "activations": model.activations + _region_bytes(spec),
     }
 
 

@@ -18,7 +18,7 @@ from steadydet.models.detector import Detector
 from steadydet.models.exporting import check, graph
 from steadydet.models.spec import ModelSpec
 from steadydet.report.events import Events
-from steadydet.runtime.forecast import PLANNED_SHARE, too_little_ram
+from steadydet.runtime.forecast import too_little_ram
 from steadydet.runtime.out_of_memory import Exhausted
 from steadydet.runtime.ranks import Ranks
 from steadydet.runtime.workplace import Workplace, open_workplace
@@ -69,16 +69,10 @@ def _prepared(
                 "2 GiB. Train a smaller backbone."
             )
         _release()
-        place.watch.take_recent_peak()
         trials = place.guarded(lambda: check.make_trials(model))
     except Exhausted:
         raise too_little_ram(place.ram, rough, None) from None
     _release()
-    held = place.watch.sample()
-    activations, runtime = place.watch.take_recent_peak() - held, parent_bytes + held - size
-    parts = export_budget.needs(spec, size, activations, runtime)
-    if sum(parts.values()) > PLANNED_SHARE * place.ram.total:
-        raise too_little_ram(place.ram, parts, None)
     return model, trials
 
 

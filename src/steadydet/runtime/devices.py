@@ -66,6 +66,9 @@ class Device:
 
     def hold(self, model: Detector) -> Detector:
         """Move the model to this device, in the memory layout that is fastest there."""
+        for layer in model.modules() if (self.name, self.precision) == ("cpu", "bf16") else ():
+            if isinstance(layer, torch.nn.Conv2d) and layer.stride[1] == 2 and layer.padding[1]:
+                layer.register_forward_pre_hook(_widen_single_column)
         model.channels_first = not self._prefers_channels_last(model)
         layout = torch.contiguous_format if model.channels_first else torch.channels_last
         return model.to(self.torch, memory_format=layout)  # type: ignore[call-overload]
@@ -288,6 +291,14 @@ class MpsDevice(Device):
         with _MPS_CAP:
             torch.mps.set_per_process_memory_fraction(self._fraction)
             yield
+
+
+def _widen_single_column(layer: torch.nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
+    """oneDNN's strided bfloat16 convolution gives random gradients on a map one pixel wide.
+
+    The added column of zeros stands where the padding did, so the output is the same.
+    """
+    return torch.nn.functional.pad(inputs[0], (0, 1)) if inputs[0].shape[-1] == 1 else None
 
 
 def prefer_small_mps_heaps(vram: int | None) -> None:

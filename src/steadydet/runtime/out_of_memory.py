@@ -14,7 +14,8 @@ Result = TypeVar("Result")
 _ROOM_FOR_A_HANDLE = 256 * MIB
 _SIGNS = (
     (PAGE_FILE, ("paging file is too small", "winerror 1455", "error 1455")),
-    (RAM, ("host_allocation_failed",)),
+    # `load_state_dict` wraps any error in its own, and so also an `Exhausted`.
+    (RAM, ("host_allocation_failed", "ran out of ram")),
     (GPU, ("cusolver_status_alloc_failed", "cufft_alloc_failed", "cuda failure 2 'out of memory'")),
     (GPU, ("kiogpucommandbuffercallbackerroroutofmemory",)),
     (GPU, ("cuda out of memory", "cuda error: out of memory", "mps backend out of memory")),
@@ -30,7 +31,7 @@ class Exhausted(Exception):
     """Replaces an out-of-memory error, whose traceback would keep the tensors alive."""
 
     def __init__(self, memory: str) -> None:
-        super().__init__(memory)
+        super().__init__(f"ran out of {memory}")
         self.memory = memory
 
 

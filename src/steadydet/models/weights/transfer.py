@@ -43,6 +43,8 @@ def _load(model: Detector, tensors: dict[str, Tensor], optional: tuple[str, ...]
             for keys in model.load_state_dict(tensors, strict=False)
         )
     except RuntimeError as error:  # After a heading, it has a line for each wrong shape.
+        if "size mismatch" not in str(error):  # Copying failed, as when memory runs out.
+            raise
         missing, surplus = [], [line.strip() for line in str(error).splitlines()[1:]]
     if missing:
         return f"it lacks {missing[0]}"
