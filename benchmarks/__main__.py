@@ -21,7 +21,7 @@ GROUPS = {
         "tensorflow-projects",
         "detr",
     ],
-    "data": ["labels", "readers", "real-sets", "data-tools", "own-loop", "fuzz"],
+    "data": ["labels", "readers", "real-sets", "data-tools", "ledger", "own-loop", "fuzz"],
     "results": [
         "scoring",
         "prediction",

@@ -9,8 +9,8 @@ from notes import Notes
 from tf_records import encoded
 
 from steadydet.data.dataset import open_labels, open_split
+from steadydet.data.finding.choice import find_layout
 from steadydet.data.options import DataOptions
-from steadydet.formats.discovery.layout import Layout
 
 CORNER = np.array([[1, 1, 1], [1, 0, 0]], np.uint8)  # A mask that no flip or turn leaves alone.
 HEADER = "filename,width,height,class,xmin,ymin,xmax,ymax\n"
@@ -33,7 +33,7 @@ def tree(folder, files):
 
 def read(data, split=None, *, images_too=False, tolerant=False, **options):
     """The store, or with `images_too` the split; and the lines said, as one text."""
-    layout, said = Layout(data), Notes()
+    layout, said = find_layout(data), Notes()
     source = layout.splits()[split] if split else layout.training_file()
     if images_too or tolerant:
         found = open_split(source, DataOptions(**options, reporter=said), tolerant=tolerant)

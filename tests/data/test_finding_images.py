@@ -5,9 +5,9 @@ from coco_files import coco, image, picture, split, write
 from notes import Notes
 
 from steadydet import InputError
-from steadydet.data.dataset import open_for_training
+from steadydet.data.finding.choice import find_layout
+from steadydet.data.finding.run_data import open_for_training
 from steadydet.data.options import DataOptions
-from steadydet.formats.discovery.layout import Layout
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_each_split_gets_its_own_images(root, file, folder, val):
     train, validation, _ = training(root)
     assert train.path(1) == root / folder.format("train") / "2.png"
     assert validation.path(1) == root / folder.format(val) / "2.png"
-    assert Layout(root).scoring_file() == root / file.format(val)
+    assert find_layout(root).scoring_file() == root / file.format(val)
 
 
 def test_other_json_files_are_passed_over(root):
@@ -53,26 +53,26 @@ def test_other_json_files_are_passed_over(root):
     make(root, "annotations/._instances_val.json", None)
     write(root / "val_results.json", [])
     write(root / "val_notes.json", {"a": 1})
-    assert Layout(root).scoring_file() == source
+    assert find_layout(root).scoring_file() == source
 
 
 def test_a_pattern_finds_files(tmp_path):
     files = [make(tmp_path, f"{name}.json", None) for name in ("train", "val")]
-    layout = Layout(tmp_path / "*.json")
+    layout = find_layout(tmp_path / "*.json")
     assert [layout.training_file(), layout.scoring_file()] == files
 
 
 def test_layout_errors(root):
     for path in (root, root.with_name("x" * 300)):
         with pytest.raises(InputError, match="Check the path"):
-            Layout(path)
+            find_layout(path)
     root.mkdir(parents=True)
     with pytest.raises(InputError, match="no labels are here"):
-        Layout(root)
+        find_layout(root)
     make(root, "a.json", None)
     make(root, "b.json", None)
     with pytest.raises(InputError, match=r"several.*a\.json.*b\.json.*Name the file"):
-        Layout(root).training_file()
+        find_layout(root).training_file()
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ from notes import Notes
 from tf_records import example, features, record, write_label_map, write_records
 
 from steadydet import InputError
-from steadydet.data.dataset import open_for_training
+from steadydet.data.finding.choice import find_layout
+from steadydet.data.finding.run_data import open_for_training
 from steadydet.data.options import DataOptions
 from steadydet.data.pixels.decode import read_header
-from steadydet.formats.discovery.layout import Layout
 from steadydet.formats.remote import Url
 
 
@@ -20,7 +20,7 @@ def shards(folder, name, count, first=0):
 
 
 def images(data):
-    store = labels(Layout(data).training_file())[0]
+    store = labels(find_layout(data).training_file())[0]
     return [store.image_name(image) for image in range(len(store))]
 
 
@@ -41,7 +41,7 @@ def test_ways_to_name_shards(tmp_path, name, first):
     files = shards(tmp_path / "set [1]", "x.record", 3, first)
     data = tmp_path / "set [1]" / name
     assert images(data) == images(str(data)) == images(files) == [file.name for file in files]
-    assert len({Layout(data).training_file(), Layout(files).training_file()}) == 1
+    assert len({find_layout(data).training_file(), find_layout(files).training_file()}) == 1
 
 
 @pytest.mark.parametrize("name", ["", "x-*", "x@4"])
@@ -50,9 +50,9 @@ def test_missing_shards_are_named(tmp_path, name):
     files[1].unlink()
     for data in (tmp_path / name, [tmp_path / name, files[0]]):
         with pytest.raises(InputError, match=r"lacks 1 of its 4 shards: x-00001-of-00004\. Copy"):
-            Layout(data).training_file()
+            find_layout(data).training_file()
     for data in (files[0], files[2:]):
-        assert "only the files named are read" in labels(Layout(data).training_file())[1][0]
+        assert "only the files named are read" in labels(find_layout(data).training_file())[1][0]
 
 
 def test_several_patterns_are_one_set(tmp_path):
@@ -61,15 +61,15 @@ def test_several_patterns_are_one_set(tmp_path):
     data = [tmp_path / "val-*", tmp_path / "train@2", files[0]]
     assert images(data) == [files[n].name for n in (0, 2, 3)]
     with pytest.raises(InputError, match="only those can be joined"):
-        Layout([files[0], write(tmp_path / "a.json", coco())])
+        find_layout([files[0], write(tmp_path / "a.json", coco())])
     with pytest.raises(InputError, match="does not exist"):
-        Layout([files[0], tmp_path / "test-*"])
+        find_layout([files[0], tmp_path / "test-*"])
 
 
 def test_a_pattern_says_what_it_passes_over(tmp_path):
     write_records(tmp_path / "part0", [features()])
     (tmp_path / "part1").write_bytes(b"damaged at its start")
-    assert "passed over" in labels(Layout(tmp_path / "part*").training_file())[1][0]
+    assert "passed over" in labels(find_layout(tmp_path / "part*").training_file())[1][0]
 
 
 @pytest.mark.parametrize("name", ["", "*-of-*"])
@@ -81,7 +81,7 @@ def test_splits_are_told_by_name_and_coco_wins(tmp_path, name):
     assert (len(train), len(validation)) == (3, 2)
     assert str(validation.source) == str(tmp_path / "pets_val-?????-of-00002")
     source = write(tmp_path / "a.json", coco())
-    assert Layout(tmp_path).training_file() == source
+    assert find_layout(tmp_path).training_file() == source
 
 
 def test_one_file_as_both_splits_is_reported(tmp_path):
@@ -139,7 +139,7 @@ def test_real_folders(real_data):
     train, validation, _ = training(real_data("tfod_records/hyphal_tips"))
     assert (len(train), len(validation)) == (203, 23)
     root = real_data("roboflow_tfrecord")
-    assert Layout(root).scoring_file() == root / "valid" / "box.tfrecord"
+    assert find_layout(root).scoring_file() == root / "valid" / "box.tfrecord"
     assert "so the ids decide ('" in training(real_data("tfod_masks"))[2]
 
 
@@ -156,38 +156,38 @@ def bucket():
 @pytest.mark.parametrize("name", ["", "/", "/train-*", "/train@2"])
 def test_urls_are_copied_once(bucket, name, monkeypatch):
     _, root = bucket
-    found, _ = split(Layout(root + name).training_file())
+    found, _ = split(find_layout(root + name).training_file())
     assert (len(found), names(found.store)) == (2, ["lion"])
     assert str(found.path(1)).startswith(f"{root}/train-00001-of-00002, record 0")
     monkeypatch.delattr(Url, "chunks")
-    again, _ = split(Layout(root + name).training_file(), labels=f"{root}/map.pbtxt")
+    again, _ = split(find_layout(root + name).training_file(), labels=f"{root}/map.pbtxt")
     assert read_header(again.path(1))[:2] == (40, 30)
 
 
 def test_a_changed_url_is_copied_again(bucket):
     system, root = bucket
-    assert names(labels(Layout(root).scoring_file())[0]) == ["lion"]
+    assert names(labels(find_layout(root).scoring_file())[0]) == ["lion"]
     system.pipe(f"{root}/map.pbtxt", b"item { id: 1 name: 'lynx' }")
     system.pipe(f"{root}/val", record(example(features(text=None))) * 3)
-    store, _ = labels(Layout(root).scoring_file())
+    store, _ = labels(find_layout(root).scoring_file())
     assert (len(store), names(store)) == (3, ["lynx"])
 
 
 def test_url_faults(bucket, monkeypatch):
     system, root = bucket
     with pytest.raises(InputError, match="does not exist"):
-        Layout(f"{root}/test-*")
+        find_layout(f"{root}/test-*")
     with pytest.raises(InputError, match=r"none\.pbtxt does not exist"):
-        labels(Layout(root).scoring_file(), labels=f"{root}/none.pbtxt")
+        labels(find_layout(root).scoring_file(), labels=f"{root}/none.pbtxt")
     with pytest.raises(InputError, match="no driver knows"):
-        Layout("unheard-of://a/b")
+        find_layout("unheard-of://a/b")
 
     def refuse(*arguments, **options):
         raise RuntimeError("403 Forbidden")
 
     with monkeypatch.context() as patch, pytest.raises(InputError, match=r"403.*credentials"):
         patch.setattr(type(system), "info", refuse)
-        Layout(f"{root}/val")
+        find_layout(f"{root}/val")
     with monkeypatch.context() as patch, pytest.raises(InputError, match=r"install .*\[cloud\]"):
         patch.setitem(sys.modules, "fsspec", None)  # With no driver, nothing is contacted.
-        Layout("gs://bucket/a.record")
+        find_layout("gs://bucket/a.record")

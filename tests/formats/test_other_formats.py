@@ -12,8 +12,8 @@ from tf_records import features, write_records
 import steadydet
 from steadydet import InputError
 from steadydet.core.geometry.masks import placed_bitmap
+from steadydet.data.finding.choice import find_layout
 from steadydet.data.indexing import store_builder
-from steadydet.formats.discovery.layout import Layout
 from steadydet.formats.parsing import json_stream
 from steadydet.formats.table import format_of
 
@@ -218,7 +218,7 @@ def test_a_bitmap_lands_where_it_is_placed(seed):
 def test_records_of_a_training_split_beat_the_xml_they_were_made_from(tmp_path):
     tree(tmp_path, {"images/train/a.xml": samples.voc(), "names.txt": "dog\ncat"})
     write_records(tmp_path / "annotations/train.record", [features()])
-    assert format_of(Layout(tmp_path).training_file()).name == "tfrecord"
+    assert format_of(find_layout(tmp_path).training_file()).name == "tfrecord"
     assert read(tmp_path, labels=str(tmp_path / "names.txt"))[0].classes == [(1, "dog"), (2, "cat")]
 
 

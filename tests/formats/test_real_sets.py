@@ -5,7 +5,7 @@ import pytest
 from label_files import contents, read
 from PIL import Image
 
-from steadydet.formats.discovery.layout import Layout
+from steadydet.data.finding.choice import find_layout
 from steadydet.formats.table import format_of
 
 VOC100 = {"unnamed": (100, 273)}
@@ -46,7 +46,7 @@ VOC100 = {"unnamed": (100, 273)}
 )
 def test_counts_are_those_that_the_source_states(real_data, name, kind, splits, classes):
     data, listed = real_data(name), Counter()
-    sources = Layout(data).splits()
+    sources = find_layout(data).splits()
     stores = {split: read(data, split)[0] for split in sources}
     assert {format_of(source).name for source in sources.values()} == {kind}
     assert {split: (len(own), own.object_count) for split, own in stores.items()} == splits

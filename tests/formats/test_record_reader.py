@@ -20,7 +20,7 @@ from tf_records import (
 )
 
 from steadydet import InputError
-from steadydet.formats.discovery.layout import Layout
+from steadydet.data.finding.choice import find_layout
 from steadydet.formats.tensorflow.tfrecord import framed, is_compressed
 
 BOX = (0.25, 0.5, 0.75, 1.0)
@@ -52,7 +52,7 @@ def test_a_length_may_look_like_a_compression_header(length):
 @pytest.mark.parametrize("name", ["a.record", "data", "labels.json"])
 def test_any_name_and_compression(tmp_path, name, compression):
     path = write_records(tmp_path / name, [features(), features([])], compression)
-    found, _ = split(Layout(path).training_file())
+    found, _ = split(find_layout(path).training_file())
     assert found.object_counts().tolist() == [1, 0]
     assert found.store.objects(0, masks=False).xywh.tolist() == [[10, 15, 20, 15]]
 
@@ -252,7 +252,7 @@ def test_damage_under_a_good_checksum_gives_no_traceback(read):
     ],
 )
 def test_real_records(real_data, name, images, counts, masks):
-    store = split(Layout(real_data(name)).scoring_file())[0].store
+    store = split(find_layout(real_data(name)).scoring_file())[0].store
     found = dict(
         zip([category.name for category in store.classes], store.class_counts, strict=True)
     )
@@ -262,7 +262,7 @@ def test_real_records(real_data, name, images, counts, masks):
 
 def test_cvat_s_records_equal_its_coco_export(real_data):
     def boxes(form):
-        store = labels(Layout(real_data("cvat_voc100") / form).scoring_file())[0]
+        store = labels(find_layout(real_data("cvat_voc100") / form).scoring_file())[0]
         assert (len(store), store.object_count, len(store.classes)) == (100, 273, 20)
         return sorted(
             (store.image_name(image), store.classes[label].name, box.round(2).tolist())

@@ -8,16 +8,16 @@ from PIL import ExifTags, Image
 from tf_records import encoded
 
 from steadydet import InputError
-from steadydet.data.dataset import open_for_training
+from steadydet.data.finding.choice import find_layout
+from steadydet.data.finding.run_data import open_for_training
 from steadydet.data.options import DataOptions
-from steadydet.formats.discovery.layout import Layout
 
 CAT, DOG = ("cat", 2, 3, 10, 20), ("dog", 2, 3, 10, 20)
 NAMES = "names: [cat, dog]\n"
 
 
 def names(data):
-    return {split: list(contents(read(data, split)[0])) for split in Layout(data).splits()}
+    return {split: list(contents(read(data, split)[0])) for split in find_layout(data).splits()}
 
 
 @pytest.mark.parametrize(
@@ -207,7 +207,9 @@ DARKNET |= {"train.txt": "data/obj/a.jpg\n", "valid.txt": "D:\\x\\obj\\b.JPG", "
 )
 def test_yolo_layouts(tmp_path, files):
     tree(tmp_path, files)
-    found = {name: read(tmp_path, name, images_too=True)[0] for name in Layout(tmp_path).splits()}
+    found = {
+        name: read(tmp_path, name, images_too=True)[0] for name in find_layout(tmp_path).splits()
+    }
     assert {name: contents(split.store) for name, split in found.items()} == {
         "train": {"a.jpg": [CAT]},
         "val": {"b.jpg": [CAT]},
@@ -335,7 +337,7 @@ def test_darknets_data_folder_keeps_its_splits(tmp_path):
 
 def test_predictions_under_runs_are_no_labels(tmp_path):
     files = {"labels/train/a.txt": YOLO_ROW, "runs/detect/val/labels/b.txt": YOLO_ROW}
-    assert list(Layout(tree(tmp_path, files)).splits()) == ["train"]
+    assert list(find_layout(tree(tmp_path, files)).splits()) == ["train"]
 
 
 def test_a_subset_of_no_known_split_is_named(tmp_path):

@@ -17,8 +17,8 @@ from pycocotools.coco import COCO
 import steadydet
 from steadydet.core.geometry.masks import Polygons, Rle
 from steadydet.data.dataset import open_split
+from steadydet.data.finding.choice import find_layout
 from steadydet.data.options import DataOptions
-from steadydet.formats.discovery.layout import Layout
 from steadydet.formats.writers.file_names import FileNames
 from steadydet.formats.writers.outlines import one_ring
 
@@ -30,7 +30,7 @@ NAMES = ["cat", "no", "1", "a b", "q\"u\\o'te", "<&>", "a:b # c", "собака"
 def read(data):
     """For each split and image stem: its size, and each object's name, box and bitmap."""
     found = {}
-    for name, source in Layout(data).splits().items():
+    for name, source in find_layout(data).splits().items():
         split = open_split(source, DataOptions())
         store = split.store
         for row in split.images:

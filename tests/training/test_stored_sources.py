@@ -6,8 +6,8 @@ from tf_records import features, write_records
 
 from steadydet.config.load import load_config, save_config
 from steadydet.config.options import EvalOptions
+from steadydet.data.finding.choice import find_layout
 from steadydet.data.options import DataOptions
-from steadydet.formats.discovery.layout import Layout
 from steadydet.formats.table import format_of
 from steadydet.inference.eval_request import read_request
 from steadydet.report.events import Events
@@ -57,9 +57,9 @@ def test_resuming_and_eval_read_what_the_run_began_on(tmp_path, role, began_on):
     config = load_config(None, {"model": "faster-rcnn-r18", "data": other} | {role: folder})
     record = stored(config, run)
     add_xml(folder)
-    assert format_of(Layout(folder).training_file()).name == "voc"
+    assert format_of(find_layout(folder).training_file()).name == "voc"
     assert assigned(config, record).data_digests() == record.data_digests
-    for data in (None, Layout(folder)):
+    for data in (None, find_layout(folder)):
         split = read_request(str(run), data, DataOptions(), EvalOptions()).split
         assert (format_of(split.source).name, split.store.digest) == (
             began_on,

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import coco_files
 import label_files as samples
+import label_writers
 import numpy as np
 import pipelines
 import rtdetr_projects
@@ -26,8 +27,8 @@ import tf_records
 import steadydet
 from benchmarks.tools.targets import argument_parser, verdict
 from steadydet.config.load import load_any_config
+from steadydet.data.finding.choice import find_layout
 from steadydet.formats.class_lists import read_class_list
-from steadydet.formats.discovery.layout import Layout
 
 SLOW_SECONDS, HUNG_SECONDS = 5, 60
 TOKEN = re.compile(rb'"[^"\n]*"|-?[\d.]+|\w+|\[[^][]*\]|\{[^{}]*\}|<[^<>]*>')
@@ -53,7 +54,7 @@ def mutated(content, rng):
 def open_everything(file):
     folder = next(folder for folder in file.parents if folder.name == "set")
     for data in (folder, file):
-        for split in Layout(data).splits():
+        for split in find_layout(data).splits():
             opened, _ = samples.read(data, split, tolerant=True, cache_dir=folder.parent / "cache")
             for image in range(len(opened.store)):
                 opened.store.objects(image, masks=True)
@@ -86,6 +87,8 @@ def targets(scratch):
     example = tf_records.example(tf_records.features(image={"encoded": None}, area=[3.0]))
     polygon = "<polygon><x1>2</x1><y1>3</y1><x2>9</x2><y2>3</y2><x3>2</x3><y3>9</y3></polygon>"
     yolo, voc = samples.ONE_CAT["yolo"], {"Annotations/a.xml": samples.voc()}
+    scene = {"a": [("car", 2, 3, 5, 9), ("bus", 20, 3, 8, 20)]}
+    written = label_writers.WRITERS.keys() - samples.ONE_CAT.keys() - {"coco", "tfrecord"}
     labels = samples.ONE_CAT | {
         "voc": {"a.xml": samples.voc(samples.voc_object(extra=polygon), extra="<path>/x/a</path>")},
         "voc-list": {"ImageSets/Main/train.txt": "a\nb 1\n"} | voc,
@@ -102,6 +105,10 @@ def targets(scratch):
         "via-shapes": {"v.json": [{"filename": "a.jpg", "regions": samples.VIA_REGIONS}]},
         "cvat": {"a.xml": samples.cvat(samples.cvat_image(samples.CVAT_SHAPES))},
         "cvat-video": {"a.xml": samples.CVAT_VIDEO},
+        **{name: label_writers.WRITERS[name](scene)[0] for name in written},
+        "brush": label_writers.WRITERS["labelstudio"](scene)[0],
+        "class-picture": dict(sorted(label_writers.WRITERS["segmentation"](scene)[0].items())),
+        "colour-list": dict(reversed(label_writers.WRITERS["segmentation"](scene)[0].items())),
         "coco": {"instances.json": coco},
         "tfrecord": {"a.record": tf_records.record(example)},
         "gzip": {"a.record": tf_records.COMPRESSORS["zlib"](tf_records.record(example))},

@@ -16,10 +16,10 @@ import sys, time; from pathlib import Path
 from steadydet import InputError
 from steadydet.data.dataset import open_labels, open_split
 from steadydet.data.options import DataOptions
-from steadydet.formats.discovery.layout import Layout
+from steadydet.data.finding.choice import find_layout
 options, start = DataOptions(cache_dir=Path(sys.argv[2])), time.perf_counter()
 try:
-    source = Layout(sys.argv[1]).training_file()
+    source = find_layout(sys.argv[1]).training_file()
     store = open_split(source, options).store if sys.argv[3:] else open_labels(source, options)
 except InputError as error:
     print(error, file=sys.stderr); sys.exit(2)
@@ -99,6 +99,20 @@ PAST_LIMITS = {
     "an XML attribute": text("a.xml", '<annotations><image name="', "a", LONG),
     "XML elements": text("a.xml", "<annotation><object>", '<a b=""/>', LONG // 9),
     "a data.yaml": text("data.yaml", "names: [", "a,", LONG // 2),
+    "DOTA rows": text("a.txt", "", "1 1 5 1 5 5 1 5 car 0\n", 2_000_000),
+    "KITTI rows": text("a.txt", "", "Car 0 0 0 1 1 5 5 0 0 0 0 0 0 0\n", 2_000_000),
+    "VisDrone rows": text("a.txt", "", "1,1,5,5,1,4,0,0\n", 2_000_000),
+    "a Keras YOLO line": text("a.txt", "a.jpg", " 1,1,5,5,0", 1_000_000),
+    "a makesense line": text("a.csv", "cat,1,1,5,5,a.jpg,9,9\n", "a,", LONG // 2),
+    "an AutoML line": text("a.csv", "TRAIN,a.jpg,cat,.1,.1,,,.5,.5,,\n", "a,", LONG // 2),
+    "an Open Images line": text(
+        "a.csv", "ImageID,LabelName,XMin,XMax,YMin,YMax\n", "a,", LONG // 2
+    ),
+    "a CreateML entry": text(
+        "a.json", '[{"image": "a.jpg", "annotations": [', '{"coordinates": {}},', LONG // 20
+    ),
+    "VoTT regions": text("a.json", '{"asset": {}, "regions": [', "{},", LONG // 3),
+    "Supervisely objects": text("a.json", '{"objects": [', '{"classTitle": "a"},', LONG // 20),
     "XML nesting": text("a.xml", "<annotation>", "<a>", 3_000_000),
     "JSON nesting": text("instances.json", '{"annotations": ', "[", 3_000_000),
     "YAML nesting": text("data.yaml", "names: ", "[", 1_000_000),

@@ -116,7 +116,8 @@ def loader(folder):
 def _our_sample_seconds(data, size):
     from steadydet.config.schema import AugmentConfig
     from steadydet.core.geometry.resize import Resize
-    from steadydet.data.dataset import DataOptions, open_for_training
+    from steadydet.data.dataset import DataOptions
+    from steadydet.data.finding.run_data import open_for_training
     from steadydet.data.loading.augment import Augmentation
     from steadydet.data.loading.batches import TrainingBatches
     from steadydet.data.loading.sample import load_sample

@@ -31,9 +31,11 @@ def data_options(
     remap: Sequence[str] | None,
     cache_dir: PathLike | None,
     labels: PathLike | None,
+    format_name: str | None,
     events: Events,
 ) -> DataOptions:
     return DataOptions(
+        format=format_name,
         images=optional_path(images),
         remap=[remap] if isinstance(remap, str) else remap or (),
         cache_dir=optional_path(cache_dir),

@@ -14,14 +14,15 @@ from steadydet.config.value_types import Size
 from steadydet.core.problems import Problems
 from steadydet.core.reporter import NotesTo
 from steadydet.data.dataset import Split, open_split
+from steadydet.data.finding.choice import find_layout
+from steadydet.data.finding.ledger import passed_over
 from steadydet.data.image_survey import find_shared, survey_images
 from steadydet.data.label_survey import ObjectSizes, survey_labels
 from steadydet.data.options import DataOptions
 from steadydet.families.names import parse_name
-from steadydet.formats.discovery.layout import Data, Layout, PathLike
+from steadydet.formats.discovery.layout import Data, PathLike
 from steadydet.formats.sources import Source
 from steadydet.formats.split_names import UNNAMED
-from steadydet.formats.table import format_of
 from steadydet.report.events import Events
 
 
@@ -38,6 +39,7 @@ class _Resolution(Section):
 def check(
     data: Data,
     *,
+    format: str | None = None,
     labels: PathLike | None = None,
     images: PathLike | None = None,
     remap: Sequence[str] | None = None,
@@ -58,11 +60,12 @@ def check(
     if sheet_file := arguments.optional_path(sheet):
         check_sheet.require_free(sheet_file)
     with Events(quiet=quiet) as events:
-        options = arguments.data_options(images, remap, cache_dir, labels, events)
-        sources = Layout(data).splits()
+        options = arguments.data_options(images, remap, cache_dir, labels, format, events)
+        sources = (layout := find_layout(data, options)).splits()
         if list(sources) == [UNNAMED]:
             sources = {"all": sources[UNNAMED]}
         splits = {key: _open(source, options) for key, source in sources.items()}
+        unused = passed_over(layout, splits.values(), options)
         survey_problems, sizes, surveys = {key: Problems() for key in splits}, ObjectSizes(), {}
         for key, split in splits.items():
             survey_labels(split, resize, sizes, survey_problems[key], events)
@@ -77,7 +80,7 @@ def check(
     _check_classes(counts, classes, survey_problems)
     problems, problem_counts = _list_problems(splits, survey_problems)
     return {
-        "format": format_of(next(iter(sources.values()))).name,
+        "format": layout.format.name,
         **{
             key: sum(split_counts[key] for split_counts in counts.values())
             for key in ("images", "objects", "masks", "crowds", "images_without_objects")
@@ -88,6 +91,7 @@ def check(
         "most_crowded": max(_most_crowded(splits), key=lambda image: image["objects"]),
         "problems": problems,
         "problem_counts": problem_counts,
+        "passed_over": [entry._asdict() for entry in unused],
         "sheet": sheet_file and str(sheet_file),
     }
 

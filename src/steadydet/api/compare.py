@@ -17,8 +17,9 @@ from steadydet.config.options import (
 )
 from steadydet.core.errors import InputError
 from steadydet.core.reporter import Reporter
+from steadydet.data.finding.run_data import scoring_source
 from steadydet.data.options import DataOptions
-from steadydet.formats.discovery.layout import Data, Layout, PathLike
+from steadydet.formats.discovery.layout import Data, PathLike
 from steadydet.inference.early_check import checkpoint_spec
 from steadydet.inference.eval_request import EvalRequest, read_request
 from steadydet.inference.score_job import score_file
@@ -39,6 +40,7 @@ def compare(
     b: PathLike,
     data: Data | None = None,
     *,
+    format: str | None = None,
     labels: PathLike | None = None,
     images: PathLike | None = None,
     remap: Sequence[str] | None = None,
@@ -56,14 +58,13 @@ def compare(
     checked = read_options(CompareOptions, options, set)
     sides = {"a": os.fspath(a), "b": os.fspath(b)}
     with Events(quiet=quiet) as events:
-        data_options = arguments.data_options(images, remap, cache_dir, labels, events)
-        layout = Layout(data) if data else None
-        return sides | _compare(list(sides.values()), layout, data_options, checked, events)
+        data_options = arguments.data_options(images, remap, cache_dir, labels, format, events)
+        return sides | _compare(list(sides.values()), data or None, data_options, checked, events)
 
 
 def _compare(
     sides: Sequence[str],
-    data: Layout | None,
+    data: Data | None,
     data_options: DataOptions,
     options: CompareOptions,
     events: Events,
@@ -97,7 +98,7 @@ def _compare(
         else:
             assert data
             scorer = score_file(
-                data.scoring_file(),
+                scoring_source(data, data_options),
                 Path(side).expanduser(),
                 ScoreOptions(iou_type=options.iou_type, **rules),
                 replace(data_options, crowds_are_objects=count_crowds),

@@ -19,13 +19,15 @@ from steadydet.core.problems import Problems
 from steadydet.core.reporter import Reporter
 from steadydet.core.windows_paths import length_advice
 from steadydet.data.dataset import Split, open_split
+from steadydet.data.finding.choice import find_layout
+from steadydet.data.finding.ledger import left_out_labels, report_left_out
 from steadydet.data.image_check import MISSING
 from steadydet.data.joined_classes import join_classes
 from steadydet.data.options import DataOptions
 from steadydet.data.pixels.decode import naming_image
 from steadydet.data.pixels.image_copy import ImageCopy, plan_copy
 from steadydet.data.store import Store
-from steadydet.formats.discovery.layout import Data, Layout, PathLike
+from steadydet.formats.discovery.layout import Data, PathLike
 from steadydet.formats.records import id_key
 from steadydet.formats.sources import Source
 from steadydet.formats.split_names import UNNAMED, split_of, split_words
@@ -42,6 +44,7 @@ def convert(
     out: PathLike,
     to: str,
     *,
+    format: str | None = None,
     labels: PathLike | None = None,
     images: PathLike | None = None,
     remap: Sequence[str] | None = None,
@@ -63,9 +66,10 @@ def convert(
     writer_class: type[Writer] = resolve_name(WRITERS[to])
     _require_empty(folder)
     with Events(quiet=quiet) as events:
-        options = arguments.data_options(images, remap, cache_dir, labels, events)
+        options = arguments.data_options(images, remap, cache_dir, labels, format, events)
         options = replace(options, crowds_are_objects=crowds_are_objects)
-        sources = _named(Layout(data).splits())
+        sources = _named((layout := find_layout(data, options)).splits())
+        report_left_out(left_out_labels(layout, sources.values(), options), options)
         splits = {name: _open(source, writer_class, options) for name, source in sources.items()}
         classes, places = join_classes(split.store.classes for split in splits.values())
         if not classes:

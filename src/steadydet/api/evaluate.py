@@ -8,7 +8,7 @@ from typing import Any
 from steadydet.api import arguments
 from steadydet.config.options import EvalOptions, Settings, read_options
 from steadydet.core.errors import InputError
-from steadydet.formats.discovery.layout import Data, Layout, PathLike
+from steadydet.formats.discovery.layout import Data, PathLike
 from steadydet.inference.eval_request import read_request
 from steadydet.report.events import Events
 from steadydet.run_folder.watching import Watch
@@ -19,6 +19,7 @@ def evaluate(
     model: PathLike,
     data: Data | None = None,
     *,
+    format: str | None = None,
     labels: PathLike | None = None,
     watch: bool = False,
     subset: float | None = None,
@@ -49,7 +50,7 @@ def evaluate(
     given |= {"interval": interval or None, "tile": tile}
     options, ranks = read_options(EvalOptions, given, set), Ranks.from_environment()
     with Events(quiet=quiet or not ranks.leads) as events:
-        data_options = arguments.data_options(images, remap, cache_dir, labels, events)
+        data_options = arguments.data_options(images, remap, cache_dir, labels, format, events)
         run = record = None
         if watch:
             ranks.refuse_several("eval --watch")
@@ -60,8 +61,7 @@ def evaluate(
             run = Watch(Path(model).expanduser(), events)
             record = run.wait_for_start()
         budget = arguments.budget_of(options, ranks, events)
-        layout = Layout(data) if data else None
-        request = read_request(os.fspath(model), layout, data_options, options, watch=watch)
+        request = read_request(os.fspath(model), data or None, data_options, options, watch=watch)
         request.refuse_unless_torch_fits(budget, record.model if record else None)
         from steadydet.inference import eval_job
         from steadydet.report.score_files import ScoreFiles

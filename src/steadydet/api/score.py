@@ -7,7 +7,8 @@ from typing import Any
 
 from steadydet.api import arguments
 from steadydet.config.options import ScoreOptions, read_options
-from steadydet.formats.discovery.layout import Data, Layout, PathLike
+from steadydet.data.finding.run_data import scoring_source
+from steadydet.formats.discovery.layout import Data, PathLike
 from steadydet.inference.score_job import score_file
 from steadydet.report.events import Events
 
@@ -16,6 +17,7 @@ def score(
     data: Data,
     detections: PathLike,
     *,
+    format: str | None = None,
     labels: PathLike | None = None,
     iou_type: str | None = None,
     max_dets: int | None = None,
@@ -30,8 +32,8 @@ def score(
     given = {"iou_type": iou_type, "max_dets": max_dets, "protocol": protocol}
     options = read_options(ScoreOptions, given)
     with Events(quiet=quiet) as events:
-        source = Layout(data).scoring_file()
-        data_options = arguments.data_options(images, remap, cache_dir, labels, events)
+        data_options = arguments.data_options(images, remap, cache_dir, labels, format, events)
+        source = scoring_source(data, data_options)
         if isinstance(data, str | os.PathLike) and os.path.isdir(data):
             events.note(f"Scoring against {source}.")
         scorer = score_file(source, Path(detections).expanduser(), options, data_options)

@@ -42,6 +42,7 @@ TRAINED_MODEL = argument("model", "MODEL", "A run folder, a checkpoint or a hub 
 DATA_SET = argument("data", "DATA", "A label file, a folder or a pattern.")
 CACHE_DIR = option("--cache-dir DIR", "Where label indexes are kept; also STEADYDET_CACHE.", DATA)
 FOR_READING_DATA = (
+    option("--format NAME", "The labels' format, where a folder has several: coco, voc, ...", DATA),
     option("--labels FILE", "Class names: a label map, classes.txt or data.yaml.", DATA),
     option("--images DIR", "Where the images are, if they are not found.", DATA),
     option("--remap OLD=NEW", "Rewrite paths from another machine.", DATA, list[str]),

@@ -255,6 +255,7 @@ class Config(Resources):
     version: Annotated[int, Field(ge=1, le=CONFIG_VERSION)] = CONFIG_VERSION
     data: Locations
     val: Locations | None = None
+    format: str | None = None  # Decides between the formats that `data` holds.
     labels: Location | None = None  # A label map.
     val_labels: Location | None = None
     val_split: Annotated[float, Field(ge=0, lt=1)] = 0.1

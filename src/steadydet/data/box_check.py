@@ -6,6 +6,7 @@ from steadydet.core.geometry.instances import Flags, Floats, Ints
 
 MIN_VISIBLE_SHARE = 0.2  # An object that shows less than this is neither target nor background.
 SHARES_AS_PIXELS = "boxes that look normalised (0 to 1) in a format of pixels are taken as pixels"
+CORNERS_AS_SIDES = "boxes that look like corners (x0, y0, x1, y1) are read as x, y, width, height"
 _SMALLEST_IMAGE = 8  # In an image with shorter sides, a box may truly lie inside the first pixel.
 _MIXERS = np.array([pow(0x9E3779B97F4A7C15, n, 1 << 64) for n in range(1, 7)], np.uint64)
 _EDGE_TOLERANCE = 1.0  # Exporters round boxes past the edge by up to a pixel.
@@ -21,6 +22,26 @@ def shape_problems(xywh: Floats, sizes: Ints) -> dict[str, Flags]:
         "inverted boxes, with a negative width or height, are not trained on": least < 0,
         SHARES_AS_PIXELS: is_share & ~is_tiny,
     }
+
+
+def look_like_corners(xywh: Floats, sizes: Ints, areas: Floats, mask_boxes: Floats) -> bool:
+    """Whether a file wrote corners in place of sides. `mask_boxes` is NaN for no mask."""
+    corner, far = xywh[:, :2], xywh[:, 2:]
+    with np.errstate(all="ignore"):
+        fits = (corner < far).all(axis=1) & ((far <= sizes + _EDGE_TOLERANCE) | (sizes == 0)).all(
+            axis=1
+        )
+        by_area = np.isclose(areas, (far - corner).prod(axis=1), 0.01) & ~np.isclose(
+            areas, far.prod(axis=1), 0.01
+        )
+        by_mask = (np.abs(mask_boxes[:, 2:] - (far - corner)) <= 2).all(axis=1) & (corner > 4).any(
+            axis=1
+        )
+        overflows = ((corner + far > 1.1 * sizes) & (sizes > 0)).any(axis=1)
+    has_evidence = (by_area | by_mask).mean() > 0.5 or (
+        overflows.mean() > 0.2 and overflows.sum() > 2
+    )
+    return bool(fits.mean() > 0.98 and has_evidence)
 
 
 def repeated(images: Ints, labels: Ints, xywh: Floats) -> Flags:

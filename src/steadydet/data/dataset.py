@@ -1,20 +1,16 @@
 """A split: some images of a store, found on disk and checked."""
 
 import hashlib
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from steadydet.core.classes import match_classes
 from steadydet.core.errors import InputError, brief, listing, plural
 from steadydet.core.geometry.instances import Ints
 from steadydet.core.problems import Problems
 from steadydet.core.reporter import Reporter
-from steadydet.data.box_check import SHARES_AS_PIXELS
-from steadydet.data.image_check import MISSING, UNREADABLE, check_images, file_keys
+from steadydet.data.image_check import MISSING, UNREADABLE, check_images
 from steadydet.data.indexing.cache import cache_folder, open_store
 from steadydet.data.indexing.record_images import RecordImages
 from steadydet.data.indexing.sheet_store import open_sheets
@@ -22,13 +18,10 @@ from steadydet.data.locate import ImageLocator, Remap, find_images, parse_remap,
 from steadydet.data.options import DataOptions
 from steadydet.data.pixels.embedded import ImageFile
 from steadydet.data.store import Store
-from steadydet.formats.discovery.layout import Data, Layout
 from steadydet.formats.readers.voc.labels import annotations_of
-from steadydet.formats.readers.yolo.labels import PIXELS_AS_SHARES
 from steadydet.formats.sources import LabelSet, RecordSet, Source
-from steadydet.formats.table import COCO, TFRECORD, YOLO, format_of
+from steadydet.formats.table import COCO, format_of
 
-Digests = Mapping[str, str | None]  # The digests of a stored run's "data" and "val".
 _NAMES_TRIED = 64
 _CLASSES_SHOWN = 6
 
@@ -128,130 +121,11 @@ def _usable_records(source: Source, records: RecordImages, reporter: Reporter) -
     return Split(source, records.store, records, frames, np.flatnonzero(frames[:, 0]), problems)
 
 
-def open_for_training(
-    data: Data,
-    val: Data | None,
-    val_share: float,
-    options: DataOptions,
-    digests: Digests | None = None,
-) -> tuple[Split, Split | None]:
-    source, val_source = run_sources(data, val, options, digests)
-    training = open_split(source, options)
-    _refuse_other_units(training)
-    if val_source == source and options.val_labels in (None, options.labels):
-        options.reporter.note(
-            f"{source} is both the training and the validation set, so its scores will mislead."
-        )
-        return training, training
-    if val_source:
-        validation = open_split(val_source, _for_validation(options))
-        _report_shared_images(training, validation, options.reporter)
-        _report_other_names(training, validation, options.reporter)
-        return training, validation
-    if options.val_labels not in (None, options.labels):
-        options.reporter.note(
-            f"No validation set is named, so its label map, {options.val_labels}, has no effect."
-        )
-    if val_share == 0:
-        options.reporter.note(
-            "No validation set and --val-split is 0, so this run is not evaluated."
-        )
-        return training, None
-    training, validation = hold_out(training, val_share)
-    options.reporter.note(
-        f"No validation set: {len(validation):,} of {len(training.store):,} images are held out, "
-        "chosen by file name, so the split is the same on every run. --val DATA names your own."
-    )
-    return training, validation
-
-
-def run_sources(
-    data: Data, val: Data | None, options: DataOptions, digests: Digests | None = None
-) -> tuple[Source, Source | None]:
-    known = [digests["data"]] if digests else []
-    layout = _layout_for_resume(Layout(data), Layout.training_file, options, known)
-    training = layout.training_file()
-    if val is None:
-        found = layout.find("val")
-        return training, None if found == training else found
-    return training, scoring_source(
-        Layout(val), _for_validation(options), [digests["val"]] if digests else []
-    )
-
-
-def scoring_source(layout: Layout, options: DataOptions, known: Collection[str | None]) -> Source:
-    return _layout_for_resume(layout, Layout.scoring_file, options, known).scoring_file()
-
-
-def _layout_for_resume(
-    layout: Layout,
-    choose: Callable[[Layout], Source],
-    options: DataOptions,
-    known: Collection[str | None],
-) -> Layout:
-    """A run resumes on the files that it began with, even if a search now prefers others."""
-    earlier = (layout.as_records_only(), layout.in_system_order()) if any(known) else ()
-    for reading in filter(None, earlier):
-        with suppress(InputError):  # Then it is not what the run read.
-            if open_labels(choose(reading), options.without_notes()).digest in known:
-                return reading
-    return layout
-
-
-def _for_validation(options: DataOptions) -> DataOptions:
-    labels, images = options.val_labels or options.labels, options.val_images or options.images
-    return replace(options, labels=labels, images=images)
-
-
 def subset(split: Split, amount: float) -> Split:
     """`amount` is a number of images, or under 1 a share. The choice is random, and stable."""
     count = round(amount) if amount >= 1 else max(round(amount * len(split)), 1)
     keys = [_name_key(f"{split.store.image_id(image)} of a subset") for image in split.images]
     return replace(split, images=split.images[np.sort(np.argsort(keys)[:count])])
-
-
-def _refuse_other_units(split: Split) -> None:
-    """A few boxes in the wrong unit are slips. If most are, nothing could be learned."""
-    problems, listed = split.store.problems, sum(split.store.listed_counts.values())
-    for kind, cause, fix in (
-        (SHARES_AS_PIXELS, "run from 0 to 1, and this format has pixels", "Multiply"),
-        (PIXELS_AS_SHARES, "are in pixels, and YOLO's run from 0 to 1", "Divide"),
-    ):
-        if (count := problems.counts.get(kind, 0)) > listed / 2:
-            raise InputError(
-                f"{split.source}: {count:,} of its {listed:,} boxes {cause} (the first is "
-                f"{problems.places[kind][0]}). {fix} them by their image's width and height."
-            )
-
-
-def _report_shared_images(training: Split, validation: Split, reporter: Reporter) -> None:
-    ours, theirs = _file_keys(validation), _file_keys(training)
-    if len(shared := validation.images[np.isin(ours, theirs)]):
-        reporter.note(
-            f"{validation.source}: {len(shared):,} of its {len(validation):,} images are read from "
-            f"training's own files, such as {validation.path(shared[0])}, so its scores will "
-            "mislead. If they only share names, give each split a folder named after it."
-        )
-
-
-def _file_keys(split: Split) -> Ints:
-    if isinstance(split.locator, RecordImages):
-        return split.locator.keys(split.images)
-    return file_keys(split.store, split.locator, split.images)
-
-
-def _report_other_names(training: Split, validation: Split, reporter: Reporter) -> None:
-    """TFRecord and YOLO name classes in a separate file, which may differ between splits."""
-    store = validation.store
-    matches = match_classes(store.classes, training.store.classes)
-    used = zip(store.classes, store.class_counts, matches, strict=True)
-    strangers = [repr(category.name) for category, count, match in used if count and match < 0]
-    if strangers and format_of(validation.source) in (TFRECORD, YOLO):
-        reporter.note(
-            f"{validation.source} has class names that {training.source} lacks "
-            f"({listing(strangers)}). If they are the same classes, give both one label map "
-            "with --labels."
-        )
 
 
 def _open(source: Source, options: DataOptions) -> tuple[Store, RecordImages | None]:

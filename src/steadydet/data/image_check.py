@@ -20,8 +20,9 @@ from steadydet.core.windows_paths import length_advice, name_advice
 from steadydet.data.box_check import edge_problems
 from steadydet.data.columns import read_column, write_column
 from steadydet.data.locate import ImageLocator
-from steadydet.data.pixels.decode import UnreadableImageError, read_header
+from steadydet.data.pixels.decode import UnreadableImageError, read_header, uses_twelve_bits
 from steadydet.data.store import Store
+from steadydet.formats.readers.coco import is_by_label_studio
 from steadydet.formats.writers.file_names import last_part
 
 MISSING = "missing images stop training"
@@ -62,9 +63,14 @@ def check_images(
             reporter.note(f"Reading the headers of {len(store):,} images. This happens once.")
         problems = Problems()
         frames = np.zeros((len(store), 4), np.int64)
+        as_viewed = (
+            isinstance(source, Path)
+            and source.suffix.lower() == ".json"
+            and is_by_label_studio(source)
+        )
         for image in range(len(store)):
             try:
-                frames[image] = _frame(store, locator.at(store, image), image, problems)
+                frames[image] = _frame(store, locator.at(store, image), image, problems, as_viewed)
             except _UnusableError as fault:
                 kind, detail, message = fault.args
                 if not tolerant:
@@ -142,13 +148,18 @@ def _fingerprint(store: Store, source: object, locator: ImageLocator, tolerant: 
     return digest.hexdigest()[:24]
 
 
-def _frame(store: Store, path: Path, image: int, problems: Problems) -> tuple[int, int, int, int]:
+def _frame(
+    store: Store, path: Path, image: int, problems: Problems, as_viewed: bool
+) -> tuple[int, int, int, int]:
+    """`as_viewed` means that labels were drawn on the turned image, whatever size they state."""
     name = store.image_name(image)
     if not os.path.isfile(path):
         fix = " Put the image there." + name_advice(last_part(unquote(name)))
         raise _UnusableError(MISSING, path, f"{path} is no file.{fix}")
     try:
         header = read_header(path)
+        if header.is_deep and uses_twelve_bits(path):
+            problems.add("16-bit images whose values end by 4,095 are read as 12-bit ones", name)
     except UnreadableImageError as error:
         message = f"cannot read the image {path}: {error}. Replace it, or remove its entry."
         raise _UnusableError(UNREADABLE, f"{path} ({error})", message) from None
@@ -170,7 +181,27 @@ def _frame(store: Store, path: Path, image: int, problems: Problems) -> tuple[in
                 name,
             )
         return *label_size, header.orientation, header.bytes_per_pixel
+    if label_size == stored and as_viewed:
+        kind = (
+            "images with an EXIF orientation are turned, as Label Studio showed them for labelling"
+        )
+        problems.add(kind, name)
+        if any(store.objects(image, masks=True).masks):
+            kind = (
+                "Label Studio's COCO export stretches the polygons of turned images; export its "
+                "own JSON"
+            )
+            problems.add(kind, name)
+        return *header.upright_size(), header.orientation, header.bytes_per_pixel
     if label_size == stored:
+        boxes = store.objects(image, masks=False).xywh
+        ends = (boxes[:, :2] + boxes[:, 2:]).max(axis=0, initial=0) - 1
+        if (ends > stored).any() and (ends <= stored[::-1]).all():
+            kind = (
+                "images whose size ignores their EXIF orientation are not turned, though their "
+                "boxes fit only if they are"
+            )
+            problems.add(kind, name)
         return *label_size, 1, header.bytes_per_pixel
     real, labelled = f"{header.width} x {header.height}", f"{label_size[0]} x {label_size[1]}"
     message = (

@@ -137,7 +137,7 @@ def _listing(folder: Path, modified_ns: int) -> dict[str, str]:
 def _plain_path(name: str) -> str:
     name = name.replace("\\", "/")
     if "/local-files/?d=" in name:  # Label Studio's address for a file on its own disk.
-        return unquote(name.partition("?d=")[2])
+        return unquote(name.partition("?d=")[2]).replace("\\", "/")
     return unquote(name.partition("?")[0]) if is_url(name) else name
 
 

@@ -9,6 +9,7 @@ from steadydet.core.reporter import SILENT, NotesTo, Reporter
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
+    format: str | None = None  # Decides between the formats that a folder holds.
     images: Path | None = None
     val_images: Path | None = None  # Replaces `images` for the validation split.
     remap: Sequence[str] = ()

@@ -20,6 +20,8 @@ from steadydet.core.geometry.resize import Resize
 from steadydet.core.reporter import SILENT, NotesTo
 from steadydet.data.box_check import MIN_VISIBLE_SHARE
 from steadydet.data.dataset import open_labels, open_split
+from steadydet.data.finding.choice import find_layout
+from steadydet.data.finding.ledger import left_out_labels, report_left_out
 from steadydet.data.image_table import Entry, ImageTable, save_table
 from steadydet.data.joined_classes import join_classes
 from steadydet.data.options import DataOptions
@@ -62,6 +64,7 @@ class Dataset:
         crowds: bool = False,
         classes: Sequence[Category] | None = None,
         transforms: Callable[[Image.Image, Target], Any] | None = None,
+        format: str | None = None,
         labels: PathLike | None = None,
         images: PathLike | None = None,
         remap: Sequence[str] = (),
@@ -74,6 +77,7 @@ class Dataset:
         self._resize, self._masks, self._crowds = _resize(size), masks, crowds
         reporter = SILENT if quiet else NotesTo(_to_stderr)
         options = DataOptions(
+            format=format,
             reporter=reporter,
             images=None if images is None else Path(images).expanduser(),
             remap=[remap] if isinstance(remap, str) else remap,
@@ -81,7 +85,9 @@ class Dataset:
             labels=None if labels is None else os.path.expanduser(labels),
             masks=masks is not None,
         )
-        layout = Layout(data)
+        layout = find_layout(data, options)
+        sources = (source for each in layout.sources.values() for source in each)
+        report_left_out(left_out_labels(layout, sources, options), options)
         source = _choose(layout, split)
         opened = open_split(source, options)
         store = opened.store

@@ -12,7 +12,7 @@ from steadydet.core.problems import Problems
 from steadydet.data.columns import Blobs, read_column, unpack_mask
 from steadydet.formats.records import place_of
 
-STORE_VERSION = 2
+STORE_VERSION = 3
 CROWD, DIFFICULT = 1, 2  # An object's flags.
 
 

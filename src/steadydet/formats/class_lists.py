@@ -22,7 +22,7 @@ class ClassList(NamedTuple):
     counts_from_one: bool  # As a label map does. The ids of other lists are YOLO's indexes.
 
 
-def read_class_list(path: Path, origin: object = None) -> ClassList:
+def read_class_list(path: Path, origin: object = None, *, may_be_empty: bool = False) -> ClassList:
     """`origin` is the URL that `path` is a copy of."""
     name = str(origin or path).lower()
     is_list = name.endswith((".txt", ".names", ".labels")) and ".pbtxt" not in Path(name).name
@@ -33,7 +33,7 @@ def read_class_list(path: Path, origin: object = None) -> ClassList:
         found = _plain_list(path)
     else:
         return ClassList(parse_label_map(read_head(path, MAX_BYTES + 1), origin or path), True)
-    if not found.items:
+    if not (found.items or may_be_empty):
         raise InputError(f"{origin or path} lists no classes. Name each class in it.")
     return found
 

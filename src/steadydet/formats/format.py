@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from steadydet.core.errors import listing
 from steadydet.formats.sheets import Reader
-from steadydet.formats.sources import Splits
+from steadydet.formats.sources import LabelSet, Splits
 from steadydet.formats.survey import Folder
 
 
@@ -26,6 +26,10 @@ class Format:
     # Finds the list of classes for a label file or folder, given the data set's top folder.
     class_file: Callable[[Path, Path], Path | None] = lambda part, top: None
     subsets: Callable[[Path], list[str]] = lambda file: []  # The splits that one file holds.
+    # Looks into some of a split's files, for what changes how all of them are read.
+    inspected: Callable[[LabelSet], LabelSet] = lambda source: source
+    # Masks often come beside labels that say more, so they are read only when little else is there.
+    is_last_resort: bool = False
 
 
 class Match(NamedTuple):

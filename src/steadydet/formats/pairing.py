@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
@@ -37,6 +38,11 @@ def suffix_of(name: str) -> str:
     return name[name.rfind(".") :].lower() if "." in name else ""
 
 
+def loosely(name: str) -> str:
+    """A key that ignores letter case, and whether accents are split off as macOS does."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
 def names_in(folder: Path, suffixes: Collection[str]) -> list[str]:
     return sorted(entry.name for entry in entries(folder) if suffix_of(entry.name) in suffixes)
 
@@ -53,6 +59,8 @@ def child(folder: Path, *names: str) -> Path | None:
 def image_folders(labels: Path) -> list[Path]:
     """For `labels/train`, `images/train`; for `Annotations`, `JPEGImages`."""
     for folder in (labels, *labels.parents):
+        if camera := re.fullmatch(r"label(_\d+)", folder.name):  # KITTI's label_2 and image_2.
+            return [folder.with_name(f"image{camera[1]}") / labels.relative_to(folder)]
         if _LABEL_FOLDER.fullmatch(folder.name):
             tops = filter(None, (child(folder.parent, name) for name in _IMAGE_FOLDERS))
             return [top / labels.relative_to(folder) for top in tops]
@@ -78,9 +86,9 @@ class Finder:
         if (listing := self._listings.get((folder, suffixes))) is None:
             listing = self._listings[folder, suffixes] = {}
             for name in names_in(folder, suffixes):
-                key = name.rpartition(".")[0].casefold()
+                key = loosely(name.rpartition(".")[0])
                 listing[key] = f"{listing[key]}/{name}" if key in listing else name
-        if not (found := listing.get(stem.casefold())):
+        if not (found := listing.get(loosely(stem))):
             return ()
         names = found.split("/")
         exact = [name for name in names if name.rpartition(".")[0] == stem]

@@ -31,7 +31,10 @@ class LabelSet:
     subsets: tuple[str, ...] = ()  # The subsets to read, of a file that holds several splits.
     without: tuple[Path, ...] = ()  # Lists of images to leave out.
     keypoints: bool = False  # Keypoints follow each YOLO box, and must not be read as a polygon.
+    numbered: bool = False  # LabelMe's names, such as cow-1, number the objects of an image.
     class_file: Path | None = None  # The list of classes that came with it.
+    part_lists: tuple[tuple[Path, Path], ...] = ()  # Each part's own list, where the lists differ.
+    first_rules: bool = False  # Read as the first release did, for a run that began then.
     peers: tuple[LabelSet, ...] = field(
         default=(), compare=False
     )  # Splits with the same class ids.

@@ -18,6 +18,19 @@ def by_path(match: Match, parts: Sequence[Path] = ()) -> Splits:
     return with_peers(label_sets(match, groups))
 
 
+def by_file_or_folder(match: Match) -> Splits:
+    """For a format with a file for each image or for each split, whose name then says which."""
+    parts = (file if _is_named_for_a_split(file, match) else file.parent for file in match.files)
+    return by_path(match, list(dict.fromkeys(parts)))
+
+
+def _is_named_for_a_split(file: Path, match: Match) -> bool:
+    """An image may be called test_1 as well, but then many files beside it are labels too."""
+    beside = [other for other in match.files if other.parent == file.parent]
+    splits = [split_of(other.stem) for other in beside]
+    return UNNAMED not in splits and len(set(splits)) == len(splits)
+
+
 def usual_parts(match: Match) -> list[Path]:
     per_image = match.format.file_per_image
     return list(dict.fromkeys(file.parent if per_image else file for file in match.files))

@@ -6,15 +6,10 @@ from pathlib import Path
 from steadydet.config.load import load_config
 from steadydet.config.options import EvalOptions
 from steadydet.core.errors import InputError
-from steadydet.data.dataset import (
-    Split,
-    hold_out,
-    open_split,
-    run_sources,
-    scoring_source,
-)
+from steadydet.data.dataset import Split, hold_out, open_split
+from steadydet.data.finding.run_data import run_sources, scoring_source
 from steadydet.data.options import DataOptions
-from steadydet.formats.discovery.layout import Layout
+from steadydet.formats.discovery.layout import Data
 from steadydet.formats.sources import Source
 from steadydet.inference.early_check import (
     assumed_spec,
@@ -46,7 +41,7 @@ class EvalRequest:
 
 def read_request(
     model: str,
-    data: Layout | None,
+    data: Data | None,
     where: DataOptions,
     options: EvalOptions,
     *,
@@ -90,13 +85,14 @@ def _validation_source(run: Path, record: Record, where: DataOptions) -> tuple[S
     where = replace(
         where,
         images=where.images or (None if record.held_out else config.val_images) or config.images,
+        format=where.format or config.format,
         remap=[*where.remap, *config.remap],
         cache_dir=where.cache_dir or config.cache_dir,
         labels=where.labels or (str(config.labels) if config.labels else None),
         val_labels=where.labels or (str(config.val_labels) if config.val_labels else None),
     )
     try:
-        training, validation = run_sources(config.data, config.val, where, record.data_digests)
+        _, training, validation = run_sources(config.data, config.val, where, record.data_digests)
         if not record.held_out:
             where = replace(where, labels=where.val_labels or where.labels)
         return validation or training, where

@@ -21,6 +21,7 @@ def check(result: Mapping[str, Any]) -> str:
         _classes(result),
         _sizes(result),
         _problems(result),
+        _passed_over(result),
         one_line(sheet) if result["sheet"] else "No image could be read, so there are no pictures.",
     ]
     return "\n\n".join(filter(None, sections))
@@ -92,6 +93,14 @@ def _sizes(result: Mapping[str, Any]) -> str:
     if crowded["objects"] > _USUAL_MAX_DETS:
         lines.append(f"Scoring keeps {_USUAL_MAX_DETS} detections an image. Raise --max-dets.")
     return "\n".join(lines)
+
+
+def _passed_over(result: Mapping[str, Any]) -> str:
+    lines = [
+        f"  {entry['path']} ({plural(entry['files'], 'file')}): {entry['reason']}."
+        for entry in result["passed_over"]
+    ]
+    return "\n".join(map(one_line, ["Passed over:", *lines])) if lines else ""
 
 
 def _problems(result: Mapping[str, Any]) -> str:

@@ -18,7 +18,8 @@ from steadydet.config.schema import NAMED_WEIGHTS, Config, ScheduleConfig
 from steadydet.core.errors import InputError
 from steadydet.core.geometry.resize import Resize
 from steadydet.core.reporter import Reporter
-from steadydet.data.dataset import Split, open_for_training
+from steadydet.data.dataset import Split
+from steadydet.data.finding.run_data import open_for_training
 from steadydet.data.loading.augment import Augmentation
 from steadydet.data.loading.batches import TrainingBatches
 from steadydet.data.options import DataOptions
@@ -152,6 +153,7 @@ def read_assignment(
         name.resizing(config.size or name.default_size, config.resize)
     saved = record if record and record.kept else None
     options = DataOptions(
+        format=config.format,
         images=config.images,
         val_images=config.val_images,
         remap=config.remap,

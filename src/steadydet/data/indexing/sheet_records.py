@@ -47,6 +47,7 @@ class SheetRecords:
         self._reader, self._classes, self._folder, self._options = reader, classes, folder, options
         self._hash = hashlib.sha256()
         self._rows: dict[Id, int] = {}
+        self._files: set[int] = set()  # The hashes of the images' paths.
         self._facts = array("q")  # For each image: the hash of its key, its width and its height.
 
     def digest(self) -> str:
@@ -73,6 +74,12 @@ class SheetRecords:
             row = self._rows[image_id] = len(self._rows)
             size = _real_size(sheet.file) if self._reader.in_shares else sheet.size
             self._facts.extend((hash(sheet.key), *size))
+            if sheet.file and len(self._source.parts) > 1:
+                if (file_key := hash(sheet.file)) in self._files:
+                    self._problems.add(
+                        "images with labels in two places are kept twice", sheet.place
+                    )
+                self._files.add(file_key)
             self._hash.update(ascii((image_id, sheet.name, size)).encode())
             self._options.reporter.progress(f"Indexing {self._source}: {plural(row + 1, 'image')}")
             yield ImageRecord(image_id, sheet.name, *size, sheet.place, self._file(sheet, row))

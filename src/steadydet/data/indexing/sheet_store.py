@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,16 +19,16 @@ from steadydet.data.indexing.store_builder import StoreBuilder
 from steadydet.data.locate import parse_remap, remapped, require_folder
 from steadydet.data.options import DataOptions
 from steadydet.data.store import Store
-from steadydet.formats.class_lists import read_class_list
+from steadydet.formats.class_lists import ClassList, read_class_list
 from steadydet.formats.class_table import ClassTable, tidy
 from steadydet.formats.pairing import Finder
 from steadydet.formats.readers.yolo.settings import has_keypoints
 from steadydet.formats.remote import location
-from steadydet.formats.sheets import Declared, Reading, Sheet
+from steadydet.formats.sheets import Declared, Item, Reading, Shape, Sheet
 from steadydet.formats.sources import LabelSet
 from steadydet.formats.table import READERS
 
-_SHEETS_VERSION = 1  # Raise this when a reader changes its result, to rebuild cached stores.
+_SHEETS_VERSION = 2  # Raise this when a reader changes its result, to rebuild cached stores.
 _ANNOUNCE_ABOVE_FILES = 10_000
 
 
@@ -37,12 +37,17 @@ def open_sheets(source: LabelSet, options: DataOptions) -> Store:
     cache, reader = cache_folder(options.cache_dir), READERS[source.format]
     for note in source.notes:
         options.reporter.note(f"{source}: {note}.")
-    images = require_folder(options.images)
-    finder = Finder(images, partial(remapped, remap=parse_remap(options.remap)))
+    finder = _finder(options)
+    images = finder.images
     origin = location(options.labels) if options.labels else source.class_file
     path = origin and local_copy(origin, cache, options.reporter)
-    listed = read_class_list(path, origin) if path else None
     by_index, closed = reader.by_index, bool(options.labels)
+    listed = read_class_list(path, origin, may_be_empty=not (by_index or closed)) if path else None
+    part_lists = {} if closed else {part: read_class_list(file) for part, file in source.part_lists}
+    if part_lists:
+        options.reporter.note(
+            f"{source}: its folders list other classes, so each is read by its own list."
+        )
     if by_index and not listed:
         options.reporter.note(
             f"{source}: no file names its classes, so they go by number. --labels FILE names one."
@@ -55,7 +60,7 @@ def open_sheets(source: LabelSet, options: DataOptions) -> Store:
         options.reporter.note(
             f"{source}: classes come from {origin}. --labels FILE names another list."
         )
-    closed |= by_index and bool(listed)
+    closed |= by_index and bool(listed) and not part_lists
     peers = () if closed else source.peers
     elsewhere = sorted({name for peer in peers for name in _class_names(peer, cache)})
     fingerprint, count = _fingerprint(source, finder)
@@ -70,23 +75,55 @@ def open_sheets(source: LabelSet, options: DataOptions) -> Store:
             raise InputError(f"{origin}: {error}. Correct that file.") from None
         stream = SheetRecords(reading, reader, classes, folder, options)
         builder = StoreBuilder(folder, source, reading.problems, reader.wording)
-        records = stream.records(_sheets(reading), elsewhere)
+        records = stream.records(_sheets(reading, part_lists), elsewhere)
         builder.build(records, stream.digest, shares=reader.in_shares)
 
-    key = cache_key(fingerprint, listed, closed, elsewhere, images, list(options.remap))
+    key = cache_key(fingerprint, listed, closed, elsewhere, images, list(options.remap), part_lists)
     return cached_store(cache, f"s{_SHEETS_VERSION}-{key}", options.crowds_are_objects, build)
 
 
-def _sheets(reading: Reading) -> Iterator[Sheet | Declared]:
+def items_of(source: LabelSet, options: DataOptions) -> Iterator[Item]:
+    """The files that a split is read from."""
+    return READERS[source.format].items(Reading(source, _finder(options), Problems()))
+
+
+def _finder(options: DataOptions) -> Finder:
+    return Finder(
+        require_folder(options.images), partial(remapped, remap=parse_remap(options.remap))
+    )
+
+
+def _sheets(reading: Reading, part_lists: Mapping[Path, ClassList]) -> Iterator[Sheet | Declared]:
     reader = READERS[reading.source.format]
     for item in reader.items(reading):
-        yield from reader.read(item, reading)
+        listed = part_lists.get(item.label.parent) if item.label else None
+        for sheet in reader.read(item, reading):
+            if listed and isinstance(sheet, Sheet):
+                sheet = sheet._replace(shapes=_named(sheet, listed))
+            yield sheet
+
+
+def _named(sheet: Sheet, listed: ClassList) -> Iterator[Shape]:
+    """Replace each shape's class index by its name in its folder's list."""
+    for shape in sheet.shapes:
+        if not (isinstance(shape.name, int) and shape.name < len(listed.items)):
+            raise ValueError(
+                f"{sheet.place} has the class {shape.name}, which its folder's list lacks"
+            )
+        yield shape._replace(name=listed.items[shape.name].shown)
 
 
 def _fingerprint(source: LabelSet, finder: Finder) -> tuple[str, int]:
     """A key that changes with any file that the split is read from, and their number."""
     reader, count = READERS[source.format], 0
-    facts = (source.format, source.root, source.subsets, source.keypoints)
+    facts = (
+        source.format,
+        source.root,
+        source.subsets,
+        source.keypoints,
+        source.numbered,
+        source.first_rules,
+    )
     digest = hashlib.sha256(ascii(facts).encode())
 
     def add(path: Path | None, *, content: bool = True) -> None:
@@ -104,7 +141,8 @@ def _fingerprint(source: LabelSet, finder: Finder) -> tuple[str, int]:
     for item in reader.items(Reading(source, finder, problems)):
         count += 1
         add(item.label)
-        add(item.mask)
+        for companion in item.companions:
+            add(companion)
         for image in item.images:
             add(image, content=reader.in_shares)  # Such formats take the size from the image.
     digest.update(ascii(problems).encode())  # Problems cover the files that are in no item.
@@ -121,7 +159,7 @@ def _class_names(source: LabelSet, cache: Path) -> list[str]:
             return list(map(str, json.loads(note.read_bytes())))
         table = ClassTable(None, source, by_index=False, closed=False)
         with suppress(InputError, ValueError):
-            for sheet in _sheets(Reading(source, finder, Problems())):
+            for sheet in _sheets(Reading(source, finder, Problems()), {}):
                 for shape in sheet.shapes if isinstance(sheet, Sheet) else ():
                     if isinstance(shape.name, str) and shape.name.strip():
                         table.link(shape.name)

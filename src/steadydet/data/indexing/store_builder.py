@@ -17,13 +17,20 @@ from steadydet.core.geometry.instances import Flags, Ints
 from steadydet.core.geometry.masks import Rle
 from steadydet.core.limits import MAX_OBJECTS_PER_IMAGE, too_many_objects
 from steadydet.core.problems import Problems
-from steadydet.data.box_check import edge_problems, repeated, shape_problems
+from steadydet.data.box_check import (
+    CORNERS_AS_SIDES,
+    edge_problems,
+    look_like_corners,
+    repeated,
+    shape_problems,
+)
 from steadydet.data.columns import (
     Blobs,
     BlobWriter,
     ColumnWriter,
     pack_mask,
     read_column,
+    unpack_mask,
     write_column,
 )
 from steadydet.data.store import CROWD, DIFFICULT, STORE_VERSION
@@ -41,6 +48,7 @@ from steadydet.formats.records import (
 
 _OBJECTS_AT_ONCE = 256
 _CHUNK_OBJECTS = 1 << 16
+_CORNERS_SAMPLED = 500
 _NOMINAL_SIDE = 1000  # Coordinates from 0 to 1 are checked as if the image had this size.
 
 
@@ -238,6 +246,8 @@ class StoreBuilder:
         write_column(folder, "image_id_ranks", self._image_links.id_ranks())
         self._check_geometry(scratch, images, shares)
         self._check_repeats(scratch, offsets)
+        if self._wording == OBJECT_PLACE and len(images):  # Only COCO's four values have no names.
+            self._check_for_corners(scratch, images)
         return [self._classes[row] for row in kept], counts[kept].tolist()
 
     def _real_classes(self, counts: Ints) -> list[int]:
@@ -277,6 +287,17 @@ class StoreBuilder:
             for kind, faulty in (shape_problems(xywh, sizes) | edge_problems(xywh, sizes)).items():
                 self._add_problem(kind, positions, faulty)
         write_column(self._folder, "image_sizes", image_sizes)
+
+    def _check_for_corners(self, scratch: Ints, images: Ints) -> None:
+        folder, rows = self._folder, np.arange(0, len(images), -(-len(images) // _CORNERS_SAMPLED))
+        masks = map(unpack_mask, map(Blobs(folder, "masks").__getitem__, rows))
+        if look_like_corners(
+            read_column(folder, "xywh", "d").reshape(-1, 4)[rows],
+            read_column(folder, "image_sizes", "q").reshape(-1, 2)[images[rows]],
+            read_column(folder, "areas", "d")[rows],
+            np.array([mask.xywh() if mask else (np.nan,) * 4 for mask in masks]),
+        ):
+            self._add_problem(CORNERS_AS_SIDES, scratch[:, 0], np.ones(len(images), bool))
 
     def _check_repeats(self, scratch: Ints, offsets: Ints) -> None:
         boxes = read_column(self._folder, "xywh", "d").reshape(-1, 4)

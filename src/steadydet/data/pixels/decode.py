@@ -18,6 +18,7 @@ from steadydet.data.pixels.embedded import EmbeddedImage, ImageFile
 from steadydet.data.pixels.warp import Warp
 
 _UNCHANGED = Colour()
+_TWELVE_BITS = "steadydet.twelve_bits"  # A key in an image's `info`, which its crops inherit.
 _NO_MEMORY_SIGNS = ("out of memory", "decoder error -9")  # Pillow reports these as OSErrors.
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -52,6 +53,7 @@ class Header(NamedTuple):
     height: int
     orientation: int
     bytes_per_pixel: int = 0  # The cost of decoding that a smaller output does not reduce.
+    is_deep: bool = False  # Whether its values are integers of over 8 bits.
 
     def upright_size(self) -> tuple[int, int]:
         return (self.height, self.width) if self.orientation >= 5 else (self.width, self.height)
@@ -62,7 +64,13 @@ def read_header(path: ImageFile) -> Header:
         orientation = exif_orientation(image)
         if image.format == "TIFF":  # Pillow turns a TIFF itself.
             orientation = 1
-        return Header(*image.size, orientation, _full_size_cost(image))
+        return Header(*image.size, orientation, _full_size_cost(image), image.mode.startswith("I"))
+
+
+def uses_twelve_bits(path: ImageFile) -> bool:
+    with open_image(path) as image:
+        load_scaled(image, 1)
+        return _TWELVE_BITS in image.info
 
 
 def exif_orientation(image: Image.Image) -> int:
@@ -127,7 +135,7 @@ def load_scaled(image: Image.Image, scale: float) -> float:
     with blaming_file():
         drafted = image.draft("RGB", wanted)
         image.load()
-    refuse_blackened(image)
+    check_range(image)
     return width / drafted[1][2] if drafted else 1.0
 
 
@@ -143,10 +151,13 @@ def stored_window(window: Box, orientation: int, width: int, height: int) -> Box
     return x0, y0, x1, y1
 
 
-def refuse_blackened(image: Image.Image) -> None:
-    """Floats are read as 0 to 255, and wide integers as 0 to 65,535. Far less would look black."""
-    if image.mode in ("F", "I", "I;16"):
-        highest: Any = image.getextrema()[1]
+def check_range(image: Image.Image) -> None:
+    """Floats are read as 0 to 255, and wide integers as 12 or 16 bits. Far less looks black."""
+    if image.mode == "F" or image.mode.startswith("I"):
+        # Pillow cannot measure the modes that name a byte order.
+        highest: Any = np.asarray(image).max() if len(image.mode) > 4 else image.getextrema()[1]
+        if image.mode != "F" and 255 < highest < 4096:
+            image.info[_TWELVE_BITS] = True
         dark, full = (1, 255) if image.mode == "F" else (255, 65_535)
         if 0 < highest <= dark:
             raise UnreadableImageError(
@@ -157,7 +168,8 @@ def refuse_blackened(image: Image.Image) -> None:
 
 def as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # Pillow would clip 16-bit values at 255.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        shift = 4 if _TWELVE_BITS in image.info else 8
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> shift).astype(np.uint8))
     with blaming_file():  # Pillow cannot convert every mode.
         return image if image.mode == "RGB" else image.convert("RGB")
 

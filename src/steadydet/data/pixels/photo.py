@@ -21,10 +21,10 @@ from steadydet.data.pixels.decode import (
     UnreadableImageError,
     as_rgb,
     blaming_file,
+    check_range,
     load_scaled,
     open_image,
     read_header,
-    refuse_blackened,
     refuse_resized,
     stored_window,
 )
@@ -91,7 +91,7 @@ class Photo(NamedTuple):
         if isinstance(content, np.ndarray):
             content = Image.fromarray(content)
         if isinstance(content, Image.Image):
-            refuse_blackened(content)
+            check_range(content)
             return Pixels(content, header)
         with any_size(), open_image(content) as image:
             refuse_resized(image, header[:2])

@@ -33,18 +33,32 @@ def find_header(path: Path, accept: Callable[[Header], object]) -> Header | None
     return None
 
 
-def rows(path: Path, header: Header, *, is_data: bool = False) -> Iterator[tuple[int, list[str]]]:
-    """The filled rows under the header, each as long as it. With `is_data` it is the first row."""
+def rows(
+    path: Path, header: Header, *, is_data: bool = False, width: int = 0
+) -> Iterator[tuple[int, list[str]]]:
+    """The filled rows under the header, each as long as it, or as `width`.
+
+    With `is_data` the header is the first row.
+    """
     reader = _reader((line for _, line in lines(path)), header.separator)
-    width, started = len(header.cells), False
+    width, started = width or len(header.cells), False
     try:
         for row in map(_cells, reader):
-            if row[:width] == header.cells:  # Joined files repeat it.
+            if row[: len(header.cells)] == header.cells:  # Joined files repeat it.
                 started = True
                 if not is_data:
                     continue
             if not started or not any(row):
                 continue
+            for cell in row:
+                if "\n" in cell and any(
+                    line.count(header.separator) >= width - 2 for line in cell.split("\n")[1:]
+                ):
+                    raise InputError(
+                        f"{path}, line {reader.line_num - cell.count(chr(10)):,}: a quote opens "
+                        "here, "
+                        "and takes the rows after it into one cell. Close or remove that quote."
+                    )
             if any(row[width:]):
                 raise InputError(
                     f"{path}, line {reader.line_num:,}: the row has {len(row)} cells, and the "

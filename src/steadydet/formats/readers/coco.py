@@ -1,5 +1,6 @@
 """Read COCO JSON data sets as a stream of records."""
 
+import io
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -8,11 +9,12 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from steadydet.core.errors import InputError, brief
+from steadydet.core.errors import InputError, brief, reading
 from steadydet.core.geometry.masks import Mask, Polygons, Rle, checked_areas
 from steadydet.core.problems import Problems
 from steadydet.core.text import file_head
 from steadydet.formats import coco_fields as fields
+from steadydet.formats import outlines
 from steadydet.formats.parsing.json_stream import JsonStream, Single, open_json
 from steadydet.formats.parsing.text import image_size
 from steadydet.formats.records import ClassRecord, ImageRecord, LeftOut, ObjectRecord, Record
@@ -21,6 +23,8 @@ OBJECT_PLACE = "annotations[{number}]"
 _SNIFF_BYTES = 1 << 18
 _LISTS = ("images", "annotations", "categories")
 _OPENS_A_LIST = re.compile(r'"(images|annotations|categories)"\s*:\s*\[')
+_OF_A_TASK = re.compile(r'"(was_cancelled|completed_by|original_width)"\s*:')  # Label Studio's.
+_BY_LABEL_STUDIO = re.compile(rb'"contributor"\s*:\s*"Label Studio"')
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
 
 
@@ -36,7 +40,17 @@ def recognises(path: Path) -> bool:
         return not text.startswith("[")  # Detections are often named after their labels.
     if name == "notes.json" and '"images"' not in text:  # Label Studio's, in its YOLO export.
         return False
+    if '"images"' not in text and _OF_A_TASK.search(text):
+        return False
     return text.startswith("{") and bool(_OPENS_A_LIST.search(text))
+
+
+def is_by_label_studio(path: Path) -> bool:
+    """Its export names itself in "info", which comes last unless another tool has reordered it."""
+    with reading(path), path.open("rb") as file:
+        start = file.read(4096)
+        file.seek(max(file.seek(0, io.SEEK_END) - 4096, 0))
+        return bool(_BY_LABEL_STUDIO.search(start + file.read()))
 
 
 def read_coco(path: Path, problems: Problems) -> Iterator[Record]:
@@ -136,6 +150,11 @@ def read_object(
             return None
         note("objects with no usable box take their mask's")
         xywh = mask.xywh()
+    elif mask is None and (degrees := _rotation(entry.get("attributes"))):
+        turned = outlines.turned_box(outlines.box(position, "", *xywh), degrees, about_centre=True)
+        xywh = turned.xywh or xywh
+        for kind in turned.faults:
+            note(kind)
     area = fields.number(entry, "area")
     if not 0 <= area < math.inf:
         note("objects with no usable area take their mask's, or else their box's")
@@ -147,6 +166,12 @@ def _difficult(flag: Any, attributes: Any) -> bool | None:
     if flag is None and isinstance(attributes, dict):  # Where CVAT puts it.
         flag = attributes.get("difficult")
     return flag is not None and fields.FLAGS.get(str(flag).lower())
+
+
+def _rotation(attributes: Any) -> float:
+    """CVAT writes a rotated box unturned, with its angle in degrees. Text is the user's own."""
+    degrees = attributes.get("rotation") if isinstance(attributes, dict) else None
+    return degrees if type(degrees) in (int, float) and abs(degrees) <= 1e6 else 0  # type: ignore[arg-type,return-value]
 
 
 class _PlainObject(msgspec.Struct, gc=False):
@@ -170,8 +195,8 @@ def _plain_objects(text: str, first_position: int) -> list[ObjectRecord]:
     for position, entry in enumerate(_PLAIN_OBJECTS.decode(text), first_position):
         outline, difficult = entry.segmentation, _difficult(entry.difficult, entry.attributes)
         mask: Mask | None = None
-        if difficult is None:
-            raise ValueError("an odd flag")
+        if difficult is None or (entry.attributes and _rotation(entry.attributes)):
+            raise ValueError("an odd flag, or a rotated box")
         if outline and isinstance(outline, dict):
             mask = fields.parse_rle(outline)
         elif outline and isinstance(outline, list):

@@ -59,8 +59,6 @@ def _columns(path: Path) -> tuple[Header, dict[str, int]]:
     columns = (_bare(header) or _named(header)) if header else {}
     if not header or (missing := [name for name in _NEEDED if name not in columns]):
         lack = f"its header has no column {' or '.join(missing)}" if header else "it has no header"
-        if header and "labelname" in header.names:
-            lack = "Open Images' CSV is not read"
         raise InputError(f"{path}: {lack}. A CSV of boxes starts with {','.join(_USUAL)}.")
     for name, at in columns.items():
         if not _bare(header) and header.names.count(header.names[at]) > 1:

@@ -15,19 +15,24 @@ from steadydet.formats.coco_fields import identifier, number, require_object
 from steadydet.formats.pairing import IMAGE_SUFFIXES, suffix_of
 from steadydet.formats.parsing.json_stream import open_json
 from steadydet.formats.parsing.text import image_size, json_head, placed
-from steadydet.formats.sheets import Item, Reader, Reading, Shape, Sheet
+from steadydet.formats.readers.masks.brush import brush_mask
+from steadydet.formats.sheets import OTHER_FORMAT, Item, Reader, Reading, Shape, Sheet, json_files
 
-_OWN_KEY = re.compile(r'"(original_width|was_cancelled|completed_by|annotation_id)"\s*:')
+_OWN_KEY = re.compile(
+    r'"(original_width|was_cancelled|completed_by|annotation_id|completions)"\s*:'
+)
 
 
 class _Work(msgspec.Struct, gc=False):
     result: list[dict[str, Any]] = []
     was_cancelled: bool = False
+    skipped: bool = False
 
 
 class _Task(msgspec.Struct, gc=False):
     data: dict[str, Any]
     annotations: list[_Work] = []
+    completions: list[_Work] = []  # Their name before version 1.0.
 
 
 def recognises(path: Path) -> object:
@@ -35,12 +40,26 @@ def recognises(path: Path) -> object:
     return start.startswith("[") and _OWN_KEY.search(start)
 
 
+def is_one_task(path: Path) -> object:
+    """Older versions, and exports to cloud storage, write a file for each task."""
+    start = json_head(path)
+    return (
+        start.startswith("{")
+        and _OWN_KEY.search(start)
+        and re.search(r'"(annotations|completions)"\s*:\s*\[', start)
+    )
+
+
 def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
     path = item.label
     assert path
     with open_json(path) as stream:
-        for count, entry in enumerate(stream.items()):
-            place = f"task [{count}]"
+        is_single = stream.peek() == "{"
+        if is_single and not is_one_task(path):
+            reading.problems.add(OTHER_FORMAT, reading.place(path))
+            return
+        for count, entry in enumerate([stream.value()] if is_single else stream.items()):
+            place = reading.place(path) if is_single else f"task [{count}]"
             with placed(path, place):
                 require_object(entry)
                 name, works = _task(entry)
@@ -61,7 +80,12 @@ def _task(entry: dict[str, Any]) -> tuple[str, list[list[dict[str, Any]]]]:
     """The image's name, and each annotator's results."""
     if "data" in entry:
         task = msgspec.convert(entry, _Task)
-        fields, works = task.data, [w.result for w in task.annotations if not w.was_cancelled]
+        done = (
+            work
+            for work in task.annotations + task.completions
+            if not (work.was_cancelled or work.skipped)
+        )
+        fields, works = task.data, [work.result for work in done]
     else:
         lists = (value for value in entry.values() if isinstance(value, list))
         drawn = [v for values in lists for v in values if isinstance(v, dict)]
@@ -70,6 +94,8 @@ def _task(entry: dict[str, Any]) -> tuple[str, list[list[dict[str, Any]]]]:
     names = [t for t in texts if IMAGE_SUFFIXES & {suffix_of(t), suffix_of(t.partition("?")[0])}]
     if not isinstance(name := fields.get("image", next(iter(names), None)), str):
         raise ValueError("it names no image")
+    if "/data/" in name and "?d=" in name and suffix_of(name) not in IMAGE_SUFFIXES:
+        return unquote(name.partition("?d=")[0].rpartition("/")[2]), works  # Before version 1.0.
     return unquote(name) if name.startswith("/data/upload/") else name, works
 
 
@@ -96,7 +122,9 @@ def _shape(count: int, value: dict[str, Any], size: tuple[int, int]) -> Shape:
         raise ValueError(f"a region has several classes, {brief(names)}")
     name, (sx, sy) = names[0] if names else "", (side / 100 for side in size)
     if "rle" in value:
-        raise ValueError("it has a brush mask, which is read only from a COCO export")
+        return outlines.masked(
+            count, name, brush_mask(msgspec.convert(value["rle"], list[int]), *size)
+        )
     if "points" in value:
         points = msgspec.convert(value["points"], list[tuple[float, float]], strict=False)
         return outlines.polygon(count, name, [v for x, y in points for v in (x * sx, y * sy)])
@@ -111,4 +139,4 @@ def _shape(count: int, value: dict[str, Any], size: tuple[int, int]) -> Shape:
     return outlines.turned_box(box, degrees, about_centre=False)
 
 
-READER = Reader(_read, "{image} region {number}")
+READER = Reader(_read, "{image} region {number}", json_files)

@@ -5,7 +5,10 @@ import math
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +17,10 @@ import msgspec
 from steadydet.core.errors import InputError, brief
 from steadydet.core.geometry.masks import placed_bitmap
 from steadydet.core.limits import MAX_OBJECTS_PER_IMAGE, too_many_objects
+from steadydet.core.problems import Problems
 from steadydet.formats import outlines
 from steadydet.formats.coco_fields import number, text
-from steadydet.formats.pairing import base_name, names_in, without_image_suffix
+from steadydet.formats.pairing import Finder, base_name, without_image_suffix
 from steadydet.formats.parsing.json_stream import open_json
 from steadydet.formats.parsing.text import image_size, json_head, placed
 from steadydet.formats.readers import via
@@ -27,12 +31,20 @@ from steadydet.formats.sheets import (
     Reading,
     Shape,
     Sheet,
+    file_for_each_image,
+    is_second_label,
     paired_image,
     pinned_path,
-    report_unlabelled,
 )
+from steadydet.formats.sources import LabelSet
 
 _OWN_KEY = re.compile(r'"(shapes|imagePath|imageData)"\s*:')
+_NUMBERED = re.compile(r"(.+)-([0-9]{1,4})")
+_FILES_SAMPLED = 32
+_NUMBERED_CLASSES = (
+    "names that number an image's objects are each one object, and a class of their own; "
+    "--format labelme-instances reads cow-1 as a cow"
+)
 _FIELDS = ("imagePath", "imageWidth", "imageHeight")
 _NO_AREA = ("line", "linestrip", "point", "points")
 
@@ -51,17 +63,31 @@ def recognises(path: Path) -> object:
     return start.startswith("{") and _OWN_KEY.search(start) and not via.recognises(path)
 
 
-def _items(reading: Reading) -> Iterator[Item]:
-    for part in reading.source.parts:
-        folder = part if part.is_dir() else part.parent
-        items = (
-            Item(folder / name, reading.finder.images_of(folder, name.rpartition(".")[0]))
-            for name in (names_in(part, (".json",)) if part.is_dir() else [part.name])
-        )
-        yield from report_unlabelled(folder, items, reading) if part.is_dir() else items
+def inspected(source: LabelSet) -> LabelSet:
+    """Before it had groups, LabelMe told objects apart as cow-1, cow-2, counting in each image."""
+    counts = []
+    with suppress(InputError):  # A fault is shown when the labels are read.
+        for item in islice(_items(Reading(source, Finder(), Problems())), _FILES_SAMPLED):
+            numbers: dict[str, set[int]] = {}
+            for drawn in (item.label and _parse(item.label)[1]) or ():
+                if drawn.group_id is not None:
+                    return source
+                if match := _NUMBERED.fullmatch(str(drawn.label)):
+                    numbers.setdefault(match[1], set()).add(int(match[2]))
+            if any(
+                min(found) > 1 or max(found) - min(found) >= len(found)
+                for found in numbers.values()
+            ):
+                return source
+            counts += map(len, numbers.values())
+    return replace(source, numbered=max(counts, default=0) > 1)
 
 
-def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
+_items = file_for_each_image((".json",))
+
+
+def _read(item: Item, reading: Reading, *, by_instance: bool = False) -> Iterator[Sheet]:
+    """`by_instance` follows LabelMe 3: shapes of one name are one object, and -N is no class."""
     path = item.label
     assert path
     fields, drawn = _parse(path)
@@ -73,6 +99,8 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
     with placed(path, "its image"):
         written = (text(fields, "imagePath") or "").replace("\\", "/")
         size = image_size(number(fields, "imageWidth"), number(fields, "imageHeight"))
+        if is_second_label(item, written, reading):
+            return
         file = paired_image(item, written, reading)
     beside = Path(os.path.normpath(path.parent / written))
     if not reading.finder.images and os.path.isfile(beside):
@@ -80,7 +108,20 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
     shapes = []
     for count, entry in enumerate(drawn):
         with placed(path, f"shapes[{count}]"):
-            shapes.append((_shape(count, entry, size), entry.group_id))
+            shape, group, numbered = (
+                _shape(count, entry, size),
+                entry.group_id,
+                _NUMBERED.fullmatch(str(entry.label)),
+            )
+        if by_instance:
+            shape, group = (
+                shape._replace(name=numbered[1] if numbered and shape.name else shape.name),
+                entry.label,
+            )
+        elif numbered and reading.source.numbered:
+            reading.problems.add(_NUMBERED_CLASSES, f"{reading.place(path)}: {entry.label}")
+            group = entry.label
+        shapes.append((shape, group))
     name = file.name if file else base_name(written) or path.stem
     embedded = partial(_image_bytes, path) if fields.get("imageData") else None
     if not (file or embedded):
@@ -161,3 +202,4 @@ def _geometry(count: int, name: str, kind: str, drawn: _Drawn, size: tuple[int, 
 
 
 READER = Reader(_read, "{image} shapes[{number}]", _items)
+INSTANCE_READER = READER._replace(read=partial(_read, by_instance=True))

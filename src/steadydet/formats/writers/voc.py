@@ -11,6 +11,7 @@ from steadydet.core.classes import Category
 from steadydet.core.geometry.instances import to_xyxy
 from steadydet.core.geometry.masks import Mask
 from steadydet.core.problems import Problems
+from steadydet.formats.readers.masks.colours import voc_colour
 from steadydet.formats.writers.base import (
     USUAL_SPLITS,
     Labelled,
@@ -57,7 +58,7 @@ class VocWriter(Writer):
                     kind = "class names that labelmap.txt cannot hold are only in the XML files"
                     self.losses.add(kind, name)
                 else:
-                    file.write(f"{name}:{','.join(map(str, _colour(number)))}::\n")
+                    file.write(f"{name}:{','.join(map(str, voc_colour(number)))}::\n")
 
     def _annotation(self, image: Labelled) -> Element:
         root, objects, whole = Element("annotation"), image.objects, self._save_masks(image)
@@ -119,9 +120,4 @@ def _add(parent: Element, **children: object) -> None:
         SubElement(parent, tag).text = str(value)
 
 
-def _colour(number: int) -> list[int]:
-    """VOC deals a number's bits out to red, green and blue, from their highest bit down."""
-    return [sum((number >> 3 * n + channel & 1) << 7 - n for n in range(8)) for channel in range(3)]
-
-
-_PALETTE = [part for number in range(256) for part in _colour(number)]
+_PALETTE = [part for number in range(256) for part in voc_colour(number)]

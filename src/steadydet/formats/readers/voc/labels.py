@@ -1,5 +1,6 @@
 """Pascal VOC XML: one file for each image, and perhaps lists of those that make a split."""
 
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -7,8 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
+import numpy as np
+
 from steadydet.core.errors import InputError, brief
-from steadydet.core.geometry.masks import indexed_masks
+from steadydet.core.geometry.masks import Rle, indexed_masks
 from steadydet.core.limits import MAX_OBJECTS_PER_IMAGE, too_many_objects
 from steadydet.core.sizes import MIB
 from steadydet.formats import outlines
@@ -16,6 +19,7 @@ from steadydet.formats.coco_fields import FLAGS, ODD_DIFFICULT
 from steadydet.formats.pairing import base_name, child, names_in, without_image_suffix
 from steadydet.formats.parsing.text import filled_lines, head_lines, image_size, number, placed
 from steadydet.formats.parsing.xml_stream import elements, root_tag
+from steadydet.formats.readers.masks.colours import read_values
 from steadydet.formats.sheets import (
     OTHER_FORMAT,
     Item,
@@ -23,6 +27,7 @@ from steadydet.formats.sheets import (
     Reading,
     Shape,
     Sheet,
+    is_second_label,
     paired_image,
     pinned_path,
     report_unlabelled,
@@ -75,7 +80,7 @@ def _item(
     folder: Path, stem: str, label: Path | None, masks: Path | None, reading: Reading
 ) -> Item:
     found = reading.finder.named(masks, stem, _PNG) if masks else ()
-    return Item(label, reading.finder.images_of(folder, stem), next(iter(found), None))
+    return Item(label, reading.finder.images_of(folder, stem), found[:1])
 
 
 def _image_set(listing: Path, annotations: Path, reading: Reading) -> Iterator[Item]:
@@ -150,11 +155,13 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
             with placed(path, "size"):
                 sides = (number(element.findtext(side), side) for side in ("width", "height"))
                 size = image_size(*sides)
+    if is_second_label(item, written, reading):
+        return
     with placed(path, "filename"):
         file = paired_image(item, written, reading) or _by_path(full, path, reading)
-    if item.mask:
-        with placed(item.mask, f"for {path.name}"):
-            size = _add_masks(shapes, item.mask, size)
+    for mask in item.companions:
+        with placed(mask, f"for {path.name}"):
+            size = _add_masks(shapes, mask, size, reading)
     name = file.name if file else written or path.stem
     image_id, file = (
         without_image_suffix(path.stem),
@@ -180,7 +187,9 @@ def _object(element: Element, count: int) -> Shape:
         element.find("polygon"),
     )
     shape = outlines.unusable(count, name)
-    if box is not None:
+    if turned := _turned(element, count, name):
+        shape = turned
+    elif box is not None:
         sides = (number(box.findtext(side), side) for side in _CORNERS)
         shape = outlines.corners(count, name, *sides)
         shape = outlines.turned_box(shape, _rotation(element), about_centre=True)
@@ -195,6 +204,27 @@ def _object(element: Element, count: int) -> Shape:
     return shape._replace(difficult=True) if difficult else shape
 
 
+def _turned(element: Element, count: int, name: str) -> Shape | None:
+    """A rotated box: roLabelImg's centre, sides and radians, or others' four corners."""
+    upright = element.find("bndbox")
+    if upright is not None and upright.find("xmin") is not None:
+        return None
+    for box in (each for each in element if each.tag.endswith("bndbox")):
+        if box.find("cx") is not None:
+            x, y, width, height, radians = (
+                number(box.findtext(tag), tag) for tag in ("cx", "cy", "w", "h", "angle")
+            )
+            shape = outlines.box(count, name, x - width / 2, y - height / 2, width, height)
+            return outlines.turned_box(shape, math.degrees(radians), about_centre=True)
+        corners = [each for each in box if re.fullmatch(r"[xy](\d|_[a-z]+_[a-z]+)", each.tag)]
+        if len(corners) == 8:
+            corners.sort(key=lambda each: (each.tag[1:], each.tag[0]))
+            return outlines.upright_box(
+                count, name, [number(each.text, each.tag) for each in corners]
+            )
+    return None
+
+
 def _rotation(element: Element) -> float:
     """CVAT writes a rotated box's corners unturned, and its angle as an attribute."""
     for attribute in element.iterfind("attributes/attribute"):
@@ -204,19 +234,40 @@ def _rotation(element: Element) -> float:
     return 0
 
 
-def _add_masks(shapes: list[Shape], file: Path, size: tuple[int, int]) -> tuple[int, int]:
-    """Gives the k-th shape the pixels with palette index k. Returns the mask's size."""
-    indexes = outlines.read_bitmap(file)
-    if indexes.ndim != 2:
-        raise ValueError("the mask is in colour, and only a palette or grey one numbers objects")
+def _add_masks(
+    shapes: list[Shape], file: Path, size: tuple[int, int], reading: Reading
+) -> tuple[int, int]:
+    """Gives the k-th shape the pixels with palette index k. Returns the mask's size.
+
+    CVAT's masks are in colour, and in another order than its boxes, so those go by their place.
+    """
+    indexes, in_colour = read_values(file)
     height, width = indexes.shape
     if size not in ((0, 0), (width, height)):
         raise ValueError(f"the mask is {width} x {height}, and its image {size[0]} x {size[1]}")
     void = 255 if indexes.itemsize == 1 else None
     for index, mask in indexed_masks(indexes):
+        if in_colour and index and not (index := _covering(shapes, mask)):
+            kind = (
+                "masks with no box in the XML are left out; --format segmentation reads the "
+                "masks alone"
+            )
+            reading.problems.add(kind, reading.place(file))
         if 0 < index <= len(shapes) and index != void and shapes[index - 1].mask is None:
             shapes[index - 1] = shapes[index - 1]._replace(mask=mask)
     return width, height
+
+
+def _covering(shapes: list[Shape], mask: Rle) -> int:
+    """The place, from 1, of the maskless shape whose box is most like the mask's. 0 if none is."""
+    boxes = np.array(
+        [shape.xywh if shape.xywh and not shape.mask else (0,) * 4 for shape in shapes], float
+    ).reshape(-1, 4)
+    own = np.array(mask.xywh())
+    ends = np.minimum(boxes[:, :2] + boxes[:, 2:], own[:2] + own[2:])
+    shared = (ends - np.maximum(boxes[:, :2], own[:2])).clip(0).prod(axis=1)
+    overlaps = shared / (boxes[:, 2:].prod(axis=1) + own[2:].prod() - shared)
+    return int(overlaps.argmax()) + 1 if overlaps.max(initial=0) >= 0.5 else 0
 
 
 READER = Reader(_read, "{image} object {number}", _items)

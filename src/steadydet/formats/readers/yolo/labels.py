@@ -22,10 +22,11 @@ from steadydet.formats.parsing.text import filled_lines, head_lines, number, pla
 from steadydet.formats.sheets import Item, Reader, Reading, Shape, Sheet
 
 PIXELS_AS_SHARES = "objects in pixels, where YOLO has shares from 0 to 1, are left out"
-_LARGEST_SHARE = 2  # A larger value is in pixels, and not merely past the edge.
+_ORIENTED = "rotated boxes (YOLO OBB) become a polygon mask, and the upright box around it"
+LARGEST_SHARE = 2  # A larger value is in pixels, and not merely past the edge.
 _TXT = (".txt",)
 _ROW = re.compile(r"\d+([.,]0*)?([\s;,]+[-+]?[\d.][-+\d.e]*){4}", re.I)
-_NO_LABELS = re.compile(
+NO_LABELS = re.compile(
     r"(.*classes|labels?|names|readme.*|licen[sc]e|source|train|val|valid|test)\.txt", re.I
 )
 
@@ -72,7 +73,7 @@ def _folder(labels: Path, reading: Reading) -> Iterator[Item]:
             images
             or holds_rows(label)
             or (
-                not _NO_LABELS.fullmatch(name)
+                not NO_LABELS.fullmatch(name)
                 and (not head_lines(label) or (has_labels_only and not is_image_list(label)))
             )
         ):
@@ -134,11 +135,11 @@ def _rows(path: Path, keypoints: bool) -> Iterator[Shape]:
     for count, line in filled_lines(path):
         if not line.startswith("#"):
             with placed(path, f"line {count:,}"):
-                shape = _row(count, _numbers(line), keypoints)
+                shape = _row(count, numbers(line), keypoints)
             yield shape
 
 
-def _numbers(line: str) -> list[float]:
+def numbers(line: str) -> list[float]:
     try:
         if "_" not in line:
             return list(map(float, line.split()))
@@ -149,10 +150,10 @@ def _numbers(line: str) -> list[float]:
     return [number(cell, "each value", largest=0) for cell in cells]
 
 
-def _row(count: int, numbers: list[float], keypoints: bool) -> Shape:
-    if len(numbers) < 5:
-        raise ValueError(f"it has {len(numbers)} values, and a row is: class x y width height")
-    index, *values = numbers
+def _row(count: int, cells: list[float], keypoints: bool) -> Shape:
+    if len(cells) < 5:
+        raise ValueError(f"it has {len(cells)} values, and a row is: class x y width height")
+    index, *values = cells
     if not (0 <= index < 1e9 and index.is_integer()):
         raise ValueError(f"the class must be a whole number from 0 up, not {brief(index)}")
     faults: tuple[str, ...] = ()
@@ -160,13 +161,23 @@ def _row(count: int, numbers: list[float], keypoints: bool) -> Shape:
     if keypoints or len(values) == 5:
         kind = "keypoints" if keypoints else "sixth values, such as a score or a track id,"
         values, faults = values[:4], (f"{kind} are ignored",)
-    if max(map(abs, values)) > _LARGEST_SHARE:
+    if max(map(abs, values)) > LARGEST_SHARE:
         return outlines.unusable(count, int(index), PIXELS_AS_SHARES)
     if len(values) > 4:
-        return outlines.polygon(count, int(index), values)
+        shape = outlines.polygon(count, int(index), values)
+        return (
+            shape._replace(faults=(*shape.faults, _ORIENTED)) if _is_turned_box(values) else shape
+        )
     x, y, width, height = values
     shape = outlines.box(count, int(index), x - width / 2, y - height / 2, width, height)
     return shape._replace(faults=shape.faults + faults) if faults else shape
+
+
+def _is_turned_box(ring: list[float]) -> bool:
+    """Shares stretch a rectangle's angles, but its diagonals still halve each other."""
+    if len(ring) != 8 or len(set(ring[::2])) < 3:
+        return False
+    return all(abs(ring[at] + ring[at + 4] - ring[at + 2] - ring[at + 6]) < 0.003 for at in (0, 1))
 
 
 def _ends_in_keypoints(rest: list[float]) -> bool:

@@ -14,11 +14,20 @@ from steadydet.formats.readers.yolo import settings
 from steadydet.formats.sources import LabelSet, Splits
 from steadydet.formats.split_names import UNNAMED, less_split, split_of
 from steadydet.formats.splits import by_path
-from steadydet.formats.survey import Folder, survey
+from steadydet.formats.survey import Folder, is_for_tools, survey
 
 _CLASS_FILE = re.compile(r"(_|predefined_)?classes\.txt|.*\.(labels|names|ya?ml|data)", re.I)
 _INNER_FOLDER = re.compile(r"labels|images|obj(_\*_data)?|\*\d*")
 _FOLDERS_UP = 3
+
+
+def has_configs(folders: Sequence[Folder]) -> bool:
+    """Whether settings lie in the top folder, or in one directly inside it."""
+    return any(
+        _configs(folder.files)
+        for folder in folders
+        if folders[0].path in (folder.path, folder.path.parent)
+    )
 
 
 def from_configs(
@@ -75,8 +84,6 @@ def from_config(given: Path, folders: Sequence[Folder]) -> Splits:
             f"{given} leads to no YOLO label files. Correct its path, train and val, or name the "
             "data set's folder. A training config goes first, without --data."
         )
-    if "train" in config.splits and "train" not in splits and UNNAMED not in splits:
-        notes.append("for lack of a train split, training would use another")
     return {
         split: [
             LabelSet(
@@ -99,7 +106,7 @@ def _label_folders(folders: Sequence[Folder], labels: Sequence[Path]) -> list[Pa
     return [
         folder.path
         for folder in folders
-        if folder.path in filled or (filled and not folder.has_images and _mirrors_images(folder))
+        if folder.path in filled or (filled and not folder.images and _mirrors_images(folder))
     ]
 
 
@@ -163,8 +170,8 @@ def _parts(written: str, bases: Sequence[Path]) -> list[Path]:
             return [path]
         parts: list[Path] = []
         for top in filter(os.path.isdir, dict.fromkeys([path, yolo.labels_of(path)])):
-            for folder in survey(top):
-                if folder.has_images:
+            for folder in survey(top, lambda inner: not (is_here and is_for_tools(inner))):
+                if folder.images:
                     parts.append(yolo.labels_of(folder.path))
                 elif any(map(yolo.holds_rows, _texts([folder]))):
                     parts.append(folder.path)

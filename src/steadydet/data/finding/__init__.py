@@ -1,0 +1,1 @@
+"""Choose how to read a data set, and account for the files that this leaves out."""

@@ -1,0 +1,1 @@
+"""Labels that are pictures of masks. Each is decoded once, alone, and stored as run lengths."""
