@@ -10,9 +10,11 @@ import tiny
 
 import steadydet
 from steadydet.cli.main import run
+from steadydet.config.schema import Config
 from steadydet.core.urls import without_secrets
 from steadydet.models.weights import download
 from steadydet.run_folder.folder import local_weights
+from steadydet.training.assignment import run_folder
 
 
 @pytest.fixture
@@ -38,7 +40,7 @@ def server(trained, tmp_path, monkeypatch):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as served:
         served.fault, served.requests = None, []
-        served.address = f"http://me:SECRET1@127.0.0.1:{served.server_port}/m.pth?sig=SECRET2"
+        served.address = f"http://me:SECRET1@127.0.0.1:{served.server_port}/my m.pth?sig=SECRET2"
         threading.Thread(target=served.serve_forever, args=(0.01,), daemon=True).start()
         yield served
         ended.set()
@@ -51,7 +53,7 @@ def server(trained, tmp_path, monkeypatch):
         ("from https://u:p@h.io/a.pth?X-Amz-Signature=1&b=%2F.", "from https://h.io/a.pth."),
         ("(http://h/a?token), http://u:p@ss@h/b#k", "(http://h/a), http://h/b"),
         ("https://h/a?sig=it's+x: gone", "https://h/a: gone"),
-        ("old=s3://key:secret@bucket/a?versionId=3", "old=s3://bucket/a"),
+        ("old=s3://key:sec/ret@bucket/a?versionId=3", "old=s3://bucket/a"),
         ("gs://b/train-?????-of-00010 gs://b/part?.record", None),
         ("https://h/train-0000?-of-00010 https://h/a@2.jpg", None),
         ("abfs://box@account.example/train.record@10", None),
@@ -68,7 +70,7 @@ def test_a_signed_address_is_used_whole_and_kept_nowhere(server, shapes, tmp_pat
     for verb in ("config", "train"):
         assert run(tiny.command(verb, options)[3:]) == 0
     assert server.requests == [
-        ("/m.pth?sig=SECRET2", f"Basic {base64.b64encode(b'me:SECRET1').decode()}")
+        ("/my%20m.pth?sig=SECRET2", f"Basic {base64.b64encode(b'me:SECRET1').decode()}")
     ]
 
     index = out / "checkpoints" / "index.json"  # An earlier release stored the whole address.
@@ -80,7 +82,7 @@ def test_a_signed_address_is_used_whole_and_kept_nowhere(server, shapes, tmp_pat
     assert steadydet.train(out / "config.yaml", steps=3)["steps"] == 3
 
     shown = "".join(capsys.readouterr())
-    assert "/m.pth" in shown and "SECRET" not in shown
+    assert "m.pth" in shown and "SECRET" not in shown
     assert not [
         file for file in out.rglob("*") if file.is_file() and b"SECRET" in file.read_bytes()
     ]
@@ -112,3 +114,8 @@ def test_a_wrong_checksum_keeps_no_file(server, tmp_path):
     with pytest.raises(steadydet.InputError, match="checksum is wrong"):
         download.download(server.address, tmp_path / "new" / "a.pth", "not hex")
     assert not list((tmp_path / "new").iterdir())
+
+
+def test_a_runs_default_folder_is_not_named_after_a_secret():
+    config = Config(data="https://me:SECRET@host/train.record?a=SECRET.com&b=1")
+    assert run_folder(config).path.name == "host-train"

@@ -41,7 +41,7 @@ def test_a_trained_models_inference_settings_can_change_and_no_others(trained, s
     for key, message in (
         ("rcnn.channels", "fixed by training.*nms_iou"),
         ("one_stage.candidates", "has no setting"),
-        ("optimizer.lr", "of `train` only"),
+        ("optimizer.lr", "not of this command"),
     ):
         with pytest.raises(steadydet.InputError, match=message):
             steadydet.evaluate(trained, set={key: 8})

@@ -68,6 +68,8 @@ def test_whichever_file_is_damaged_the_run_resumes_soundly_or_names_it(
         went_back = name.parent.as_posix() == NEWEST
         assert tiny.events(run, "start")[-1]["step"] == (2 if went_back else 4)
         assert (f"{name} is " in notes(run)) >= went_back
+        is_rescued = (run / "checkpoints/rescued-step-00000004/model.safetensors").exists()
+        assert is_rescued == (went_back and name.stem == "training")
 
 
 def test_with_no_sound_checkpoint_the_run_stops_and_removes_nothing(run, shapes):

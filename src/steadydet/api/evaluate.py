@@ -49,7 +49,7 @@ def evaluate(
     given |= {"max_dets": max_dets, "size": size, "protocol": protocol, "subset": subset}
     given |= {"interval": interval or None, "tile": tile}
     options, ranks = read_options(EvalOptions, given, set), Ranks.from_environment()
-    with Events(quiet=quiet or not ranks.leads) as events:
+    with ranks.leaving_word(), Events(quiet=quiet or not ranks.leads) as events:
         data_options = arguments.data_options(images, remap, cache_dir, labels, format, events)
         run = record = None
         if watch:

@@ -37,7 +37,7 @@ def train(
     Raises InputError or DoesNotFitError. Ctrl-C saves the run, then raises KeyboardInterrupt.
     """
     started, ranks = time.perf_counter(), Ranks.from_environment()
-    with Events(quiet=quiet or not ranks.leads) as events:
+    with ranks.leaving_word(), Events(quiet=quiet or not ranks.leads) as events:
         settings, translated = arguments.runnable_config(config, options, set, events)
         arguments.refuse_missing_trackers(settings.report)
         folder = run_folder(settings)
@@ -56,7 +56,7 @@ def plan(
     Raises DoesNotFitError if nothing fits.
     """
     ranks = Ranks.from_environment()
-    with Events(quiet=quiet or not ranks.leads) as events:
+    with ranks.leaving_word(), Events(quiet=quiet or not ranks.leads) as events:
         settings, _ = arguments.runnable_config(config, options, set, events)
         assignment, ram = checked_assignment(settings, None, ranks, events)
         from steadydet.training import job

@@ -15,6 +15,7 @@ from steadydet.cli import results, rtdetr_flags, tfod_flags
 from steadydet.cli.app import app, print_result
 from steadydet.core.errors import DoesNotFitError, SteadydetError
 from steadydet.core.host_settings import dedicate_process
+from steadydet.core.urls import without_secrets
 from steadydet.report.events import Events
 from steadydet.report.terminal import write
 from steadydet.report.text import printable
@@ -79,6 +80,7 @@ def _drop_unwritable_output() -> None:
 
 
 def _fail(message: str, status: int, as_json: bool, facts: dict[str, Any]) -> int:
+    message = without_secrets(message)
     write(sys.stderr, f"Error: {printable(message)}\n")
     if as_json:
         write(sys.stdout, json.dumps({"status": "failed", "error": message} | facts) + "\n")

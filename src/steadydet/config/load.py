@@ -121,7 +121,7 @@ def validate(
         if value is None and any(name.startswith(f"{key}.") for name in known):
             continue  # The key names a section, and the section is empty.
         if key not in known and key in _keys(Config):
-            raise InputError(f"{key} is a setting of `train` only. Remove it.")
+            raise InputError(f"{key} is a setting of `train`, and not of this command. Remove it.")
         if key not in known:
             inside = [name for name in known if key in name.split(".")]
             hint = f" Did you mean {inside[0]}?" if inside else did_you_mean(key, known)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Annotated, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -39,6 +40,7 @@ from steadydet.config.value_types import (
     Width,
 )
 from steadydet.core.geometry.resize import Mode
+from steadydet.core.urls import escaped
 
 CONFIG_VERSION = 1
 NAMED_WEIGHTS = ("coco", "imagenet", "none")
@@ -267,7 +269,7 @@ class Config(Resources):
     out: LocalPath | None = None
 
     model: str | None = None
-    weights: Text | None = None
+    weights: Annotated[Text, AfterValidator(escaped)] | None = None
     freeze: OneOrMany[Pattern] = ()
     size: Size | None = None
     resize: Mode | None = None

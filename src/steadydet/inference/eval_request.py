@@ -98,5 +98,5 @@ def _validation_source(run: Path, record: Record, where: DataOptions) -> tuple[S
         return validation or training, where
     except InputError as error:
         raise InputError(
-            f"{error} That is the data of {run}. If it has moved, use --data."
+            f"{error} That is the data of {run}. If it has moved or needs a query, use --data."
         ) from None

@@ -19,7 +19,7 @@ from steadydet.models.exporting import check, graph
 from steadydet.models.spec import ModelSpec
 from steadydet.report.events import Events
 from steadydet.runtime.forecast import too_little_ram
-from steadydet.runtime.out_of_memory import Exhausted
+from steadydet.runtime.out_of_memory import Exhausted, exhausted_memory
 from steadydet.runtime.ranks import Ranks
 from steadydet.runtime.workplace import Workplace, open_workplace
 
@@ -79,12 +79,12 @@ def _prepared(
 def _explained(spec: ModelSpec, doing: str, work: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return work(*arguments)
-    except MemoryError:
-        raise
     except Exception as error:  # Neither library has a common base for its errors.
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
+        if exhausted_memory(cause):
+            raise MemoryError from error
         raise SteadydetError(
             f"{spec.name} could not {doing} ({first_line(cause)[:300]}), so nothing was written. "
             "docs/export.md lists the backbones that are known to work."

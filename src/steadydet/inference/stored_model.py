@@ -5,6 +5,7 @@ from pathlib import Path
 from steadydet.config.options import ModelOptions, refuse_foreign_settings
 from steadydet.core.errors import InputError
 from steadydet.core.reporter import Reporter
+from steadydet.core.urls import escaped
 from steadydet.models.build import spec_of
 from steadydet.models.spec import ModelSpec
 from steadydet.models.weights.files import (
@@ -21,7 +22,7 @@ from steadydet.run_folder.integrity import refuse_damaged_weights
 def find_weights(source: str, reporter: Reporter) -> Weights:
     """A run folder, a checkpoint, a file, a web address or a hub name."""
     if source.startswith(("https://", "http://")):
-        return web_weights(source, reporter)
+        return web_weights(escaped(source), reporter)
     path = local_weights(Path(source).expanduser())
     if path is None and not is_hub_name(source):
         raise InputError(
@@ -52,4 +53,5 @@ def with_options(stored: ModelSpec, options: ModelOptions, reporter: Reporter) -
     refuse_foreign_settings(options, stored.parsed_name)
     if stored.classes[0].name is None:
         reporter.note("These weights name no classes, so their labels are taken for category ids.")
-    return stored.changed(**options.spec_changes(stored.score_threshold) | options.head_settings())
+    spec = stored.changed(**options.head_settings())
+    return spec.changed(**options.spec_changes(spec.score_threshold))

@@ -27,7 +27,9 @@ class PendingCount:
 
     def __init__(self, count: Tensor) -> None:
         self._copy = count.to("cpu", non_blocking=count.is_cuda)
-        self._copied = torch.cuda.current_stream().record_event() if count.is_cuda else None
+        self._copied = (
+            torch.cuda.current_stream(count.device).record_event() if count.is_cuda else None
+        )
 
     def read(self) -> int:
         if self._copied:

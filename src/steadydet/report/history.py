@@ -13,6 +13,7 @@ import msgspec
 
 from steadydet.core.errors import InputError
 from steadydet.core.sizes import MIB
+from steadydet.core.urls import without_secrets
 from steadydet.report.events import EVENTS_VERSION, Event
 from steadydet.report.series import Series
 
@@ -128,7 +129,9 @@ class History:
         if "ram_bytes" in event and kind != "plan":
             self.peaks["ram"] = max(self.peaks["ram"], event["ram_bytes"])
         if "message" in event:
-            self.messages.append((self.step, str(event["message"])[:_LONGEST_MESSAGE]))
+            self.messages.append(
+                (self.step, without_secrets(str(event["message"]))[:_LONGEST_MESSAGE])
+            )
             self.counts["message"] += 1
         # Notes can come before a start, so the time that leads up to a note is not counted.
         if self._clock_runs and kind != "note":

@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BaseModel, ValidationError
 
 from steadydet.core.errors import InputError
 from steadydet.core.files import is_held, make_folder, read_versioned_json, write_json
-from steadydet.core.urls import without_secrets
+from steadydet.core.urls import escaped, without_secrets
 from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
 from steadydet.run_folder.removal import discard
 
@@ -26,7 +26,11 @@ _RUN_FILES = (
 )
 
 
-_Settings = Annotated[dict[str, Any], AfterValidator(without_secrets)]
+def _scrubbed(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: without_secrets(escaped(value)) for key, value in settings.items()}
+
+
+_Settings = Annotated[dict[str, Any], AfterValidator(_scrubbed)]
 
 
 class Best(BaseModel):

@@ -1,9 +1,10 @@
 """Check checkpoints against the checksums in the run's record, before anything loads them."""
 
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from steadydet.core.errors import InputError, reading
+from steadydet.core.errors import InputError, explained, reading
 from steadydet.core.reporter import Reporter
 from steadydet.data.indexing.cache import file_digest
 from steadydet.models.spec import WEIGHTS_FILE
@@ -15,6 +16,8 @@ def sound_record(folder: RunFolder, reporter: Reporter) -> Record | None:
     record = folder.read()
     if not (record and record.kept):
         return record
+    if record.weights_sha256:  # An earlier release kept no other checksum.
+        record.checksums.setdefault(record.kept[-1], {WEIGHTS_FILE: record.weights_sha256})
     if fault := _fault(folder, record, record.kept[-1], WEIGHTS_FILE, STATE_FILE):
         earlier = record.previous
         if not earlier or _fault(folder, earlier, earlier.step, WEIGHTS_FILE, STATE_FILE):
@@ -23,6 +26,8 @@ def sound_record(folder: RunFolder, reporter: Reporter) -> Record | None:
                 f"{_other_start(folder, record)}."
             )
         reporter.note(f"Warning: {fault}, so the run goes back to step {earlier.step:,}.")
+        if not _fault(folder, record, record.kept[-1], WEIGHTS_FILE):
+            _rescue_weights(folder.checkpoint(record.kept[-1]), reporter)
         kept = [step for step in earlier.kept if step in record.kept]
         record = earlier.model_copy(update={"kept": kept})
     if (
@@ -35,6 +40,16 @@ def sound_record(folder: RunFolder, reporter: Reporter) -> Record | None:
         record.best, record.evaluations_since_best, record.evaluated_step = None, 0, 0
         record.scored, record.previous = [], None
     return record
+
+
+def _rescue_weights(checkpoint: Path, reporter: Reporter) -> None:
+    """Going back removes the checkpoint, whose model may be the run's best."""
+    copy = checkpoint.with_name(f"rescued-{checkpoint.name}")
+    with explained(copy, "cannot copy the sound weights here", "Make room."):
+        shutil.copytree(
+            checkpoint, copy, ignore=shutil.ignore_patterns(STATE_FILE), dirs_exist_ok=True
+        )
+    reporter.note(f"That checkpoint's model is sound, and is kept in {copy}.")
 
 
 def refuse_damaged_weights(path: Path) -> None:

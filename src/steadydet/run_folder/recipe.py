@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from steadydet.core.urls import without_secrets
 from steadydet.models.spec import ModelSpec, stored_json
 
 _KEY, _VERSION = "steadydet.config", 1
@@ -28,4 +29,4 @@ def recipe_metadata(resolved: Mapping[str, Any], spec: ModelSpec) -> dict[str, s
 
 
 def stored_recipe(path: Path) -> dict[str, Any] | None:
-    return (stored_json(path, _KEY) or {}).get("config")
+    return without_secrets((stored_json(path, _KEY) or {}).get("config"))

@@ -1,5 +1,6 @@
 """Turn --device into an open device, or explain why that device cannot be used."""
 
+import os
 import re
 
 import torch
@@ -43,7 +44,11 @@ def open_device(resources: Resources, ranks: Ranks, reporter: Reporter) -> Devic
 
 
 def _gpu_index(named: str | None, ranks: Ranks) -> int:
-    if ranks.local_size == 1:
+    # Slurm and some scripts show each rank only its own GPU.
+    has_own_gpu = "LOCAL_WORLD_SIZE" not in os.environ and re.fullmatch(
+        r"[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    )
+    if ranks.local_size == 1 or has_own_gpu:
         return int(named or 0)
     if named:
         raise InputError(

@@ -12,6 +12,7 @@ import functools
 import ipaddress
 import os
 import socket
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ Value = TypeVar("Value")
 # Allows for a slow rank, and ends the wait for a lost machine.
 _LONGEST_WAIT = timedelta(minutes=30)
 _LONGEST_TRANSFER = timedelta(minutes=3)
+_LOST_A_RANK = threading.Event()
 # The variables of DeepSpeed, Open MPI, MPICH and Slurm.
 _OTHER_LOCAL_SIZES = (
     "LOCAL_SIZE",
@@ -110,7 +112,8 @@ class Ranks:
             with self._exchange() as (distributed, group):
                 distributed.all_gather_object(values, value, group)
         for sent in values:
-            if isinstance(sent, RankLostError):  # See `leave_word`.
+            if isinstance(sent, RankLostError):  # See `leaving_word`.
+                _LOST_A_RANK.set()
                 raise sent
         return values
 
@@ -135,10 +138,18 @@ class Ranks:
                 distributed.broadcast(dense, 0, group)
                 tensor.detach().copy_(dense)
 
-    def leave_word(self, reason: str) -> None:
-        """Tell the others why this rank ends. On Windows, gloo would leave them waiting for it."""
-        with suppress(RankLostError):
-            self.gather(RankLostError(f"Rank {self.rank} ended: {reason}"))
+    @contextmanager
+    def leaving_word(self) -> Iterator[None]:
+        """If the block fails, tell the other ranks why. On Windows, they would wait for this one."""
+        _LOST_A_RANK.clear()
+        try:
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            if _group.cache_info().currsize and not _LOST_A_RANK.is_set():
+                reason = "it was asked to stop." if isinstance(error, KeyboardInterrupt) else error
+                with suppress(RankLostError):
+                    self.gather(RankLostError(f"Rank {self.rank} ended: {reason}"))
+            raise
 
     @contextmanager
     def _exchange(self, tensor: Tensor | None = None) -> Iterator[tuple[Any, Any]]:
@@ -148,6 +159,7 @@ class Ranks:
             on_nccl = tensor is not None and tensor.is_cuda and distributed.is_nccl_available()
             yield distributed, _group("nccl" if on_nccl else "gloo")
         except (RuntimeError, ValueError) as error:
+            _LOST_A_RANK.set()
             raise RankLostError(
                 f"Rank {self.rank} of {self.size} lost touch with the others "
                 f"({first_line(error).rpartition('] ')[2][:160]}). If one has ended, its own "

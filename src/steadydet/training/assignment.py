@@ -18,6 +18,7 @@ from steadydet.config.schema import NAMED_WEIGHTS, Config, ScheduleConfig
 from steadydet.core.errors import InputError
 from steadydet.core.geometry.resize import Resize
 from steadydet.core.reporter import Reporter
+from steadydet.core.urls import without_secrets
 from steadydet.data.dataset import Split
 from steadydet.data.finding.run_data import open_for_training
 from steadydet.data.loading.augment import Augmentation
@@ -133,10 +134,17 @@ class Assignment:
 
 def run_folder(config: Config) -> RunFolder:
     """By default the same command names the same folder, so that it resumes."""
-    data = Path(config.data[0] if isinstance(config.data, tuple) else config.data).resolve()
-    label = data.name if data.is_dir() else f"{data.parent.name}-{data.stem}"
-    name = re.sub(r"[^\w.-]+", "-", "-".join(filter(None, (label, config.model))))
-    return RunFolder(config.out or Path("runs") / name)
+
+    def named_after(given: str) -> Path:
+        data = Path(given).resolve()
+        label = data.name if data.is_dir() else f"{data.parent.name}-{data.stem}"
+        return Path("runs", re.sub(r"[^\w.-]+", "-", "-".join(filter(None, (label, config.model)))))
+
+    first = str(config.data[0] if isinstance(config.data, tuple) else config.data)
+    earlier = named_after(first)  # An earlier release kept an address's secrets in the name.
+    return RunFolder(
+        config.out or (earlier if os.path.exists(earlier) else named_after(without_secrets(first)))
+    )
 
 
 def read_assignment(

@@ -286,8 +286,7 @@ class Training:
 
     def _cut_short(self, error: Interrupted | SteadydetError) -> BaseException:
         """Save the run if its weights are sound, and return the error to raise."""
-        others_know = isinstance(error, RankLostError)
-        if others_know:  # The lost rank may just have seen Ctrl-C first.
+        if isinstance(error, RankLostError):  # The lost rank may just have seen Ctrl-C first.
             error = self._stop.interruption() or error
         if isinstance(error, Interrupted):
             self._save()
@@ -300,8 +299,6 @@ class Training:
                 with suppress(DoesNotFitError):
                     self._save()
             self._end("failed", error=str(error))
-        if not others_know:
-            self._ranks.leave_word(str(error) or "it was asked to stop.")
         return error
 
     def _update_record(self) -> None:

@@ -71,9 +71,8 @@ def refuse_changes(
 def note_images(record: Record, splits: Mapping[str, Split | None], reporter: Reporter) -> None:
     """Record the images' digests. A change only warns, since a corrupt image must be replaced."""
     for key, split in splits.items():
-        if not split:
+        if not (digest := split and image_digest(split, reporter)):
             continue
-        digest = image_digest(split, reporter)
         if record.image_digests.get(key, digest) != digest:
             reporter.note(
                 f"Warning: images of {split.source} have changed since step {record.step:,} was "

@@ -79,7 +79,7 @@ def translate_ssd(model: Block, name: ModelName) -> None:
     if focal := loss.sub("classification_loss", "weighted_sigmoid_focal"):
         focal.carry("gamma", "one_stage.focal_gamma", 2.0)
         focal.carry("alpha", "one_stage.focal_alpha", 0.5)
-        if not focal.all("alpha", float):
+        if not (focal.all("alpha", float) or "one_stage.focal_alpha" in focal.overrides):
             focal.settings["one_stage.use_focal_alpha"] = False
     neck = extractor.sub("bifpn") or extractor.sub("fpn")
     neck_depth = neck.get("num_filters", neck.get("additional_layer_depth", 256))

@@ -4,11 +4,12 @@ import base64
 import hashlib
 from http.client import HTTPException
 from pathlib import Path
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 from urllib.request import Request, urlopen
 
 from steadydet.core.files import whole_path
 from steadydet.core.sizes import MIB
+from steadydet.core.urls import escaped
 from steadydet.models.weights.hub import download_failed
 
 _LONGEST_SILENCE_SECONDS = 30.0
@@ -39,7 +40,7 @@ def download(address: str, path: Path, digest_start: str = "", other_way: str = 
 
 def _request(address: str) -> Request:
     """urllib takes no user in an address, and would quote the password in its error."""
-    parts = urlsplit(quote(address, safe="%/:=&?~#+!$,;'@()*[]"))
+    parts = urlsplit(escaped(address))
     user, _, host = parts.netloc.rpartition("@")
     request = Request(parts._replace(netloc=host).geturl(), headers={"User-Agent": "steadydet"})
     if user:

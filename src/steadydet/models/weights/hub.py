@@ -8,12 +8,15 @@ from pathlib import Path
 import huggingface_hub
 
 from steadydet.core.errors import InputError, first_line
+from steadydet.core.host_settings import Borrowed
 from steadydet.core.reporter import SILENT, Reporter
 from steadydet.models.spec import WEIGHTS_FILE
 from steadydet.models.weights.transformers_config import CONFIG_FILE, PREPROCESSOR_FILE
 
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*")
 _FILE_ENDINGS = (".pth", ".pt", ".bin", ".ckpt", ".safetensors")
+_LOGGER = logging.getLogger("huggingface_hub")
+_LOG_LEVEL = Borrowed(lambda: _LOGGER.level, _LOGGER.setLevel)
 
 
 class DownloadError(InputError):
@@ -50,13 +53,10 @@ def _fetched(repository: str, file: str, reporter: Reporter, other_way: str) -> 
     if isinstance(cached, str):
         return Path(cached)
     reporter.note(f"Downloading {repository}.")
-    logger = logging.getLogger("huggingface_hub")
-    level = logger.level
-    logger.setLevel(logging.ERROR)  # Its retries would bury our one clear message.
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, file))
+        with _LOG_LEVEL:
+            _LOGGER.setLevel(logging.ERROR)  # Its retries would bury our one clear message.
+            return Path(huggingface_hub.hf_hub_download(repository, file))
     except Exception as error:  # The hub's errors share no base class across its versions.
         address = f"https://huggingface.co/{repository}/resolve/main/{file}"
         raise download_failed(address, error, other_way) from error
-    finally:
-        logger.setLevel(level)

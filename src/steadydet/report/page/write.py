@@ -13,6 +13,7 @@ import jinja2
 
 from steadydet.core.errors import InputError
 from steadydet.core.files import read_versioned_json, whole_file
+from steadydet.core.urls import without_secrets
 from steadydet.report.history import History
 from steadydet.report.page import charts, tables, verdict
 from steadydet.report.text import duration, printable, shortened
@@ -102,7 +103,7 @@ def _diagnostics_content(run: Path, scored: dict[str, Any] | None) -> tuple[dict
 
 def _settings(run: Path) -> str:
     with suppress(OSError), (run / "config.yaml").open(encoding="utf-8", errors="replace") as file:
-        return file.read(_LONGEST_SETTINGS)
+        return without_secrets(file.read(_LONGEST_SETTINGS))
     return ""
 
 
