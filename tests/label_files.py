@@ -33,7 +33,7 @@ def tree(folder, files):
 
 def read(data, split=None, *, images_too=False, tolerant=False, **options):
     """The store, or with `images_too` the split; and the lines said, as one text."""
-    layout, said = find_layout(data), Notes()
+    layout = find_layout(data, DataOptions(reporter=(said := Notes())))
     source = layout.splits()[split] if split else layout.training_file()
     if images_too or tolerant:
         found = open_split(source, DataOptions(**options, reporter=said), tolerant=tolerant)

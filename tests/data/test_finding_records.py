@@ -73,15 +73,13 @@ def test_a_pattern_says_what_it_passes_over(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["", "*-of-*"])
-def test_splits_are_told_by_name_and_coco_wins(tmp_path, name):
+def test_splits_are_told_by_name(tmp_path, name):
     shards(tmp_path, "pets_train", 3)
     shards(tmp_path, "pets_val", 2)
     write_records(tmp_path / "eval" / "events.out.tfevents.1", [b"\x09abcdefgh"])
     train, validation, _ = training(tmp_path / name)
     assert (len(train), len(validation)) == (3, 2)
     assert str(validation.source) == str(tmp_path / "pets_val-?????-of-00002")
-    source = write(tmp_path / "a.json", coco())
-    assert find_layout(tmp_path).training_file() == source
 
 
 def test_one_file_as_both_splits_is_reported(tmp_path):

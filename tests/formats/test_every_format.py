@@ -351,7 +351,8 @@ def test_automls_rows_name_their_splits(tmp_path):
 
 
 def test_open_images_groups_are_crowds_and_absent_images_are_reported(tmp_path):
-    table = "ImageID,LabelName,XMin,XMax,YMin,YMax,IsGroupOf\na,cat,.1,.5,.1,.5,1\nb,cat,.1,.5,.1,.5,-1\n"
+    table = "ImageID,LabelName,XMin,XMax,YMin,YMax,IsGroupOf\n"
+    table += "a,cat,.1,.5,.1,.5,1\nb,cat,.1,.5,.1,.5,-1\n"
     result = steadydet.check(tree(tmp_path, {"boxes.csv": table, "images/a.jpg": None}))
     assert (result["images"], result["crowds"], result["problems"][0]["place"]) == (1, 1, "b")
 
@@ -403,3 +404,10 @@ def test_a_pattern_over_several_splits_does_not_join_them(tmp_path):
     for split in ("train", "valid"):
         writers.write("yolo", tmp_path / split, SCENE)
     assert list(find_layout(str(tmp_path / "*" / "labels" / "*.txt")).splits()) == ["train", "val"]
+
+
+def test_vott_finds_its_source_folder_from_another_machines_path(tmp_path):
+    asset = {"name": "a%20b.jpg", "path": "file:C:/me/project/source/a%20b.jpg"}
+    files = {"target/1-asset.json": {"asset": asset, "regions": []}, "source/a b.jpg": None}
+    result = steadydet.check(tree(tmp_path, files))
+    assert (result["images"], result["passed_over"]) == (1, [])

@@ -263,10 +263,10 @@ def test_the_data_plane_loads_no_config_library():
 @pytest.mark.parametrize("kind", ["voc", "labelme"])
 def test_an_image_saved_in_another_format_is_reported(tmp_path, kind):
     files = {"a.jpg": None, "b.jpg": None, "b.txt": samples.YOLO_ROW}
-    store, said = read(tree(tmp_path, ONE_CAT[kind] | files))
-    assert len(store) == 1 and "(1: b.jpg)" in said
-    (tmp_path / "b.jpg").unlink()
-    assert "b.jpg" not in read(tmp_path)[1]
+    with pytest.raises(InputError, match=f"(?s)--format {kind}: 1 object.*--format yolo: 1 object"):
+        read(tree(tmp_path, ONE_CAT[kind] | files))
+    result = steadydet.check(tmp_path, format=kind)
+    assert result["images"] == 1 and [each["place"] for each in result["problems"]] == ["b.jpg"]
 
 
 def test_label_studios_short_form_repeats_a_task_for_each_annotator(tmp_path):

@@ -16,7 +16,7 @@ from steadydet.formats.pairing import IMAGE_SUFFIXES, UPLOAD_PREFIX, names_in, s
 from steadydet.formats.split_names import UNNAMED, split_of, split_words
 
 Remap = tuple[tuple[str, str], ...]
-_IMAGE_FOLDERS = ("images", "Images", "JPEGImages", "img", "data")
+_IMAGE_FOLDERS = ("images", "Images", "JPEGImages", "img", "data", "imgs")
 
 
 class ImageLocator(NamedTuple):

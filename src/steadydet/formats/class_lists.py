@@ -7,9 +7,9 @@ from typing import NamedTuple
 from steadydet.core.classes import MAX_CLASSES
 from steadydet.core.errors import InputError, brief
 from steadydet.core.text_proto import MAX_BYTES
+from steadydet.formats import yolo_settings
 from steadydet.formats.label_map import Item, parse_label_map
 from steadydet.formats.parsing.text import filled_lines, head
-from steadydet.formats.readers.yolo import settings as yolo_settings
 from steadydet.formats.remote import read_head
 
 _AN_ITEM = re.compile(r"^\s*item\s*:?\s*[{<\[]", re.M | re.I)

@@ -1,5 +1,6 @@
 """What the readers of formats other than COCO and TFRecord yield: images, with their shapes."""
 
+import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -115,6 +116,15 @@ def image_beside(label: Path, name: str, reading: Reading) -> Path | None:
     named = (file for file in files if loosely(file.name) == loosely(base_name(name)))
     is_bare = base_name(name) == name
     return next(named, None) if is_bare else None
+
+
+def by_written_path(written: str, label: Path, reading: Reading) -> Path | None:
+    """labelImg and VoTT note where the image was, and the end of that path may still hold."""
+    name, finder = base_name(written), reading.finder
+    if not name or finder.images:
+        return None
+    folder = finder.folder_of(written, label.parents[1:2], lambda at: os.path.isfile(at / name))
+    return folder and folder / name
 
 
 def pinned_path(expected: Path, reading: Reading) -> Path | None:

@@ -140,7 +140,7 @@ class Ranks:
 
     @contextmanager
     def leaving_word(self) -> Iterator[None]:
-        """If the block fails, tell the other ranks why. On Windows, they would wait for this one."""
+        """If the block fails, tell the other ranks why. On Windows, they would wait for it."""
         _LOST_A_RANK.clear()
         try:
             yield

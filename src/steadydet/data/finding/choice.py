@@ -103,7 +103,7 @@ def _named_format(name: str | None) -> Format | None:
 
 def _best(layouts: Sequence[Layout], options: DataOptions) -> Layout:
     measured = [Evidence(layout, options) for layout in layouts if not layout.format.is_last_resort]
-    most = max((len(evidence.images) for evidence in measured), default=0)
+    most = max((evidence.images for evidence in measured), default=0)
     if 4 * most < layouts[0].images or not measured:  # Masks count among the folder's images.
         measured += [
             Evidence(layout, options) for layout in layouts if layout.format.is_last_resort
@@ -112,8 +112,8 @@ def _best(layouts: Sequence[Layout], options: DataOptions) -> Layout:
     if not holding:
         return next((evidence.layout for evidence in measured if evidence.fault), layouts[0])
     trainable = [evidence for evidence in holding if evidence.layout.has_training]
-    most = max(len(evidence.images) for evidence in holding)
-    trainable = [evidence for evidence in trainable if len(evidence.images) > _STRAY_SHARE * most]
+    most = max(evidence.images for evidence in holding)
+    trainable = [evidence for evidence in trainable if evidence.images > _STRAY_SHARE * most]
     rivals = trainable or holding
     best = next(
         (
@@ -132,6 +132,8 @@ def _best(layouts: Sequence[Layout], options: DataOptions) -> Layout:
                 f"{broken.fault} Or --format {best.layout.format.name} reads the other labels "
                 "there."
             )
+        if broken.layout.fault:  # No file is known to be of its format, so the ledger lacks it.
+            options.reporter.note(f"{broken.fault} The {best.layout.format.title} labels are read.")
     reasons = {
         layout.format.name: f"the {best.layout.format.title} labels say more" for layout in layouts
     }
@@ -140,7 +142,7 @@ def _best(layouts: Sequence[Layout], options: DataOptions) -> Layout:
 
 
 def _outweighs(one: Evidence, other: Evidence) -> bool:
-    return one.covers(other) or len(other.images) <= _STRAY_SHARE * len(one.images)
+    return one.covers(other) or other.images <= _STRAY_SHARE * one.images
 
 
 def _reason(best: Evidence, other: Evidence) -> str:
@@ -153,16 +155,13 @@ def _reason(best: Evidence, other: Evidence) -> str:
         return f"the {title} labels hold the same objects"
     if not other.layout.has_training:
         return f"they have no training split, and the {title} labels do (--val can name them)"
-    return (
-        f"they label {plural(len(other.images), 'image')}, and the {title} labels "
-        f"{len(best.images):,}"
-    )
+    return f"they label {plural(other.images, 'image')}, and the {title} labels {best.images:,}"
 
 
 def _disagreement(rivals: Sequence[Evidence]) -> InputError:
     lines = [
         f"  --format {each.layout.format.name}: {plural(each.objects, 'object')} in "
-        f"{plural(len(each.images), 'image')} ({each.layout.training_file()})"
+        f"{plural(each.images, 'image')} ({each.layout.training_file()})"
         for each in rivals
     ]
     return InputError(

@@ -1,6 +1,7 @@
 """A summary of each image's objects, by which two readings of a data set can be compared."""
 
 import zlib
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -21,9 +22,10 @@ _PIXELS, _SHARE = 3, 0.03  # How far one box may differ between two formats.
 class Evidence:
     def __init__(self, layout: Layout, options: DataOptions) -> None:
         self.layout, self.fault = layout, layout.fault
-        # For each image with objects: their count, their classes' checksum, and their boxes' sum.
-        self.images: dict[str, Floats] = {}
-        self.listed_images = self.objects = 0
+        # By image name, a row for each image with objects: their count, their classes' checksum,
+        # and their boxes' sum. Splits may reuse a name.
+        self._summaries: dict[str, list[Floats]] = {}
+        self.listed_images = self.images = self.objects = 0
         # A label map may give a record's classes other names than its source had.
         self._has_names, self._has_pixels = layout.format is not TFRECORD, True
         options = replace(options.without_notes(), masks=False)
@@ -37,16 +39,21 @@ class Evidence:
 
     def covers(self, other: "Evidence") -> bool:
         """Whether this holds nearly all that `other` does."""
-        if self.images.keys().isdisjoint(other.images):  # Records need not name their images.
+        if self._summaries.keys().isdisjoint(other._summaries):  # Records need not name images.
             is_records = TFRECORD in (self.layout.format, other.layout.format)
             return is_records and self.objects == other.objects
-        agreeing = sum(self._agrees(name, other) for name in other.images)
-        return agreeing >= _AGREEING_SHARE * len(other.images)
+        agreeing = sum(
+            any(self._agrees(ours, theirs, other) for ours in self._namesakes(name, theirs))
+            for name, rows in other._summaries.items()
+            for theirs in rows
+        )
+        return agreeing >= _AGREEING_SHARE * other.images
 
-    def _agrees(self, name: str, other: "Evidence") -> bool:
-        ours, theirs = self.images.get(name), other.images[name]
-        if ours is None or ours[0] != theirs[0]:
-            return False
+    def _namesakes(self, name: str, theirs: Floats) -> Iterator[Floats]:
+        """The rows of this name with as many objects."""
+        return (ours for ours in self._summaries.get(name, ()) if ours[0] == theirs[0])
+
+    def _agrees(self, ours: Floats, theirs: Floats, other: "Evidence") -> bool:
         if self._has_names and other._has_names and ours[1] != theirs[1]:
             return False
         is_close = np.allclose(ours[2:], theirs[2:], _SHARE, _PIXELS * ours[0])
@@ -67,4 +74,5 @@ class Evidence:
             summary = np.array(
                 [len(objects), checksums[objects.labels].sum(), *objects.xywh.sum(axis=0)]
             )
-            self.images[loosely(stem)] = self.images.get(loosely(stem), 0) + summary
+            self._summaries.setdefault(loosely(stem), []).append(summary)
+            self.images += 1

@@ -22,11 +22,11 @@ from steadydet.data.store import Store
 from steadydet.formats.class_lists import ClassList, read_class_list
 from steadydet.formats.class_table import ClassTable, tidy
 from steadydet.formats.pairing import Finder
-from steadydet.formats.readers.yolo.settings import has_keypoints
 from steadydet.formats.remote import location
 from steadydet.formats.sheets import Declared, Item, Reading, Shape, Sheet
 from steadydet.formats.sources import LabelSet
 from steadydet.formats.table import READERS
+from steadydet.formats.yolo_settings import has_keypoints
 
 _SHEETS_VERSION = 2  # Raise this when a reader changes its result, to rebuild cached stores.
 _ANNOUNCE_ABOVE_FILES = 10_000

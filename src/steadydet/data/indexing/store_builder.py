@@ -290,7 +290,7 @@ class StoreBuilder:
 
     def _check_for_corners(self, scratch: Ints, images: Ints) -> None:
         folder, rows = self._folder, np.arange(0, len(images), -(-len(images) // _CORNERS_SAMPLED))
-        masks = map(unpack_mask, map(Blobs(folder, "masks").__getitem__, rows))
+        masks = map(unpack_mask, map(Blobs(folder, "masks").__getitem__, rows.tolist()))
         if look_like_corners(
             read_column(folder, "xywh", "d").reshape(-1, 4)[rows],
             read_column(folder, "image_sizes", "q").reshape(-1, 2)[images[rows]],

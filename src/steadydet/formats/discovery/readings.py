@@ -11,11 +11,11 @@ from typing import TypeVar
 
 from steadydet.core.errors import InputError, listing, reading
 from steadydet.core.windows_paths import length_advice
+from steadydet.formats import yolo_settings
 from steadydet.formats.discovery import search
 from steadydet.formats.discovery.copies import without_copies
 from steadydet.formats.discovery.layout import Data, Layout, Sources
 from steadydet.formats.format import Format
-from steadydet.formats.readers.yolo import settings as yolo_settings
 from steadydet.formats.remote import Location, Url, location, read_head
 from steadydet.formats.sources import LabelSet, Source
 from steadydet.formats.split_names import UNNAMED, split_of

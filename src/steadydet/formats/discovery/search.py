@@ -8,12 +8,11 @@ from functools import partial
 from pathlib import Path
 
 from steadydet.core.errors import InputError, listing
-from steadydet.formats import splits
+from steadydet.formats import splits, yolo_settings
 from steadydet.formats.format import Format, Match
 from steadydet.formats.parsing.text import head_lines
 from steadydet.formats.parsing.xml_stream import root_tag
 from steadydet.formats.readers.voc.labels import annotations_of
-from steadydet.formats.readers.yolo import settings as yolo_settings
 from steadydet.formats.readers.yolo.labels import is_image_list, labels_of
 from steadydet.formats.readers.yolo.splits import from_config, from_configs, has_configs
 from steadydet.formats.sources import Splits

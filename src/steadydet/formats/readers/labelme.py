@@ -65,7 +65,7 @@ def recognises(path: Path) -> object:
 
 def inspected(source: LabelSet) -> LabelSet:
     """Before it had groups, LabelMe told objects apart as cow-1, cow-2, counting in each image."""
-    counts = []
+    counts: list[int] = []
     with suppress(InputError):  # A fault is shown when the labels are read.
         for item in islice(_items(Reading(source, Finder(), Problems())), _FILES_SAMPLED):
             numbers: dict[str, set[int]] = {}

@@ -66,17 +66,15 @@ def recognises(path: Path) -> object:
 
 
 def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
-    path, size, objects = item.label, (0, 0), None
+    path, size = item.label, (0, 0)
+    objects: list[_Object] | None = None
     assert path
     with open_json(path) as stream:
         for key in stream.keys():  # noqa: SIM118 (not a dict)
             with placed(path, key[:40]):
                 if key == "size":
-                    size = image_size(
-                        *msgspec.structs.astuple(
-                            msgspec.convert(stream.value(), _Size, strict=False)
-                        )
-                    )
+                    stated = msgspec.convert(stream.value(), _Size, strict=False)
+                    size = image_size(stated.width, stated.height)
                 elif key == "objects":
                     objects = []
                     for entry in stream.items():

@@ -22,6 +22,7 @@ from steadydet.formats.sheets import (
     Reading,
     Shape,
     Sheet,
+    by_written_path,
     image_beside,
     json_files,
     pinned_path,
@@ -56,6 +57,7 @@ class _Region(msgspec.Struct, gc=False):
 
 class _Asset(msgspec.Struct, gc=False):
     name: str
+    path: str = ""
     size: _Size | None = None
     state: int = 2
 
@@ -143,6 +145,7 @@ def _asset(entry: Any, path: Path, where: str, reading: Reading) -> Iterator[She
     else:  # An export keeps the %20 in its copies' names.
         name = unquote(asset.name)
         file = image_beside(path, asset.name, reading) or image_beside(path, name, reading)
+        file = file or by_written_path(unquote(asset.path.removeprefix("file:")), path, reading)
         name = file.name if file else name
         yield Sheet(
             f"{path.parent} {name}",

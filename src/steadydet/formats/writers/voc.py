@@ -11,7 +11,7 @@ from steadydet.core.classes import Category
 from steadydet.core.geometry.instances import to_xyxy
 from steadydet.core.geometry.masks import Mask
 from steadydet.core.problems import Problems
-from steadydet.formats.readers.masks.colours import voc_colour
+from steadydet.formats.mask_colours import voc_colour
 from steadydet.formats.writers.base import (
     USUAL_SPLITS,
     Labelled,

@@ -11,9 +11,9 @@ import numpy as np
 from steadydet.core.geometry.masks import Rle, indexed_masks, placed_bitmap
 from steadydet.core.limits import MAX_OBJECTS_PER_IMAGE, too_many_objects
 from steadydet.formats import outlines
+from steadydet.formats.mask_colours import read_values
 from steadydet.formats.pairing import Finder, entries, names_in
 from steadydet.formats.parsing.text import placed
-from steadydet.formats.readers.masks.colours import read_values
 from steadydet.formats.sheets import Item, Reader, Reading, Shape, Sheet
 from steadydet.formats.split_names import UNNAMED, split_of
 from steadydet.formats.survey import MASK_SUFFIXES, MASK_WORD
@@ -147,7 +147,7 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
 
 
 def _numbered(file: Path, values: np.ndarray, are_colours: bool) -> list[Rle]:
-    masks = {}
+    masks: dict[int, Rle] = {}
     for value, mask in indexed_masks(values):
         if len(masks) > MAX_OBJECTS_PER_IMAGE:
             raise too_many_objects(file)

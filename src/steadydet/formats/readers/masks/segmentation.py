@@ -11,9 +11,9 @@ from steadydet.core.geometry.masks import indexed_masks
 from steadydet.core.limits import MAX_OBJECTS_PER_IMAGE, too_many_objects
 from steadydet.formats import outlines, splits
 from steadydet.formats.format import Match
+from steadydet.formats.mask_colours import packed, read_values, voc_colour
 from steadydet.formats.pairing import child, names_in
 from steadydet.formats.parsing.text import filled_lines, placed
-from steadydet.formats.readers.masks.colours import packed, read_values, voc_colour
 from steadydet.formats.readers.voc.labels import listed_stems
 from steadydet.formats.sheets import Declared, Item, Reader, Reading, Shape, Sheet
 from steadydet.formats.sources import Splits

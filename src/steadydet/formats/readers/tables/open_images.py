@@ -36,7 +36,7 @@ def _items(reading: Reading) -> Iterator[Item]:
 
 def _class_names(files: tuple[Path, ...]) -> dict[str, str]:
     """Maps ids such as /m/011k07 to names."""
-    names = {}
+    names: dict[str, str] = {}
     for file in files:
         if first := find_header(file, lambda row: len(row.cells) == 2):
             names |= {key: name for _, (key, name, *_) in rows(file, first, is_data=True)}

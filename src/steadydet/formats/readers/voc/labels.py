@@ -16,10 +16,10 @@ from steadydet.core.limits import MAX_OBJECTS_PER_IMAGE, too_many_objects
 from steadydet.core.sizes import MIB
 from steadydet.formats import outlines
 from steadydet.formats.coco_fields import FLAGS, ODD_DIFFICULT
+from steadydet.formats.mask_colours import read_values
 from steadydet.formats.pairing import base_name, child, names_in, without_image_suffix
 from steadydet.formats.parsing.text import filled_lines, head_lines, image_size, number, placed
 from steadydet.formats.parsing.xml_stream import elements, root_tag
-from steadydet.formats.readers.masks.colours import read_values
 from steadydet.formats.sheets import (
     OTHER_FORMAT,
     Item,
@@ -27,6 +27,7 @@ from steadydet.formats.sheets import (
     Reading,
     Shape,
     Sheet,
+    by_written_path,
     is_second_label,
     paired_image,
     pinned_path,
@@ -158,7 +159,7 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
     if is_second_label(item, written, reading):
         return
     with placed(path, "filename"):
-        file = paired_image(item, written, reading) or _by_path(full, path, reading)
+        file = paired_image(item, written, reading) or by_written_path(full, path, reading)
     for mask in item.companions:
         with placed(mask, f"for {path.name}"):
             size = _add_masks(shapes, mask, size, reading)
@@ -168,15 +169,6 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
         file or pinned_path(path.parent / name, reading),
     )
     yield Sheet(str(path), name, size, reading.place(path), shapes, image_id, file)
-
-
-def _by_path(written: str, label: Path, reading: Reading) -> Path | None:
-    """labelImg notes where the image was, and that may still hold."""
-    name, finder = base_name(written), reading.finder
-    if not name or finder.images:
-        return None
-    folder = finder.folder_of(written, label.parents[1:2], lambda at: os.path.isfile(at / name))
-    return folder and folder / name
 
 
 def _object(element: Element, count: int) -> Shape:

@@ -11,10 +11,11 @@ import numpy as np
 from steadydet.core.errors import InputError
 from steadydet.core.geometry.instances import Floats
 from steadydet.core.problems import Problems
+from steadydet.formats import yolo_settings
 from steadydet.formats.class_lists import read_class_list
 from steadydet.formats.pairing import Finder
 from steadydet.formats.parsing.text import filled_lines, head
-from steadydet.formats.readers.yolo import labels, settings
+from steadydet.formats.readers.yolo import labels
 from steadydet.formats.readers.yolo.splits import class_file
 from steadydet.formats.sheets import Reading
 from steadydet.formats.sources import LabelSet
@@ -41,7 +42,7 @@ def _with_part_lists(source: LabelSet) -> LabelSet:
     stated = names[source.class_file]
     if all(listed == stated[: len(listed)] for listed in names.values()):
         return source
-    if source.class_file.suffix.lower() not in settings.SUFFIXES:
+    if source.class_file.suffix.lower() not in yolo_settings.SUFFIXES:
         return replace(source, part_lists=tuple(lists.items()))
     other = next(file for file, listed in names.items() if listed != stated[: len(listed)])
     note = (

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from steadydet.core.errors import InputError, listing
+from steadydet.formats import yolo_settings
 from steadydet.formats.format import Match
 from steadydet.formats.pairing import entries, image_folders, names_in, relocations
 from steadydet.formats.readers.yolo import labels as yolo
-from steadydet.formats.readers.yolo import settings
 from steadydet.formats.sources import LabelSet, Splits
 from steadydet.formats.split_names import UNNAMED, less_split, split_of
 from steadydet.formats.splits import by_path
@@ -59,7 +59,7 @@ class _NoLabelsError(InputError):
 
 def from_config(given: Path, folders: Sequence[Folder]) -> Splits:
     file = Path(os.path.abspath(given))
-    config = settings.read_config(file)
+    config = yolo_settings.read_config(file)
     nearby: dict[str, list[Path]] = {}
     for folder in _label_folders(folders, list(filter(yolo.holds_rows, _texts(folders)))):
         nearby.setdefault(split_of(os.path.relpath(folder, file.parent)), []).append(folder)
@@ -143,9 +143,9 @@ def class_file(part: Path, top: Path) -> Path | None:
 
 
 def _configs(files: Sequence[Path]) -> list[Path]:
-    found = [f for f in files if f.suffix.lower() in settings.SUFFIXES]
+    found = [f for f in files if f.suffix.lower() in yolo_settings.SUFFIXES]
     usual = ("data", "dataset", "obj")
-    return sorted(filter(settings.is_config, found), key=lambda f: f.stem.lower() not in usual)
+    return sorted(filter(yolo_settings.is_config, found), key=lambda f: f.stem.lower() not in usual)
 
 
 def _texts(folders: Sequence[Folder]) -> Iterator[Path]:
