@@ -53,7 +53,7 @@ def mutated(content, rng):
 
 def open_everything(file):
     folder = next(folder for folder in file.parents if folder.name == "set")
-    for data in (folder, file):
+    for data in [folder] if file.name == "labelmap.txt" else [folder, file]:
         for split in find_layout(data).splits():
             opened, _ = samples.read(data, split, tolerant=True, cache_dir=folder.parent / "cache")
             for image in range(len(opened.store)):
