@@ -151,7 +151,7 @@ def test_formats_that_disagree_stop_every_command_until_one_is_named(tmp_path, c
 def test_a_stray_file_or_empty_settings_hide_nothing(tmp_path):
     add_labels("voc", data := writers.write("yolo", tmp_path / "a", SCENE), part(OTHER, 1))
     training, said = for_training(data)
-    assert len(training) == 12 and "1 label file passed over" in said and "i0.xml" in said
+    assert len(training) == 12 and "1 file passed over" in said and "i0.xml" in said
     settings = {
         "obj.data": "train = train.txt\nnames = obj.names",
         "obj.names": "car",
@@ -180,7 +180,7 @@ def test_a_backup_is_passed_over_and_an_unnamed_rival_stops(tmp_path):
     shutil.copytree(tmp_path / "labels", data / "labels_old")
     assert ledger(data)["/labels_old"][0] == 12 and len(for_training(data)[0]) == 12
     (data / "labels_old").rename(data / "labels2")
-    with pytest.raises(steadydet.InputError, match=r"labels and .*labels2 label the same images"):
+    with pytest.raises(steadydet.InputError, match=r"labels and .*labels2 label some images twice"):
         steadydet.check(data)
 
 
@@ -208,7 +208,7 @@ def test_no_depth_or_name_hides_a_splits_folders(tmp_path):
         files |= {f"images/{folder}/{number}.jpg": None, f"labels/{folder}/{number}.txt": YOLO_ROW}
     result = steadydet.check(tree(tmp_path, files | {"runs/predict/labels/9.txt": YOLO_ROW}))
     assert result["objects"] == 3 and [
-        "runs" in entry["reason"] for entry in result["passed_over"]
+        "a tool's files" in entry["reason"] for entry in result["passed_over"]
     ] == [True]
 
 
@@ -230,8 +230,8 @@ def test_the_ledger_of_many_folders_is_short_and_adds_up(tmp_path):
         | {"x.json": "{}"},
     )
     assert ledger(data) == {
-        "/x.json": (1, "not labels in any format that is known"),
-        "/extra": (400, "images with no labels"),
+        "/x.json": (1, "in no format that is known"),
+        "/extra": (400, "images that the labels do not name"),
     }
 
 
@@ -278,3 +278,46 @@ def test_an_archive_is_to_be_unpacked(kind, tmp_path):
     for data in (archive, tmp_path / "downloads"):
         with pytest.raises(steadydet.InputError, match=r"is an archive. Unpack it"):
             steadydet.check(data)
+
+
+def test_of_readings_that_agree_the_one_with_a_validation_split_is_read(tmp_path):
+    scenes = {"train": part(SCENE, 8), "valid": dict(list(SCENE.items())[8:])}
+    for split, scene in scenes.items():
+        writers.write("voc", tmp_path / split, scene)
+    add_labels("coco", tmp_path, SCENE)
+    result = steadydet.check(tmp_path)
+    assert (result["format"], result["splits"]["val"]["images"]) == ("voc", 4)
+
+
+def test_of_readings_that_agree_the_one_with_masks_is_read(tmp_path):
+    files = {"a.jpg": None, "b.xml": voc(), "b.jpg": None}
+    ring = [[2, 3], [12, 3], [12, 23]]
+    drawn = {"imagePath": "b.jpg", "shapes": [{"label": "cat", "points": ring}]}
+    assert steadydet.check(tree(tmp_path, files | {"b.json": drawn}))["masks"] == 1
+
+
+@pytest.mark.parametrize("name", ["train - Copy.json", "train_old.json", "backup/train.json"])
+@pytest.mark.parametrize("kind", ["createml", "coco"])
+def test_a_copied_file_neither_joins_nor_replaces_its_original(kind, name, tmp_path):
+    def labels(scene):
+        return next(iter(writers.WRITERS[kind](scene)[0].values()))
+
+    files = {"train.json": labels(SCENE), name: labels(OTHER), "val.json": labels(part(SCENE, 2))}
+    result = steadydet.check(tree(tmp_path, files))
+    assert result["splits"]["train"]["objects"] == classes_of(kind, SCENE).total()
+    assert result["splits"]["val"]["images"] == 2 and "a copy" in ledger(tmp_path)[f"/{name}"][1]
+
+
+@pytest.mark.parametrize(
+    "names", [("old_town/a.json", "harbour/a.json"), ("labels (1).json", "labels.json")]
+)
+def test_a_word_alone_makes_no_copy(names, tmp_path):
+    (labels,) = writers.WRITERS["coco"](SCENE)[0].values()
+    with pytest.raises(steadydet.InputError, match="several label files"):
+        steadydet.check(tree(tmp_path, dict.fromkeys(names, labels)))
+
+
+def test_predictions_and_an_unused_validation_list_are_named(tmp_path):
+    writers.write("yolo", writers.write("yolo", tmp_path, SCENE) / "predictions", OTHER)
+    training, said = for_training(tree(tmp_path, {"splits/val.txt": "images/i0.jpg"}))
+    assert len(training) == 12 and "predictions" in said and "validation list" in said

@@ -411,3 +411,23 @@ def test_vott_finds_its_source_folder_from_another_machines_path(tmp_path):
     files = {"target/1-asset.json": {"asset": asset, "regions": []}, "source/a b.jpg": None}
     result = steadydet.check(tree(tmp_path, files))
     assert (result["images"], result["passed_over"]) == (1, [])
+
+
+@pytest.mark.parametrize("hidden", ["0.46 0.75", "-1 -1"])
+def test_face_landmarks_are_no_polygon(hidden, tmp_path):
+    row = f"0 0.5 0.68 0.2 0.3 0.46 0.64 0.55 0.64 0.5 0.7 0.54 0.75 {hidden}\n"
+    result = steadydet.check(tree(tmp_path, {"a.jpg": None, "a.txt": row + "0 .5 .5 .2 .2"}))
+    assert (result["objects"], result["masks"]) == (2, 0)
+
+
+@pytest.mark.parametrize("folder", ["cells", "cell_segmentation"])
+@pytest.mark.parametrize("names", [("a.png", "a_mask.png"), ("a_img.png", "a_masks.png")])
+@pytest.mark.parametrize(("edge", "problem"), [(0, "separate pieces"), (90, "soft edges")])
+def test_masks_beside_their_images(folder, names, edge, problem, tmp_path):
+    mask = np.zeros((30, 40), np.uint8)
+    for top in (2, 18):
+        mask[top : top + 9, 5:30] = edge
+        mask[top + 1 : top + 8, 6:29] = 255
+    data = tree(tmp_path / folder, {names[0]: None, names[1]: encoded(mask)})
+    result = steadydet.check(data)
+    assert (result["images"], result["objects"]) == (1, 1) and problem in problems(data)

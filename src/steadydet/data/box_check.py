@@ -6,7 +6,7 @@ from steadydet.core.geometry.instances import Flags, Floats, Ints
 
 MIN_VISIBLE_SHARE = 0.2  # An object that shows less than this is neither target nor background.
 SHARES_AS_PIXELS = "boxes that look normalised (0 to 1) in a format of pixels are taken as pixels"
-CORNERS_AS_SIDES = "boxes that look like corners (x0, y0, x1, y1) are read as x, y, width, height"
+CORNERS_AS_SIDES = "boxes that look like corners (x0, y0, x1, y1) stop training"
 _SMALLEST_IMAGE = 8  # In an image with shorter sides, a box may truly lie inside the first pixel.
 _MIXERS = np.array([pow(0x9E3779B97F4A7C15, n, 1 << 64) for n in range(1, 7)], np.uint64)
 _EDGE_TOLERANCE = 1.0  # Exporters round boxes past the edge by up to a pixel.

@@ -20,7 +20,12 @@ from steadydet.core.windows_paths import length_advice, name_advice
 from steadydet.data.box_check import edge_problems
 from steadydet.data.columns import read_column, write_column
 from steadydet.data.locate import ImageLocator
-from steadydet.data.pixels.decode import UnreadableImageError, read_header, uses_twelve_bits
+from steadydet.data.pixels.decode import (
+    TWELVE_BITS,
+    UnreadableImageError,
+    brightest_deep_value,
+    read_header,
+)
 from steadydet.data.store import Store
 from steadydet.formats.readers.coco import is_by_label_studio
 from steadydet.formats.writers.file_names import last_part
@@ -158,8 +163,11 @@ def _frame(
         raise _UnusableError(MISSING, path, f"{path} is no file.{fix}")
     try:
         header = read_header(path)
-        if header.is_deep and uses_twelve_bits(path):
+        brightest = brightest_deep_value(path) if header.is_deep else 0
+        if brightest in TWELVE_BITS:
             problems.add("16-bit images whose values end by 4,095 are read as 12-bit ones", name)
+        elif 0 < brightest < 1 << 14:
+            problems.add("16-bit images whose values end by 16,383 look dark to the model", name)
     except UnreadableImageError as error:
         message = f"cannot read the image {path}: {error}. Replace it, or remove its entry."
         raise _UnusableError(UNREADABLE, f"{path} ({error})", message) from None

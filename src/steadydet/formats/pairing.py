@@ -59,12 +59,21 @@ def child(folder: Path, *names: str) -> Path | None:
 def image_folders(labels: Path) -> list[Path]:
     """For `labels/train`, `images/train`; for `Annotations`, `JPEGImages`."""
     for folder in (labels, *labels.parents):
-        if camera := re.fullmatch(r"label(_\d+)", folder.name):  # KITTI's label_2 and image_2.
-            return [folder.with_name(f"image{camera[1]}") / labels.relative_to(folder)]
+        if re.fullmatch(r"label_\d+", folder.name):  # KITTI's, perhaps in data_object_label_2.
+            top = folder.parents[1] if len(folder.parents) > 2 else folder
+            mirrors = (each.parent / _as_images(labels, each) for each in (folder, top))
+            return list(dict.fromkeys(mirrors))
+        if folder.name.lower().startswith("labeltxt-"):  # DOTA has one for each version.
+            return list(filter(None, [child(folder.parent, "images")]))
         if _LABEL_FOLDER.fullmatch(folder.name):
             tops = filter(None, (child(folder.parent, name) for name in _IMAGE_FOLDERS))
             return [top / labels.relative_to(folder) for top in tops]
     return []
+
+
+def _as_images(labels: Path, top: Path) -> str:
+    """The path of `labels` from above `top`, with KITTI's image_2 for each label_2."""
+    return re.sub(r"label(?=_\d)", "image", str(labels.relative_to(top.parent)))
 
 
 class Finder:

@@ -1,13 +1,17 @@
 """Group the label files of one format into splits."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from steadydet.core.errors import listing
 from steadydet.formats.format import Match
+from steadydet.formats.pairing import Finder
 from steadydet.formats.sources import LabelSet, Splits
 from steadydet.formats.split_names import UNNAMED, split_of
+
+_MOST_SPLIT_FILES = 8  # A folder with more label files than this has one for each image.
 
 
 def by_path(match: Match, parts: Sequence[Path] = ()) -> Splits:
@@ -19,16 +23,15 @@ def by_path(match: Match, parts: Sequence[Path] = ()) -> Splits:
 
 
 def by_file_or_folder(match: Match) -> Splits:
-    """For a format with a file for each image or for each split, whose name then says which."""
-    parts = (file if _is_named_for_a_split(file, match) else file.parent for file in match.files)
+    """For a format whose files hold one image, and are named like it, or else hold a split."""
+    finder, counts = Finder(), Counter(file.parent for file in match.files)
+    folders = {
+        file.parent
+        for file in match.files
+        if counts[file.parent] > _MOST_SPLIT_FILES or finder.images_of(file.parent, file.stem)
+    }
+    parts = (file.parent if file.parent in folders else file for file in match.files)
     return by_path(match, list(dict.fromkeys(parts)))
-
-
-def _is_named_for_a_split(file: Path, match: Match) -> bool:
-    """An image may be called test_1 as well, but then many files beside it are labels too."""
-    beside = [other for other in match.files if other.parent == file.parent]
-    splits = [split_of(other.stem) for other in beside]
-    return UNNAMED not in splits and len(set(splits)) == len(splits)
 
 
 def usual_parts(match: Match) -> list[Path]:

@@ -12,6 +12,7 @@ from steadydet.formats.pairing import IMAGE_SUFFIXES, entries, suffix_of
 _SAMPLED = 48  # How many of a folder's files with one suffix are opened to tell their format.
 _MASKS_SAMPLED = 3
 _LIBRARIES = re.compile(r"node_modules|site-packages|__pycache__|venv")
+_RESULTS = re.compile(r"runs|predict(ions?|\d*)|preds?", re.I)
 _DATA_FOLDER = re.compile(r"images|labels|annotations", re.I)
 MASK_SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".gif")  # JPEG would blur a mask's values.
 MASK_WORD = re.compile(
@@ -26,11 +27,10 @@ class Folder(NamedTuple):
 
 
 def is_for_tools(relative: Path) -> bool:
-    """Whether a folder holds libraries, or the predictions that trainers write under `runs`."""
+    """Whether a folder holds libraries, or a model's predictions."""
     is_among_data = any(map(_DATA_FOLDER.fullmatch, relative.parts[:-1]))
-    return bool(_LIBRARIES.fullmatch(relative.name)) or (
-        relative.name == "runs" and not is_among_data
-    )
+    holds_results = _RESULTS.fullmatch(relative.name) and not is_among_data
+    return bool(holds_results or _LIBRARIES.fullmatch(relative.name))
 
 
 def survey(

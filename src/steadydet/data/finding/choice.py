@@ -104,10 +104,9 @@ def _named_format(name: str | None) -> Format | None:
 def _best(layouts: Sequence[Layout], options: DataOptions) -> Layout:
     measured = [Evidence(layout, options) for layout in layouts if not layout.format.is_last_resort]
     most = max((evidence.images for evidence in measured), default=0)
-    if 4 * most < layouts[0].images or not measured:  # Masks count among the folder's images.
-        measured += [
-            Evidence(layout, options) for layout in layouts if layout.format.is_last_resort
-        ]
+    if 4 * most < layouts[0].images or not measured:  # Else masks cannot label far more images.
+        masks = (Evidence(layout, options) for layout in layouts if layout.format.is_last_resort)
+        measured += [evidence for evidence in masks if most <= _STRAY_SHARE * evidence.images]
     holding = [evidence for evidence in measured if evidence.images and not evidence.fault]
     if not holding:
         return next((evidence.layout for evidence in measured if evidence.fault), layouts[0])
@@ -115,16 +114,10 @@ def _best(layouts: Sequence[Layout], options: DataOptions) -> Layout:
     most = max(evidence.images for evidence in holding)
     trainable = [evidence for evidence in trainable if evidence.images > _STRAY_SHARE * most]
     rivals = trainable or holding
-    best = next(
-        (
-            one
-            for one in rivals
-            if all(_outweighs(one, other) for other in rivals if other is not one)
-        ),
-        None,
-    )
-    if best is None:
+    complete = [one for one in rivals if all(one is o or _outweighs(one, o) for o in rivals)]
+    if not complete:
         raise _disagreement(rivals)
+    best = max(complete, key=lambda evidence: evidence.merit)
     for broken in (evidence for evidence in measured if evidence.fault):
         is_preferred = measured.index(broken) < measured.index(best) and broken.layout.has_training
         if is_preferred or 2 * best.listed_images < best.layout.images:
@@ -152,7 +145,9 @@ def _reason(best: Evidence, other: Evidence) -> str:
     if not other.images:
         return "they hold no objects"
     if best.covers(other):
-        return f"the {title} labels hold the same objects"
+        same = "the same" if best.covers(other, share=1) else "nearly the same"
+        masks = ", without their masks" if other.masks and not best.masks else ""
+        return f"the {title} labels hold {same} objects{masks}"
     if not other.layout.has_training:
         return f"they have no training split, and the {title} labels do (--val can name them)"
     return f"they label {plural(other.images, 'image')}, and the {title} labels {best.images:,}"

@@ -25,7 +25,7 @@ class Evidence:
         # By image name, a row for each image with objects: their count, their classes' checksum,
         # and their boxes' sum. Splits may reuse a name.
         self._summaries: dict[str, list[Floats]] = {}
-        self.listed_images = self.images = self.objects = 0
+        self.listed_images = self.images = self.objects = self.masks = 0
         # A label map may give a record's classes other names than its source had.
         self._has_names, self._has_pixels = layout.format is not TFRECORD, True
         options = replace(options.without_notes(), masks=False)
@@ -37,7 +37,13 @@ class Evidence:
         except InputError as error:
             self.fault = error
 
-    def covers(self, other: "Evidence") -> bool:
+    @property
+    def merit(self) -> tuple[bool, bool]:
+        """What decides between readings that agree: a validation split, then masks."""
+        sources = self.layout.sources
+        return sources.get("val") not in (None, sources.get("train")), self.masks > 0
+
+    def covers(self, other: "Evidence", share: float = _AGREEING_SHARE) -> bool:
         """Whether this holds nearly all that `other` does."""
         if self._summaries.keys().isdisjoint(other._summaries):  # Records need not name images.
             is_records = TFRECORD in (self.layout.format, other.layout.format)
@@ -47,7 +53,7 @@ class Evidence:
             for name, rows in other._summaries.items()
             for theirs in rows
         )
-        return agreeing >= _AGREEING_SHARE * other.images
+        return agreeing >= share * other.images
 
     def _namesakes(self, name: str, theirs: Floats) -> Iterator[Floats]:
         """The rows of this name with as many objects."""
@@ -68,6 +74,7 @@ class Evidence:
         self._has_pixels &= not store.has_shares
         self.listed_images += len(store)
         self.objects += store.object_count
+        self.masks += store.mask_count
         for image in np.flatnonzero(store.objects_per_image()).tolist():
             objects = store.objects(image, masks=False)
             stem = without_image_suffix(UPLOAD_PREFIX.sub("", base_name(store.image_name(image))))

@@ -20,6 +20,7 @@ from steadydet.formats.discovery.readings import ARCHIVE
 from steadydet.formats.pairing import IMAGE_SUFFIXES, suffix_of
 from steadydet.formats.readers.yolo.labels import is_image_list
 from steadydet.formats.sources import LabelSet, Source
+from steadydet.formats.split_names import split_of
 from steadydet.formats.survey import MASK_WORD, is_for_tools, leads_back
 from steadydet.formats.table import COCO, TFRECORD, recognise
 
@@ -66,7 +67,7 @@ def left_out_labels(
 
 def report_left_out(entries: list[Entry], options: DataOptions) -> None:
     if entries:
-        count = plural(sum(entry.files for entry in entries), "label file")
+        count = plural(sum(entry.files for entry in entries), "file")
         places = listing([f"{entry.path} ({entry.reason})" for entry in entries], 2)
         options.reporter.note(
             f"Warning: {count} passed over: {places}. `steadydet check` lists all."
@@ -138,7 +139,8 @@ class _Ledger:
             max(found.values(), key=len).extend(members[opened:])
             for reason, files in found.items():
                 if reason:
-                    self._add(reason, (*relative.parts, *files * (len(files) == 1)), len(files))
+                    place = relative / files[0] if len(files) == 1 else relative
+                    self._add(reason, place.parts, len(files))
 
     def _reason(self, file: Path, relative: Path) -> _Reason | None:
         """Why an unused file is not read. None if it looks like neither labels nor an image."""
@@ -171,13 +173,15 @@ class _Ledger:
         if row:
             return _Reason("labels that are in no split that is read", True)
         if is_image:
-            return _Reason("images with no labels", False)
+            return _Reason("images that the labels do not name", False)
         is_a_list = "imagesets" in map(str.lower, relative.parts) or (
             suffix == ".txt" and is_image_list(file)
         )
+        if is_a_list and split_of(file.stem) == "val" and "val" not in layout.sources:
+            return _Reason("a validation list that is not used, so its images are trained on", True)
         if is_a_list or _ABOUT_THE_DATA.fullmatch(file.name):
             return None
-        return _Reason("not labels in any format that is known", True)
+        return _Reason("in no format that is known", True)
 
     def _add(self, reason: _Reason, place: tuple[str, ...], files: int) -> None:
         """Where a reason has too many places, the folders above them stand for them."""

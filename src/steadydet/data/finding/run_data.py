@@ -125,8 +125,7 @@ def _refuse_corners(split: Split) -> None:
     if CORNERS_AS_SIDES in split.store.problems.counts:
         raise InputError(
             f"{split.source}: its boxes are corners, [x0, y0, x1, y1], and COCO's are [x, y, "
-            "width, "
-            "height]. Subtract each box's first two values from its last two."
+            "width, height]. Subtract each box's first two values from its last two."
         )
 
 

@@ -18,7 +18,8 @@ from steadydet.data.pixels.embedded import EmbeddedImage, ImageFile
 from steadydet.data.pixels.warp import Warp
 
 _UNCHANGED = Colour()
-_TWELVE_BITS = "steadydet.twelve_bits"  # A key in an image's `info`, which its crops inherit.
+TWELVE_BITS = range(256, 4096)  # Where the brightest value of such an image lies.
+_BRIGHTEST = "steadydet.brightest"  # A key in an image's `info`, which its crops inherit.
 _NO_MEMORY_SIGNS = ("out of memory", "decoder error -9")  # Pillow reports these as OSErrors.
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -67,10 +68,10 @@ def read_header(path: ImageFile) -> Header:
         return Header(*image.size, orientation, _full_size_cost(image), image.mode.startswith("I"))
 
 
-def uses_twelve_bits(path: ImageFile) -> bool:
+def brightest_deep_value(path: ImageFile) -> int:
     with open_image(path) as image:
         load_scaled(image, 1)
-        return _TWELVE_BITS in image.info
+        return image.info[_BRIGHTEST]
 
 
 def exif_orientation(image: Image.Image) -> int:
@@ -156,8 +157,8 @@ def check_range(image: Image.Image) -> None:
     if image.mode == "F" or image.mode.startswith("I"):
         # Pillow cannot measure the modes that name a byte order.
         highest: Any = np.asarray(image).max() if len(image.mode) > 4 else image.getextrema()[1]
-        if image.mode != "F" and 255 < highest < 4096:
-            image.info[_TWELVE_BITS] = True
+        if image.mode != "F":
+            image.info[_BRIGHTEST] = int(highest)
         dark, full = (1, 255) if image.mode == "F" else (255, 65_535)
         if 0 < highest <= dark:
             raise UnreadableImageError(
@@ -168,7 +169,7 @@ def check_range(image: Image.Image) -> None:
 
 def as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # Pillow would clip 16-bit values at 255.
-        shift = 4 if _TWELVE_BITS in image.info else 8
+        shift = 4 if image.info.get(_BRIGHTEST, 0) in TWELVE_BITS else 8
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> shift).astype(np.uint8))
     with blaming_file():  # Pillow cannot convert every mode.
         return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,6 +1,7 @@
 """Keep a backup of some labels from being joined to the original, or taken for a rival of it."""
 
 import filecmp
+import operator
 import os
 import re
 from collections.abc import Sequence
@@ -11,10 +12,12 @@ from steadydet.core.errors import InputError, listing
 from steadydet.formats.discovery.layout import Sources, files_of
 from steadydet.formats.pairing import Finder, loosely, names_in, without_image_suffix
 from steadydet.formats.sources import LabelSet, Source
+from steadydet.formats.survey import MASK_WORD
 from steadydet.formats.table import FORMATS
 
 _COPY_WORD = re.compile(
-    r"(?<![a-z])(old|older|backups?|bak|bkp|copy|copie|copia|kopie|orig|original|prev|previous|archived?|unused)(?![a-z])|\(\d+\)|~|副本",
+    r"(?<![a-z])(old|older|backups?|bak|bkp|copy|copie|copia|kopie|orig|original|prev|previous"
+    r"|archived?|unused)(?![a-z])|\(\d+\)|~|副本",
     re.I,
 )
 _COMPARED = 8  # How many pairs of files are compared, to tell a copy.
@@ -25,15 +28,15 @@ def without_copies(sources: Sources) -> tuple[Sources, dict[Path, str]]:
     copies: dict[Path, str] = {}
     kept: dict[str, list[Source]] = {}
     for split, rivals in sources.items():
-        fewest = min(map(_copy_words, map(_first_path, rivals)))
-        originals = [source for source in rivals if _copy_words(_first_path(source)) == fewest]
+        kept[split] = []
         for source in rivals:
-            if source not in originals:
-                copies |= dict.fromkeys(_paths(source), str(originals[0]))
-        kept[split] = [
-            _own_folders(source, copies) if isinstance(source, LabelSet) else source
-            for source in originals
-        ]
+            path = _first_path(source)
+            if original := next((o for o in rivals if _is_renamed(path, _first_path(o))), None):
+                copies |= dict.fromkeys(_paths(source), str(original))
+            elif isinstance(source, LabelSet):
+                kept[split].append(_without_copied_parts(source, copies))
+            else:
+                kept[split].append(source)
     return kept, copies
 
 
@@ -51,7 +54,17 @@ def _copy_words(path: Path) -> int:
     return len(_COPY_WORD.findall(str(path)))
 
 
-def _own_folders(source: LabelSet, copies: dict[Path, str]) -> LabelSet:
+def _is_renamed(copy: Path, original: Path) -> bool:
+    """Whether a path is another with a word like "old". "(1)" is not, as it may be the newer."""
+
+    def letters(path: Path) -> str:
+        return re.sub(r"[\W\d_]", "", _COPY_WORD.sub("", str(path))).lower()
+
+    plain = (Path(re.sub(r"\(\d+\)", "", str(path))) for path in (copy, original))
+    return operator.gt(*map(_copy_words, plain)) and letters(copy) == letters(original)
+
+
+def _without_copied_parts(source: LabelSet, copies: dict[Path, str]) -> LabelSet:
     """Two parts that label the same images are an original and its copy."""
     if len(source.parts) < 2:
         return source
@@ -73,6 +86,8 @@ def _own_folders(source: LabelSet, copies: dict[Path, str]) -> LabelSet:
             ),
             None,
         )
+        if part.is_file():
+            original = next((each for each in source.parts if _is_renamed(part, each)), None)
         if original:
             copies[part] = _shown(original, source)
         else:
@@ -92,26 +107,27 @@ def _is_copy(
 ) -> bool:
     """Cameras reuse file names, so namesakes count only if their images are the same too."""
     stems = [name.rpartition(".")[0] for name in common]
-    fewer = min(count, len(names_in(owner, {Path(common[0]).suffix.lower()})))
-    if 2 * len(common) <= fewer:
-        return False
+    owners_count = len(names_in(owner, {Path(common[0]).suffix.lower()}))
     is_named_as_copy = _copy_words(part) > _copy_words(owner)
-    if (
-        is_named_as_copy and FORMATS[source.format].is_last_resort
-    ):  # A mask would pass for its image.
-        return True
-    for stem in stems[:: -(-len(stems) // _COMPARED)]:
+    if 2 * len(common) <= min(count, owners_count) and not is_named_as_copy:
+        return False
+    if FORMATS[source.format].is_last_resort:  # A mask would pass for its own image below.
+        if is_named_as_copy:
+            return True
+        if part.parent == owner.parent and all(MASK_WORD.search(p.name) for p in (part, owner)):
+            stems = []
+    for stem in stems[:: max(len(stems) // _COMPARED, 1)]:
         ours, theirs = finder.images_of(part, stem), finder.images_of(owner, stem)
         if ours and theirs and not filecmp.cmp(ours[0], theirs[0], shallow=False):
             return False
         if not ((ours and theirs) or is_named_as_copy):
             return False
-    if is_named_as_copy or len(common) == count == len(
-        filecmp.cmpfiles(part, owner, common, shallow=False)[0]
-    ):
+    if is_named_as_copy and count <= 2 * owners_count:  # A far larger folder is no mere backup.
+        return True
+    if len(common) == count == len(filecmp.cmpfiles(part, owner, common, shallow=False)[0]):
         return True
     raise InputError(
-        f"{_shown(owner, source)} and {_shown(part, source)} label the same images differently, so "
+        f"{_shown(owner, source)} and {_shown(part, source)} label some images twice, so "
         "they cannot be joined. Name the right folder, or move the other away."
     )
 

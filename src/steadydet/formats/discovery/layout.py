@@ -41,9 +41,10 @@ class Layout:
         for split in splits:
             sources = self.sources.get(split, [])
             if len(sources) > 1:
+                joined = ", or a pattern to join them" if self.needs_all_shards else ""
                 raise InputError(
                     f"{self.name} holds several label files that could be meant: "
-                    f"{listing(sources)}. Name the file itself, or a pattern to join TFRecords."
+                    f"{listing(sources)}. Name the file itself{joined}."
                 )
             if sources:
                 if self.needs_all_shards:  # Gaps matter only in a split that is asked for.

@@ -124,7 +124,8 @@ def _splits_with_siblings(match: Match, top: Path) -> Splits:
     return _with_siblings(_splits(match), top)
 
 
-def _is_near_sibling(pattern: str, inner: Path) -> bool:
+def _is_in_another_split(pattern: str, inner: Path) -> bool:
+    """Whether a folder is, or lies directly in, one whose name differs only in its split."""
     return less_split(inner.parts[0]) == pattern and len(inner.parts) <= 2
 
 
@@ -138,7 +139,7 @@ def _with_siblings(found: Splits, path: Path) -> Splits:
     for named in (path, path.parent):
         if split_of(named.name) != UNNAMED:
             pattern = less_split(named.name)
-            top, *inner = survey(named.parent, partial(_is_near_sibling, pattern))
+            top, *inner = survey(named.parent, partial(_is_in_another_split, pattern))
             files, row = (
                 [file for file in top.files if less_split(file.name) == pattern],
                 FORMATS[source.format],

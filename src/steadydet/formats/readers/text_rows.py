@@ -53,7 +53,8 @@ class Rows(NamedTuple):
         )
 
     def _cells(self, line: str) -> list[str]:
-        return list(filter(None, re.split(self.separators, line)))
+        cells = list(filter(None, re.split(self.separators, line)))
+        return cells if len(cells) > 1 else line.rstrip(",").split(",")
 
     def _read(self, item: Item, reading: Reading) -> Iterator[Sheet]:
         path, shapes = item.label, list[Shape]()
@@ -90,9 +91,8 @@ def _ignored(shape: Shape) -> Shape:
 
 
 def _dota(count: int, cells: list[str]) -> Shape:
-    has_flag = (
-        len(cells) > 9 and cells[-1].isdecimal()
-    )  # 1 is difficult, and 2 is cut by a tile's edge.
+    # The flag is 1 for a difficult object, and 2 for one that a tile's edge cuts.
+    has_flag = len(cells) > 9 and cells[-1].isdecimal()
     ring, name = _numbers(cells, 8), " ".join([cells[8], *cells[9 : len(cells) - has_flag]])
     is_upright = len(set(ring[::2])) < 3 and len(set(ring[1::2])) < 3
     shape = (outlines.around if is_upright else outlines.upright_box)(count, name, ring)
@@ -105,9 +105,8 @@ def _kitti(count: int, cells: list[str]) -> Shape:
         (at for at in range(1, len(cells)) if re.fullmatch(_NUMBER, cells[at][:99])), len(cells)
     )
     first = max(first, len(cells) - 15)
-    shape = outlines.corners(
-        count, name := " ".join(cells[:first]), *_numbers(cells[first:], 14)[3:7]
-    )
+    name = " ".join(cells[:first])
+    shape = outlines.corners(count, name, *_numbers(cells[first:], 14)[3:7])
     return _ignored(shape) if name.lower() == "dontcare" else shape
 
 

@@ -23,6 +23,8 @@ _AFFIX = re.compile(r"[-_. ]+(masks?|gt|seg\w*|inst\w*|labels?)$|^(mask|gt|seg|l
 _OF_CLASSES = re.compile(r"class|semantic|visuali", re.I)
 _FLAT_SHARE = 0.8  # In a mask, unlike a photograph, most pixels equal their neighbour.
 _VOID = 255
+_LEAST_EDGE_PIXELS = 16
+_SMOOTHED = "masks with soft edges are cut at half their brightest value, and are one object each"
 _IN_PIECES = (
     "objects in separate pieces count as one; if a mask's values are classes, it holds no instances"
 )
@@ -47,9 +49,9 @@ class _Pairing:
 
     def __init__(self, folder: Path, finder: Finder) -> None:
         self._folder, self._finder = folder, finder
-        self._top = next(
-            (each for each in (folder, *folder.parents[:2]) if MASK_WORD.search(each.name)), None
-        )
+        # The nearest folder whose name speaks of masks. The images are beside that folder.
+        named = (each for each in (folder, *folder.parents[:2]) if MASK_WORD.search(each.name))
+        self._top = next(named, None)
         self._near = [folder] if self._top is None else list(self._image_folders(self._top))
 
     def _image_folders(self, top: Path) -> Iterator[Path]:
@@ -58,17 +60,17 @@ class _Pairing:
         names = [name for name in names if not MASK_WORD.search(name)]
         names = [name for name in names if split == UNNAMED or split_of(name) in (split, UNNAMED)]
         names.sort(key=lambda name: not re.search("im(a?g)", name, re.I))
-        for base in (
-            [self._finder.images]
-            if self._finder.images
-            else [*(top.parent / name for name in names), top.parent]
-        ):
+        bases = [*(top.parent / name for name in names), top.parent]
+        for base in [self._finder.images] if self._finder.images else bases:
             yield from dict.fromkeys([base / inner, base / inner.parent, base])
 
     def image_of(self, mask: Path) -> tuple[Path, str | None] | None:
         """The image, and the class if this file holds a single object."""
         stem, bare = mask.stem, _AFFIX.sub("", mask.stem)
-        if self._top is None and "mask" not in stem.lower():
+        if "mask" in stem.lower():
+            if bare != stem and (image := self._beside(bare, ("", "_img"))):
+                return image, None
+        elif self._top is None or self.has_mask(mask):
             return None
         # A folder for each image: masks/ID/*.png, or ID/masks/*.png as in the Data Science Bowl.
         owners = [self._folder.name, self._top.parent.name] if self._top else []
@@ -85,6 +87,15 @@ class _Pairing:
                 rest = re.sub(r"(^|[-_])(\d+|masks?)(?=$|[-_])", "", stem[gap.end() :], flags=re.I)
                 return image, rest.strip("-_") or _CLASS
         return None
+
+    def has_mask(self, picture: Path) -> bool:
+        """Whether this is an image, with its mask beside it."""
+        return bool(self._beside(picture.stem.removesuffix("_img"), ("_mask", "_masks")))
+
+    def _beside(self, stem: str, endings: tuple[str, ...]) -> Path | None:
+        """A picture in this very folder, where images and masks lie together."""
+        found = (self._finder.named(self._folder, stem + ending) for ending in endings)
+        return next((file for files in found for file in files), None)
 
     def _named(self, stem: str, mask: Path) -> Path | None:
         found = (file for folder in self._near for file in self._finder.named(folder, stem))
@@ -108,7 +119,7 @@ def _items(reading: Reading) -> Iterator[Item]:
         for file in files:
             if paired := pairing.image_of(file):
                 masks.setdefault(paired[0], []).append(file)
-            elif MASK_WORD.search(f"{folder.name} {file.name}"):
+            elif MASK_WORD.search(f"{folder.name} {file.name}") and not pairing.has_mask(file):
                 reading.problems.add(
                     "masks whose image is not found are left out", reading.place(file)
                 )
@@ -123,11 +134,11 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
             values, are_colours = read_values(file)
             if size not in ((0, 0), values.shape[::-1]):
                 raise ValueError(f"its size differs from that of {item.companions[0].name}")
-        size, name = (
-            (values.shape[1], values.shape[0]),
-            (pairing.image_of(file) or (image, None))[1],
-        )
-        if name:  # Half the brightest value marks the edge of a smoothed mask.
+        size, (_, name) = (values.shape[1], values.shape[0]), pairing.image_of(file) or (None, None)
+        is_smoothed = not name and _is_smoothed(values)
+        if is_smoothed:
+            reading.problems.add(_SMOOTHED, reading.place(file))
+        if name or is_smoothed:  # Half the brightest value marks the edge of a smoothed mask.
             masks = [placed_bitmap(values > values.max() // 2, 0, 0, *values.shape)]
         else:
             masks = _numbered(file, values, are_colours)
@@ -158,11 +169,26 @@ def _numbered(file: Path, values: np.ndarray, are_colours: bool) -> list[Rle]:
     return list(masks.values())
 
 
+def _is_smoothed(values: np.ndarray) -> bool:
+    """Whether the values between the darkest and the brightest form thin edges, and no areas."""
+    corner = values[:-1, :-1]
+    is_between = (corner > 0) & (corner < values.max())
+    is_flat = (corner == values[1:, :-1]) & (corner == values[:-1, 1:])
+    edges = np.count_nonzero(is_between)
+    return bool(edges > _LEAST_EDGE_PIXELS and np.count_nonzero(is_between & is_flat) < edges / 10)
+
+
 def _has_gap(mask: Rle) -> bool:
-    """Whether an empty column lies between two parts of the mask."""
+    """Whether an empty column or row lies between two parts of the mask."""
     ends = mask.runs().cumsum()
-    starts, stops = ends[:-1:2] // mask.height, (ends[1::2] - 1) // mask.height
-    return bool((starts[1:] > stops[:-1] + 1).any())
+    (lefts, tops), (rights, bottoms) = (
+        np.divmod(pixels, mask.height) for pixels in (ends[:-1:2], ends[1::2] - 1)
+    )
+    if (lefts[1:] > rights[:-1] + 1).any():
+        return True
+    order = tops.argsort()
+    has_empty_row = (tops[order][1:] > np.maximum.accumulate(bottoms[order])[:-1] + 1).any()
+    return bool(has_empty_row and (lefts == rights).all())
 
 
 READER = Reader(_read, "{image} object {number}", _items)

@@ -38,6 +38,7 @@ _XML, _PNG = (".xml",), (".png",)
 _PAIR = re.compile(r"(.{1,999}?\.\w{3,4})\s+(\S.{0,999}\.xml)", re.I)  # RT-DETR's and Paddle's.
 _CLASS_FLAG = re.compile(r"(?<=\S)\s+(-1|0|1)$")
 _CROWDED = 5000  # At this many objects, count the rest quickly to refuse a huge file early.
+_BOTH_BOXES = "objects with both an upright and a rotated box keep the upright one"
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
@@ -185,6 +186,8 @@ def _object(element: Element, count: int) -> Shape:
         sides = (number(box.findtext(side), side) for side in _CORNERS)
         shape = outlines.corners(count, name, *sides)
         shape = outlines.turned_box(shape, _rotation(element), about_centre=True)
+        if element.find("robndbox") is not None:
+            shape = shape._replace(faults=(*shape.faults, _BOTH_BOXES))
     if outline is not None and len(outline):
         points = (point for point in outline.iter() if re.fullmatch(r"[xy]\d*", point.tag))
         drawn = outlines.polygon(count, name, [number(point.text, point.tag) for point in points])
