@@ -3,6 +3,8 @@
 import importlib.util
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,10 @@ from steadydet.memory.budget import Budget, ram_budget
 from steadydet.report.events import Events
 from steadydet.runtime.forecast import torch_fits
 from steadydet.runtime.ranks import Ranks
+from steadydet.training.assignment import run_folder
 from steadydet.training.side_sizes import TRACKER_BYTES
+
+_ANY_SUBSTITUTE = {"model": "faster-rcnn-r50"}
 
 
 def data_options(
@@ -77,13 +82,30 @@ def config_of(
         files[part.partition("=")[0]] = Path(part.partition("=")[2]).expanduser()
     as_written = bool(options.pop("as_written", False))
     updates = options.pop("update", None) or ()
-    return load_any_config(
+    load = partial(
+        load_any_config,
         files,
         overrides(options, settings),
         as_written=as_written,
         updates=[updates] if isinstance(updates, str) else updates,
         ranks=Ranks.from_environment().size,
     )
+    config, translation = load()
+    if not (translation and (config.tf_network or config.out)):
+        return config, translation
+    # A stored run keeps its network, whichever TensorFlow checkpoints have since come or gone.
+    folders = [run_folder(config)]
+    if not config.out:  # The default folder is named after the model.
+        folders.append(run_folder(load(began_as=_ANY_SUBSTITUTE)[0]))
+    for folder in folders:
+        with suppress(InputError):  # `train` reports a damaged record.
+            record = folder.read()
+            if record and record.kept and (config.tf_network or record.resolved.get("tf_network")):
+                began_as = record.resolved
+                break
+    else:
+        return config, translation
+    return load(began_as=began_as)
 
 
 def runnable_config(

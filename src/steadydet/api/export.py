@@ -28,6 +28,7 @@ def export(
     size: int | str | tuple[int, int] | None = None,
     max_dets: int | None = None,
     threshold: float | None = None,
+    labels: PathLike | None = None,
     ram: int | str | None = None,
     vram: int | str | None = None,
     device: str | None = None,
@@ -42,7 +43,10 @@ def export(
     Ranks.from_environment().refuse_several("export")
     given: dict[str, Any] = {"size": size, "max_dets": max_dets, "threshold": threshold}
     given |= {"ram": ram, "vram": vram, "device": device}
-    options, file = read_options(ExportOptions, given, set), Path(out).expanduser()
+    options, file = (
+        read_options(ExportOptions, given | {"labels": labels}, set),
+        Path(out).expanduser(),
+    )
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
         install = pip_install('"steadydet[onnx]"')
         raise InputError(f"Exporting needs {', '.join(missing)}. Run: {install}")

@@ -135,6 +135,7 @@ def load(
     tile: int | None = None,
     size: int | str | tuple[int, int] | None = None,
     max_dets: int | None = None,
+    labels: PathLike | None = None,
     ram: int | str | None = None,
     vram: int | str | None = None,
     device: str | None = None,
@@ -149,7 +150,7 @@ def load(
     """
     given: dict[str, Any] = {"threshold": threshold, "tile": tile, "size": size, "ram": ram}
     given |= {"max_dets": max_dets, "vram": vram, "device": device, "precision": precision}
-    options = read_options(PredictOptions, given, set)
+    options = read_options(PredictOptions, given | {"labels": labels}, set)
     with Events(quiet=quiet) as events:
         budget = ram_budget(options.ram, events)
         prepare_for_torch(os.fspath(model), options, budget)

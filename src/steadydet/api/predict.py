@@ -43,6 +43,7 @@ def predict(
     tile: int | None = None,
     size: int | str | tuple[int, int] | None = None,
     max_dets: int | None = None,
+    labels: PathLike | None = None,
     ram: int | str | None = None,
     vram: int | str | None = None,
     device: str | None = None,
@@ -58,7 +59,7 @@ def predict(
     Ranks.from_environment().refuse_several("predict")
     given: dict[str, Any] = {"threshold": threshold, "tile": tile, "size": size, "ram": ram}
     given |= {"max_dets": max_dets, "vram": vram, "device": device, "precision": precision}
-    options = read_options(PredictOptions, given, set)
+    options = read_options(PredictOptions, given | {"labels": labels}, set)
     with Events(quiet=quiet) as events, ExitStack() as stack:
         inputs = Inputs(images, events, holds_pictures)
         if inputs.total == 0:

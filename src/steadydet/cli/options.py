@@ -38,7 +38,10 @@ def _parameter(flag: str, kind: Any, declared: Any) -> Parameter:
     return Parameter(name, Parameter.KEYWORD_ONLY, default=declared, annotation=kind)
 
 
-TRAINED_MODEL = argument("model", "MODEL", "A run folder, a checkpoint or a hub name.")
+TRAINED_MODEL = argument(
+    "model", "MODEL", "A run folder, a checkpoint, a hub name or TensorFlow's folder."
+)
+LABEL_MAP = option("--labels FILE", "The label map of a TensorFlow model.", MODEL)
 DATA_SET = argument("data", "DATA", "A label file, a folder or a pattern.")
 CACHE_DIR = option("--cache-dir DIR", "Where label indexes are kept; also STEADYDET_CACHE.", DATA)
 FOR_READING_DATA = (

@@ -37,15 +37,29 @@ def comparison(result: dict[str, Any]) -> str:
     return f"A: {result['a']}\nB: {result['b']}\n\n{text.table(rows)}\n\n{verdict}"
 
 
+_BY_WEIGHT = ("unsupported", "substituted", "translated", "kept", "not-needed")
+
+
 def translation(result: dict[str, Any]) -> str:
     fields, config = result["fields"], result["config"]
-    lines = [f"{field['status']:<12} {field['path']}: {field['note']}" for field in fields]
+    groups: dict[tuple[str, str], list[str]] = {}
+    for field in sorted(fields, key=lambda field: _BY_WEIGHT.index(field["status"])):
+        groups.setdefault((field["status"], field["note"]), []).append(field["path"])
+    lines = []
+    for (status, note), paths in groups.items():
+        if len(paths) == 1:
+            lines.append(f"{status:<12} {paths[0]}: {note}")
+        else:
+            lines += [
+                f"{status:<12} {len(paths)} fields: {note}",
+                *(" " * 15 + path for path in paths),
+            ]
     counts = Counter(field["status"] for field in fields)
     lines += ["", ", ".join(f"{count} {status}" for status, count in counts.items())] * bool(fields)
     lines += ["", "The settings, except those that the model or the data will decide:"]
     lines += [f"  {key}: {value}" for key, value in flatten(config) if value not in (None, [])]
-    ending = [*result["notes"], *(f"Problem: {problem}" for problem in result["problems"])]
-    return "\n".join([*lines, "", *ending]).strip()
+    opening = [*(f"Problem: {problem}" for problem in result["problems"]), *result["notes"]]
+    return "\n".join([*opening, "", *lines]).strip()
 
 
 def training(summary: dict[str, Any]) -> str:

@@ -12,12 +12,13 @@ from pydantic import BaseModel, ValidationError
 
 from steadydet.config.rtdetr.recipe import is_rtdetr_yaml, translate_rtdetr
 from steadydet.config.schema import CONFIG_VERSION, NAMED_WEIGHTS, Config
-from steadydet.config.tfod.pipeline import is_pipeline, translate_pipeline
+from steadydet.config.tfod.pipeline import is_pipeline, translate_pipeline, translate_trained_model
 from steadydet.config.translation import Translation
 from steadydet.config.yaml_file import WINDOWS_PATHS, parse_yaml
 from steadydet.core.errors import InputError, brief, did_you_mean
 from steadydet.core.files import whole_file
 from steadydet.core.urls import is_url, without_secrets
+from steadydet.families.names import parse_name
 
 Settings = TypeVar("Settings", bound=BaseModel)
 _PATH_KEYS = ("data", "val", "labels", "val_labels", "images", "val_images", "cache_dir", "out")
@@ -37,6 +38,7 @@ def load_any_config(
     as_written: bool,
     updates: Sequence[str] = (),
     ranks: int = 1,
+    began_as: Mapping[str, Any] | None = None,
 ) -> tuple[Config, Translation | None]:
     """`files` maps "" to a whole config, or the names of pipeline.config blocks to their files."""
     for_tensorflow = bool(files) and (files.keys() != {""} or is_pipeline(files[""]))
@@ -53,8 +55,16 @@ def load_any_config(
     if for_rtdetr:
         translation = translate_rtdetr(files[""], given, updates, ranks)
     else:
-        translation = translate_pipeline(files, given, as_written=as_written)
+        translation = translate_pipeline(files, given, as_written=as_written, began_as=began_as)
     return _merged(translation.settings, translation.origins, overrides), translation
+
+
+def load_tensorflow_model(file: Path) -> tuple[str, dict[str, Any], list[Path]]:
+    """From a trained model's pipeline.config: its name, its spec's settings, and its label maps."""
+    translation, label_maps = translate_trained_model(file)
+    config = _merged(translation.settings, translation.origins, {"data": "."})
+    name = translation.settings["model"]
+    return name, config.spec_settings(parse_name(name).family.section), label_maps
 
 
 def save_config(config: Config, file: Path) -> None:

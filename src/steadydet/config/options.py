@@ -15,7 +15,16 @@ from steadydet.config.schema import (
     Resources,
     Section,
 )
-from steadydet.config.value_types import Amount, MaxDets, Protocol, Share, Side, Size, TestedMetric
+from steadydet.config.value_types import (
+    Amount,
+    MaxDets,
+    Protocol,
+    Share,
+    Side,
+    Size,
+    TestedMetric,
+    Text,
+)
 from steadydet.core.errors import InputError
 from steadydet.core.geometry.resize import Mode
 from steadydet.families.family import HeadKind, ModelName
@@ -31,6 +40,7 @@ _CHANGEABLE_AFTER_TRAINING = {
 class ModelOptions(Resources):
     """The settings of a trained model that `eval`, `predict` and `export` can change."""
 
+    labels: Text | None = None  # The label map of a TensorFlow model.
     size: Size | None = None
     max_dets: MaxDets | None = None  # The limit applies to an image, or to each tile.
     resize: Mode | None = None
@@ -122,5 +132,5 @@ def refuse_foreign_settings(config: Config | ModelOptions, name: ModelName) -> N
                 twin = f"{name.family.section}.{key}"
                 fix = f"Set {twin} instead." if twin in heeded else "Remove it."
                 raise InputError(f"{name.text} has no setting {section}.{key}. {fix}")
-    if not name.family.pads and config.resize == "fit":
+    if not (name.family.pads or name.is_tensorflows) and config.resize == "fit":
         raise InputError(f"{name.text} needs images of one shape. Use resize=stretch.")

@@ -36,24 +36,27 @@ class PathFinder:
                 return os.path.expanduser(new).rstrip("/") + path[len(old.rstrip("/")) :]
         return None
 
-    def find(self, written: str, *, required: bool) -> str | None:
+    def find(self, written: str, *, required: bool, by_name_alone: bool = True) -> str | None:
         """Return a path, pattern or URL. A guess gets a note, and never stands for two paths."""
         path = _normalised(written)
         if (exact := self._exact(path)) or self.remapped(path):
             return exact
-        free = (guess for guess in self._guesses(path) if self._taken.get(guess, path) == path)
+        guesses = self._guesses(path, by_name_alone)
+        free = (guess for guess in guesses if self._taken.get(guess, path) == path)
         if (guess := next(free, None)) and guess not in self._taken:
             self._taken[guess] = path
             self._notes.append(f"{written} is read from {guess}. --remap OLD=NEW names another.")
         # A URL whose driver is missing is kept, so that opening it says what to install.
         return guess or (path if required and _is_real_url(path) else None)
 
-    def _guesses(self, path: str) -> Iterator[str]:
+    def _guesses(self, path: str, by_name_alone: bool) -> Iterator[str]:
         """Look near the config for ever shorter endings of `path`, down to the file name alone."""
         *folders, name = [part for part in path.split("/") if part not in ("", ".", "..")] or [""]
         ends = [folders[start:] for start in range(len(folders) + 1)]
+        ends = [end for end in ends if by_name_alone or end not in ([], ["checkpoint"])]
         places = [root.joinpath(*end) for end in ends for root in self._roots]
-        places += [root / usual for root in self._roots[:2] for usual in _USUAL_FOLDERS]
+        if by_name_alone:
+            places += [root / usual for root in self._roots[:2] for usual in _USUAL_FOLDERS]
         places = list(filter(os.path.isdir, dict.fromkeys(places)))
         for place in places:
             if os.path.isfile(place / name):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -41,6 +41,7 @@ from steadydet.config.value_types import (
 )
 from steadydet.core.geometry.resize import Mode
 from steadydet.core.urls import escaped
+from steadydet.families.tensorflow_network import TensorflowNetwork
 
 CONFIG_VERSION = 1
 NAMED_WEIGHTS = ("coco", "imagenet", "none")
@@ -253,6 +254,14 @@ class Resources(Section):
     prefetch: Bytes | None = None
 
 
+def _network(text: str) -> str:
+    try:
+        TensorflowNetwork.model_validate_json(text)
+    except ValueError:
+        raise ValueError("only the translation of a pipeline.config can write this") from None
+    return text
+
+
 class Config(Resources):
     version: Annotated[int, Field(ge=1, le=CONFIG_VERSION)] = CONFIG_VERSION
     data: Locations
@@ -270,6 +279,9 @@ class Config(Resources):
 
     model: str | None = None
     weights: Annotated[Text, AfterValidator(escaped)] | None = None
+    tf_network: Annotated[str, AfterValidator(_network)] | None = (
+        None  # A TensorflowNetwork's JSON.
+    )
     freeze: OneOrMany[Pattern] = ()
     size: Size | None = None
     resize: Mode | None = None
@@ -278,6 +290,7 @@ class Config(Resources):
     cuda_graphs: bool = False  # Whether the plan tries CUDA graphs.
     steps: PositiveInt | None = None
     epochs: PositiveInt | None = None
+    first_step: Count = 0  # Where a run that TensorFlow began is taken up.
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
 
     eval_share: Annotated[float, Field(gt=0, lt=1)] = 0.1
@@ -297,6 +310,13 @@ class Config(Resources):
     detr: DetrConfig = DetrConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     report: ReportConfig = ReportConfig()
+
+    def spec_settings(self, section: str) -> dict[str, Any]:
+        """What these settings say of a model whose head is set up in this `section`."""
+        settings = getattr(self, section).model_dump(exclude_none=True)
+        if self.tf_network:
+            settings["tensorflow"] = TensorflowNetwork.model_validate_json(self.tf_network)
+        return settings | {"size": self.size, "resize": self.resize, "max_dets": self.max_dets}
 
     @model_validator(mode="after")
     def _one_length(self) -> Config:

@@ -20,8 +20,11 @@ class Field(NamedTuple):
 class Translation:
     """Filled in by `Block`s while a config is read. `overrides` are the user's options."""
 
-    def __init__(self, overrides: Mapping[str, Any]) -> None:
-        self.overrides = overrides
+    def __init__(
+        self, overrides: Mapping[str, Any], began_as: Mapping[str, Any] | None = None
+    ) -> None:
+        """`began_as` holds the settings of the stored run that is being resumed."""
+        self.overrides, self.began_as = overrides, began_as or {}
         self.settings = dict(NO_AUGMENTATION)  # The keys are dotted.
         self.origins: dict[str, str] = {}  # The place that each setting came from, for errors.
         self.fields: list[Field] = []

@@ -53,13 +53,14 @@ def _upload(
 ) -> tuple[Images, list[Tensor]]:
     shape = (len(samples), canvas[1], canvas[0], 3)
     arrays = [np.array([sample.pixels.shape[:2] for sample in samples], np.float32), *arrays]
-    lengths = [math.prod(shape), *(array.nbytes for array in arrays)]
+    kind = samples[0].pixels.dtype
+    lengths = [math.prod(shape) * kind.itemsize, *(array.nbytes for array in arrays)]
     *starts, total = np.cumsum([0, *(round_up(length, _ALIGNMENT) for length in lengths)]).tolist()
     spans = [slice(start, start + length) for start, length in zip(starts, lengths, strict=True)]
     # The padding around an image is not cleared here, because `Detector.normalised` zeroes it.
     buffer = device.host_buffer(total)
     host = buffer.numpy()
-    for slot, sample in zip(host[spans[0]].reshape(shape), samples, strict=True):
+    for slot, sample in zip(host[spans[0]].view(kind).reshape(shape), samples, strict=True):
         height, width, _ = sample.pixels.shape
         slot[:height, :width] = sample.pixels
     for span, array in zip(spans[1:], arrays, strict=True):
@@ -69,7 +70,7 @@ def _upload(
         sent[span].view(getattr(torch, array.dtype.name)).view(array.shape)
         for span, array in zip(spans[1:], arrays, strict=True)
     )
-    return Images(sent[spans[0]].view(shape), sizes), columns
+    return Images(sent[spans[0]].view(getattr(torch, kind.name)).view(shape), sizes), columns
 
 
 def _padded_length(count: int) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from steadydet.core.errors import InputError
-from steadydet.core.geometry.resize import Mode, Resize
+from steadydet.core.geometry.resize import Mode, Resize, SquareResize, UnpaddedResize
 from steadydet.core.sizes import round_up
 
 HeadKind = Literal["rcnn", "one_stage", "detr"]
@@ -54,6 +54,8 @@ class Family:
     pretrained: Mapping[str, str] = field(default_factory=dict)
     extra: str | None = None  # The pip extra that installs `extra_imports`.
     extra_imports: Mapping[str, int] = field(default_factory=dict)  # Each module's RAM, in bytes.
+    # The rest of each model's name, if the networks are TensorFlow's and take no timm backbone.
+    tensorflow_models: tuple[str, ...] = ()
 
 
 class ModelName(NamedTuple):
@@ -76,13 +78,17 @@ class ModelName(NamedTuple):
         return self.family.name.startswith("rtdetr")
 
     @property
+    def is_tensorflows(self) -> bool:
+        return bool(self.family.tensorflow_models)
+
+    @property
     def v2(self) -> bool:
         return self.variant == "v2"
 
     @property
     def single_map(self) -> bool:
         """Whether the backbone gives one feature map, not a pyramid."""
-        return self.variant in ("c4", "atrous")
+        return self.variant in ("c4", "atrous") or (self.is_tensorflows and self.is_rcnn)
 
     @property
     def light(self) -> bool:
@@ -105,4 +111,11 @@ class ModelName(NamedTuple):
                 f"{self.text} needs sides that are multiples of {step}, from {2 * step}, not "
                 f"{size[0]},{size[1]}. Use --size {short},{long}."
             )
-        return Resize(size, mode or ("fit" if pads else "stretch"), pads)
+        if mode == "fit-square":
+            if not self.is_tensorflows:
+                raise InputError(
+                    f"resize=fit-square is for TensorFlow's networks, not {self.text}."
+                )
+            return SquareResize(size)
+        kind = UnpaddedResize if self.is_tensorflows else Resize
+        return kind(size, mode or ("fit" if pads else "stretch"), pads)

@@ -20,7 +20,11 @@ COCO_MODELS = {
     for rest, source in family.pretrained.items()
 }
 _SUGGESTED_NAMES = {
-    *(f"{family}-{size}" for family in FAMILIES for size in ("r18", "r34", "r101")),
+    *(
+        f"{family.name}-{rest}"
+        for family in FAMILIES.values()
+        for rest in family.tensorflow_models or ("r18", "r34", "r101")
+    ),
     *(f"{family.name}-nano" for family in FAMILIES.values() if "nano" in family.variants),
     *COCO_MODELS,
 }
@@ -31,6 +35,8 @@ def parse_name(text: str) -> ModelName:
     if not match or match[3] not in (None, *FAMILIES[match[1]].variants):
         raise unknown_model(text)
     family = FAMILIES[match[1]]
+    if (known := family.tensorflow_models) and text[len(family.name) + 1 :] not in known:
+        raise InputError(f"Unknown model {text!r}. After {family.name}- comes: {', '.join(known)}.")
     if text == f"{family.name}-nano" and "nano" in family.variants:
         return ModelName(text, family, _NANO_BACKBONE, "nano")
     return ModelName(text, family, _BACKBONES.get(match[2], match[2]), match[3])

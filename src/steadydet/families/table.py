@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from steadydet.core.geometry.resize import STRIDE
 from steadydet.core.sizes import MIB
-from steadydet.families import presets
+from steadydet.families import presets, tensorflow_presets
 from steadydet.families.family import Family, Rates
 
 _ONE_STAGE_KEYS = {"channels", "score_threshold", "nms_iou", "class_weight", "box_weight"}
@@ -20,6 +20,11 @@ _DETR_KEYS |= {"class_cost", "box_cost", "giou_cost"}
 _RTDETR_KEYS = _DETR_KEYS | {"encoder_channels", "expansion", "points", "eval_layer", "auxiliary"}
 _RTDETR_KEYS |= {"denoising", "most_denoised", "label_noise", "box_noise", "head_norm", "class_ids"}
 _RTDETR_KEYS |= {"focal_alpha", "focal_gamma", "cost_alpha", "cost_gamma", "num_classes"}
+_TF_RCNN_KEYS = {"score_threshold", "nms_iou", "class_weight", "box_weight", "anchor_size", "rois"}
+_TF_RCNN_KEYS |= {"anchor_scales", "anchor_ratios", "positive_share", "proposals", "rpn_channels"}
+_TF_RCNN_KEYS |= {"rpn_samples", "rpn_positive_share", "rpn_nms_iou", "rpn_class_weight"}
+_TF_RCNN_KEYS |= {"rpn_box_weight", "train_proposals", "mask_rois", "mask_size", "mask_convs"}
+_TF_RCNN_KEYS |= {"mask_channels", "mask_weight", "dice_weight"}
 
 _FASTER_RCNN = Family(
     name="faster-rcnn",
@@ -115,6 +120,41 @@ _RTDETR_V2 = replace(
     starts_from=("rtdetr",),
     pretrained={f"r{depth}": f"PekingU/rtdetr_v2_r{depth}vd" for depth in (18, 34, 50, 101)},
 )
+_TF_FASTER_RCNN = Family(
+    name="tf-faster-rcnn",
+    network="steadydet.models.tensorflow.rcnn:TensorflowRcnn",
+    section="rcnn",
+    default_size=tensorflow_presets.default_size,
+    estimate=tensorflow_presets.estimate,
+    settings=_TF_RCNN_KEYS,
+    defaults=tensorflow_presets.defaults,
+    rates=lambda name: Rates(sgd=0.004),
+    starts_from=("tf-mask-rcnn",),
+    tensorflow_models=tensorflow_presets.RCNN_MODELS,
+)
+_TF_MASK_RCNN = replace(
+    _TF_FASTER_RCNN, name="tf-mask-rcnn", masks=True, starts_from=("tf-faster-rcnn",)
+)
+_TF_SSD = replace(
+    _TF_FASTER_RCNN,
+    name="tf-ssd",
+    network="steadydet.models.tensorflow.ssd:TensorflowSsd",
+    section="one_stage",
+    settings=(_FOCAL_KEYS | _ANCHOR_KEYS | _SSD_KEYS) - {"norm_eps", "freeze_stem"},
+    variants=("fpn",),
+    pads=False,
+    starts_from=(),
+    tensorflow_models=tensorflow_presets.SSD_MODELS,
+)
+_TF_EFFICIENTDET = replace(
+    _TF_SSD,
+    name="tf-efficientdet",
+    variants=(),
+    tensorflow_models=tuple(tensorflow_presets.EFFICIENTDETS),
+)
 
-_ROWS = (_MASK_RCNN, _FASTER_RCNN, _RETINANET, _FCOS, _SSDLITE, _SSD, _RTDETR, _RTDETR_V2, _DETR)
+_ROWS = (
+    *(_MASK_RCNN, _FASTER_RCNN, _RETINANET, _FCOS, _SSDLITE, _SSD, _RTDETR, _RTDETR_V2, _DETR),
+    *(_TF_MASK_RCNN, _TF_FASTER_RCNN, _TF_SSD, _TF_EFFICIENTDET),
+)
 FAMILIES = {family.name: family for family in _ROWS}

@@ -96,6 +96,7 @@ def predict_batch(model: Detector, device: Device, samples: list[Sample]) -> lis
                 scores=next(arrays).astype(np.float64),
                 grids=None if prediction.masks is None else next(arrays),
                 whole_pixels=spec.whole_pixel_masks,
+                on_corners=bool(spec.tensorflow),
             )
         )
     return results

@@ -13,7 +13,7 @@ import numpy as np
 from steadydet.core.geometry.paste import SoftDetections
 from steadydet.core.geometry.resize import Resize
 from steadydet.core.geometry.tiles import Mosaic
-from steadydet.data.loading.sample import Placement, Sample, SamplePlan
+from steadydet.data.loading.sample import Placement, Sample, SamplePlan, sample_bytes
 from steadydet.data.pixels.photo import Photo, Pixels
 from steadydet.data.pixels.warp import Warp
 from steadydet.inference.batching import EvaluationContext, predict_each
@@ -55,7 +55,7 @@ def tile_size(size: tuple[int, int], tile: int | None) -> tuple[int, int]:
 
 def needed_scale(size: tuple[int, int], tile: int | None, resize: Resize) -> float:
     """The share of an image's detail that the model gets to see."""
-    return max(Warp.whole(tile_size(size, tile), resize).scale)
+    return 1.0 if resize.is_pointwise else max(Warp.whole(tile_size(size, tile), resize).scale)
 
 
 def view_canvas(size: tuple[int, int], tile: int | None, resize: Resize) -> tuple[int, int]:
@@ -83,11 +83,12 @@ class Finder:
         spec, mosaic = self.context.model.spec, self._mosaic(photo.size)
         resize, tiles = spec.resizing, len(mosaic.windows) if mosaic else 0
         scale = needed_scale(photo.size, self.tile, resize)
-        held = (1 + _UPLOAD_COPIES) * 3 * math.prod(view_canvas(photo.size, None, resize))
+        pixel_bytes = sample_bytes(1, 0, masks=False, floats=resize.is_pointwise)
+        held = (1 + _UPLOAD_COPIES) * pixel_bytes * math.prod(view_canvas(photo.size, None, resize))
         held += (tiles + 1) * detections_bytes(spec)
         if tiles:  # One batch is cut while another runs.
             batch = min(tiles, self.context.governor.pace.eval_batch)
-            tile_bytes = 3 * math.prod(view_canvas(photo.size, self.tile, resize))
+            tile_bytes = pixel_bytes * math.prod(view_canvas(photo.size, self.tile, resize))
             held += (2 + _UPLOAD_COPIES) * batch * tile_bytes
             held += photo.held_bytes(scale)
         return Need(tiles + 1, held, photo.decoding_bytes(scale))
@@ -165,4 +166,5 @@ def _tile_batches(
 def _sample(pixels: Pixels, window: Window, resize: Resize) -> Sample:
     warp = Warp.whole((window[2] - window[0], window[3] - window[1]), resize)
     plan = SamplePlan(warp.size, (Placement(0, Path(), 1, warp),))
-    return Sample(plan, np.asarray(pixels.view(window, warp.size)), None)
+    view = pixels.float_view if warp.is_pointwise else pixels.view
+    return Sample(plan, np.asarray(view(window, warp.size)), None)

@@ -3,10 +3,12 @@
 from pathlib import Path
 
 from steadydet.config.options import ModelOptions
+from steadydet.core.tensorflow.saved import is_saved_by_tensorflow
 from steadydet.families.family import ModelName
 from steadydet.families.names import parse_name
 from steadydet.memory.budget import Budget
 from steadydet.models.spec import ModelSpec, stored_spec
+from steadydet.models.tensorflow.description import configured_spec
 from steadydet.run_folder.folder import local_weights
 from steadydet.runtime import forecast
 from steadydet.runtime.pace import Pace
@@ -27,8 +29,10 @@ def early_parts(name: ModelName, workload: forecast.Workload, copies: int) -> di
 
 
 def checkpoint_spec(model: str) -> ModelSpec | None:
-    """None unless `model` is a run folder or a checkpoint that steadydet wrote."""
+    """None unless `model` is a run folder or a checkpoint that steadydet or TensorFlow wrote."""
     weights = local_weights(Path(model).expanduser())
+    if weights and is_saved_by_tensorflow(weights):
+        return configured_spec(weights)
     return stored_spec(weights) if weights else None
 
 

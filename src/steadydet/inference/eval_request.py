@@ -1,5 +1,6 @@
 """What `eval` is asked to score. A run folder supplies what the options leave open. No torch."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -75,7 +76,10 @@ def read_request(
                 f"{run} was trained on {split.source}, so these scores flatter it. "
                 "`eval` without --data scores its validation images."
             )
-    return EvalRequest(model, split, options)
+    has_label_map = where.labels and os.path.isfile(where.labels)
+    return EvalRequest(
+        model, split, options.model_copy(update={"labels": where.labels if has_label_map else None})
+    )
 
 
 def _validation_source(run: Path, record: Record, where: DataOptions) -> tuple[Source, DataOptions]:

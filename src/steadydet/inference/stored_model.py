@@ -5,9 +5,11 @@ from pathlib import Path
 from steadydet.config.options import ModelOptions, refuse_foreign_settings
 from steadydet.core.errors import InputError
 from steadydet.core.reporter import Reporter
+from steadydet.core.tensorflow.saved import is_saved_by_tensorflow
 from steadydet.core.urls import escaped
 from steadydet.models.build import spec_of
 from steadydet.models.spec import ModelSpec
+from steadydet.models.tensorflow.carrying import read_tensorflow
 from steadydet.models.weights.files import (
     Weights,
     read_weights,
@@ -19,8 +21,13 @@ from steadydet.run_folder.folder import local_weights
 from steadydet.run_folder.integrity import refuse_damaged_weights
 
 
-def find_weights(source: str, reporter: Reporter) -> Weights:
-    """A run folder, a checkpoint, a file, a web address or a hub name."""
+def find_weights(
+    source: str, reporter: Reporter, labels: str | None = None, wanted: ModelSpec | None = None
+) -> Weights:
+    """A run folder, a checkpoint, a file, a web address or a hub name.
+
+    `labels` and `wanted` are for TensorFlow's files; see `read_tensorflow`.
+    """
     if source.startswith(("https://", "http://")):
         return web_weights(escaped(source), reporter)
     path = local_weights(Path(source).expanduser())
@@ -29,6 +36,8 @@ def find_weights(source: str, reporter: Reporter) -> Weights:
             f"{source} does not exist. Name a run folder, a checkpoint, a weights file, "
             "or a hub model as owner/name."
         )
+    if path and is_saved_by_tensorflow(path):
+        return read_tensorflow(path, reporter, labels, wanted)
     if path:
         refuse_damaged_weights(path)
     try:
@@ -41,12 +50,14 @@ def find_weights(source: str, reporter: Reporter) -> Weights:
 
 def find_model(source: str, options: ModelOptions, reporter: Reporter) -> tuple[Weights, ModelSpec]:
     weights = find_labelled_weights(source, options, reporter)
+    if options.labels and not is_saved_by_tensorflow(weights.path):
+        reporter.note(f"--labels has no effect: only TensorFlow's models need it, not {source}.")
     return weights, with_options(spec_of(weights), options, reporter)
 
 
 def find_labelled_weights(source: str, options: ModelOptions, reporter: Reporter) -> Weights:
     settings = options.detr.model_dump(exclude_none=True)
-    return with_stated_labels(find_weights(source, reporter), settings, reporter)
+    return with_stated_labels(find_weights(source, reporter, options.labels), settings, reporter)
 
 
 def with_options(stored: ModelSpec, options: ModelOptions, reporter: Reporter) -> ModelSpec:

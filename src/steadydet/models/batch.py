@@ -10,7 +10,7 @@ from steadydet.models.boxes import PaddedBoxes
 
 
 class Images(NamedTuple):
-    pixels: Tensor  # uint8 [images, height, width, 3], padded at the right and the bottom.
+    pixels: Tensor  # [images, height, width, 3] from 0 to 255, padded at the right and the bottom.
     sizes: Tensor  # float32 [images, 2]: each image's height and width without the padding.
 
     @classmethod

@@ -71,6 +71,7 @@ def training_spec(
         raise InputError(
             f"{start.path} holds {spec.name}, not {name.text}. Pass --model {spec.name}."
         )
+    chosen.pop("tensorflow", None)  # The weights know their own network best.
     return spec.changed(**{**family.fine_tuning, **chosen})
 
 
@@ -114,6 +115,7 @@ def report_frozen_untrained(
     new_layers = model.mask_layers if source and not source.masks else ()
     if source and len(model.known_classes(source.classes)) < len(model.spec.classes):
         new_layers += model.class_layers
+    new_layers += start.untrained if start else ()
     parts: dict[str, None] = {}
     for name, parameter in model.named_parameters():
         is_new = (

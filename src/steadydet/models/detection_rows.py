@@ -30,6 +30,19 @@ class DetectionRows(NamedTuple):
         ]
         return self._at(torch.cat(kept))
 
+    def first(self, image_count: int, most: int) -> "DetectionRows":
+        rows = torch.arange(self.images.shape[0], device=self.images.device)
+        if image_count > 1:
+            rows = rows - torch.searchsorted(self.images, self.images)
+        return self.where(rows < most)
+
+    def first_of_each_class(self, image_count: int, most: int) -> "DetectionRows":
+        ranks = [
+            (labels[:, None] == labels).int().tril().sum(dim=1)
+            for (labels,) in self._split(image_count, self.labels)
+        ]
+        return self.where(torch.cat(ranks) <= most)
+
     def predictions(self, image_count: int, masks: Tensor | None = None) -> list[Prediction]:
         columns = [self.xyxy, self.labels, self.scores, *([] if masks is None else [masks])]
         return [Prediction(*image) for image in self._split(image_count, *columns)]

@@ -53,6 +53,24 @@ def match(
     return torch.where((best.iou >= high) | best.wanted, best.row, negative)
 
 
+def force_matches(matches: Tensor, objects: PaddedBoxes, candidates: Tensor) -> Tensor:
+    """TensorFlow's rule: each object takes its first closest candidate, even from another.
+
+    Of objects that want the same one, the first gets it. One that overlaps nothing takes none.
+    """
+    count, rows = matches.shape[1], objects.xyxy.shape[1]
+    wanted = matches.new_full((len(matches), rows), count)  # That column is thrown away.
+    areas = area(candidates).expand_as(matches)
+    for (images, first_row, xyxy), overlap in _overlaps(objects, candidates):
+        iou = overlap.div_((area(xyxy)[:, :, None] + areas[images, None]).sub_(overlap))
+        best, place = iou.max(dim=2)
+        wanted[images, first_row : first_row + xyxy.shape[1]] = place.where(best > 0, count)
+    numbers = torch.arange(rows, device=matches.device).expand_as(wanted)
+    owners = matches.new_full((len(matches), count + 1), rows)
+    owners = owners.scatter_reduce_(1, wanted, numbers, "amin")[:, :count]
+    return torch.where(owners < rows, owners, matches)
+
+
 def ignore_crowds(matches: Tensor, candidates: Tensor, crowds: PaddedBoxes) -> Tensor:
     """Marks background candidates that lie mostly inside a crowd as IGNORED."""
     if not any(crowds.counts):

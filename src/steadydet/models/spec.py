@@ -12,6 +12,7 @@ from steadydet.core.files import parse_versioned_json
 from steadydet.core.geometry.resize import Mode, Resize
 from steadydet.families.family import ModelName
 from steadydet.families.names import parse_name
+from steadydet.families.tensorflow_network import TensorflowNetwork
 
 Norm = Literal["frozen", "live", "group", "none"]
 
@@ -133,6 +134,7 @@ class ModelSpec(BaseModel, frozen=True, extra="forbid"):
     box_weight: float = 1.0
     mask_size: int = 28
     whole_pixel_masks: bool = True  # See `core.geometry.paste`.
+    tensorflow: TensorflowNetwork | None = None
     head: RcnnSpec | OneStageSpec | DetrSpec
 
     @model_validator(mode="before")
@@ -147,6 +149,8 @@ class ModelSpec(BaseModel, frozen=True, extra="forbid"):
     def _to_flat(self, serialize: Any) -> dict[str, Any]:
         fields = serialize(self)
         head = fields.pop("head")
+        if not self.tensorflow:  # Other models' files, and their hashes, stay as they were.
+            fields.pop("tensorflow", None)
         return fields | head
 
     # These three give `head` its exact type, for the families that have such a head.
@@ -161,6 +165,11 @@ class ModelSpec(BaseModel, frozen=True, extra="forbid"):
     @property
     def detr(self) -> DetrSpec:
         return cast(DetrSpec, self.head)
+
+    @property
+    def network(self) -> TensorflowNetwork:
+        """`tensorflow`, for the families that have it."""
+        return cast(TensorflowNetwork, self.tensorflow)
 
     @property
     def parsed_name(self) -> ModelName:

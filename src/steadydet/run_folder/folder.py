@@ -14,6 +14,7 @@ from pydantic import AfterValidator, BaseModel, ValidationError
 
 from steadydet.core.errors import InputError
 from steadydet.core.files import is_held, make_folder, read_versioned_json, write_json
+from steadydet.core.tensorflow.saved import find_saved, find_saved_inside
 from steadydet.core.urls import escaped, without_secrets
 from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
 from steadydet.run_folder.removal import discard
@@ -169,18 +170,18 @@ def checkpoint_step(folder: Path) -> int:
 
 
 def local_weights(source: Path) -> Path | None:
-    """The weights file that a run folder, a checkpoint folder or a file stands for."""
+    """The weights file that a run folder, a checkpoint or a file stands for. Also TensorFlow's."""
     if not source.is_dir():
-        return source if source.exists() else None
+        return find_saved(source) or (source if source.exists() else None)
     if (source / WEIGHTS_FILE).exists():
         return source / WEIGHTS_FILE
     folder = RunFolder(source)
     record = folder.read()
     if record is None or not record.kept:
+        if saved := find_saved(source) or find_saved_inside(source):
+            return saved
         raise InputError(
             f"{source} holds no checkpoint. Name a run folder that has saved one, "
             "a checkpoint folder or a weights file."
-            + " TensorFlow's checkpoints cannot be loaded."
-            * any(source.glob("*.index"))
         )
     return folder.checkpoint(record.best.step if record.best else record.kept[-1]) / WEIGHTS_FILE

@@ -96,6 +96,7 @@ def measure_workload(
         drafted = (
             area * np.minimum((2 * settings.largest_zoom * fitted / sides).max(axis=1), 1) ** 2
         )
+        drafted = area if resize.is_pointwise and not is_trained_on else drafted
         decode_bytes = max(decode_bytes, int((area * frames[:, 3] + 8 * drafted).max()))
         pixels = max(pixels, int(fitted.prod(axis=1).max()))
         if settings.rotate90 and resize.mode == "fit":
@@ -112,8 +113,8 @@ def measure_workload(
         canvas=canvases[0],
         scored_canvas=canvases[-1],
         objects=objects,
-        sample_bytes=sample_bytes(pixels, objects, masks),
-        decode_bytes=decode_bytes + 8 * pixels,
+        sample_bytes=sample_bytes(pixels, objects, masks, resize.is_pointwise),
+        decode_bytes=decode_bytes + _resampling_bytes(resize, pixels),
         batch=-(-batch // ranks),
         metric_bytes=_metric_bytes(scored, max_dets) if scored else 0,
     )
@@ -131,7 +132,12 @@ def worst_workload(resize: Resize) -> Workload:
     """The workload for images of unknown sizes: the largest shape that any image can take."""
     canvas = resize.canvas([resize.fitted(*resize.size[::-1])])
     pixels = canvas[0] * canvas[1]
-    return Workload(canvas, 0, 3 * pixels, 8 * pixels, 1, 0, canvas)
+    finished = sample_bytes(pixels, 0, masks=False, floats=resize.is_pointwise)
+    return Workload(canvas, 0, finished, _resampling_bytes(resize, pixels), 1, 0, canvas)
+
+
+def _resampling_bytes(resize: Resize, pixels: int) -> int:
+    return 32 * pixels + 32 * MIB if resize.is_pointwise else 8 * pixels
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from steadydet.config.schema import NAMED_WEIGHTS, Config, ScheduleConfig
 from steadydet.core.errors import InputError
 from steadydet.core.geometry.resize import Resize
 from steadydet.core.reporter import Reporter
+from steadydet.core.tensorflow.saved import find_saved, is_saved_by_tensorflow
 from steadydet.core.urls import without_secrets
 from steadydet.data.dataset import Split
 from steadydet.data.finding.run_data import open_for_training
@@ -27,6 +28,7 @@ from steadydet.data.options import DataOptions
 from steadydet.families.family import ModelName
 from steadydet.families.names import coco_source, parse_name
 from steadydet.memory.gpus import find_gpus
+from steadydet.models.tensorflow.description import configured_spec
 from steadydet.models.weights.hub import DownloadError, hub_file, is_hub_name
 from steadydet.models.weights.rtdetr_files import stored_name
 from steadydet.models.weights.transformers_config import described_spec
@@ -60,7 +62,7 @@ class Assignment:
 
     @property
     def model_settings(self) -> dict[str, Any]:
-        return getattr(self.config, self.name.family.section).model_dump(exclude_none=True)
+        return self.config.spec_settings(self.name.family.section)
 
     @property
     def schedule(self) -> ScheduleConfig:
@@ -192,6 +194,11 @@ def read_assignment(
     if saved:
         digests, folder = assignment.data_digests(), run_folder(asked).path
         refuse_changes(saved, requested, digests, translated, folder, reporter)
+    if config.first_step >= assignment.steps:
+        raise InputError(
+            f"{config.weights} is at step {config.first_step:,}, and the run ends at "
+            f"{assignment.steps:,}. Raise --num_train_steps, or score it with `steadydet eval`."
+        )
     if config.patience and not validation:
         reporter.note(
             "With no validation set, --patience acts only on the scores of `eval --watch`."
@@ -260,7 +267,8 @@ def _with_absolute_weights(config: Config, saved: Record | None) -> Config:
     if config.weights is None or config.weights in NAMED_WEIGHTS:
         return config
     path = os.path.abspath(os.path.expanduser(config.weights))
-    is_local = os.path.exists(path) or (saved and saved.resolved["weights"] == path)
+    was_local = saved and saved.resolved["weights"] == path
+    is_local = os.path.exists(path) or was_local or find_saved(Path(path))
     return config.model_copy(update={"weights": path}) if is_local else config
 
 
@@ -271,13 +279,17 @@ def _with_model_defaults(config: Config, training: Split, reporter: Reporter) ->
         if not start and not config.model and is_hub_name(config.weights):
             with suppress(DownloadError):  # Reported later, with more to say.
                 start = hub_file(config.weights, reporter)
-        spec = described_spec(start) if start else None
+        if start and is_saved_by_tensorflow(start):
+            spec = None if config.tf_network else configured_spec(start)
+        else:
+            spec = described_spec(start) if start else None
         if start and not config.model:
             held = spec.name if spec else stored_name(start)
     name = parse_name(config.model or held or _default_model(config, training, reporter))
+    pretrained = "coco" if coco_source(name) else "none" if name.is_tensorflows else "imagenet"
     chosen = {
         "model": name.text,
-        "weights": config.weights or ("coco" if coco_source(name) else "imagenet"),
+        "weights": config.weights or pretrained,
         "size": config.size or (spec.size if spec else name.default_size),
         "resize": config.resize or (spec.resize if spec and spec.name == name.text else None),
     }

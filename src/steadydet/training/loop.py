@@ -122,7 +122,7 @@ class Training:
         except OSError as error:
             raise unwritable_folder(folder.path, error) from error
         message = f"Saving to {folder.path}."
-        if record.step:
+        if record.kept:
             again = "is already at" if record.step >= self._steps else "resumes from"
             message = f"{folder.path} {again} step {record.step:,} of {self._steps:,}."
         if self._standings.out_of_patience:
@@ -271,7 +271,8 @@ class Training:
     def _save(self, *, required: bool = False) -> bool:
         """Returns False if this step could not be saved, or its weights give no finite loss."""
         record, standings = self._record, self._standings
-        if not (self._ranks.leads and record.step) or (record.non_finite_streak and not required):
+        has_trained = record.step > self._config.first_step
+        if not (self._ranks.leads and has_trained) or (record.non_finite_streak and not required):
             return False
         with self._clock("checkpoint"):
             check = partial(gives_finite_losses, self._learner.model, self._place.device)
@@ -319,7 +320,7 @@ class Training:
             **details,
             "run": str(self._folder.path),
             "steps": record.step,
-            "samples": record.step * self._config.batch,
+            "samples": (record.step - self._config.first_step) * self._config.batch,
             "batch": self._config.batch,
             "micro_batch": record.micro_batch,
             "ranks": self._ranks.size,
@@ -369,6 +370,9 @@ def _opening_record(ready: Ready, place: Workplace) -> Record:
         resolved=fixed_settings(assignment.config),
         data_digests=assignment.data_digests(),
         held_out=len(assignment.training) < len(assignment.training.store),
+        step=assignment.config.first_step,
+        evaluated_step=assignment.config.first_step,
+        counted_step=assignment.config.first_step,
     )
     record.model, record.status, record.non_finite_streak = ready.learner.model.spec, "running", 0
     record.planned_micro_batch = ready.forecast.pace.micro_batch

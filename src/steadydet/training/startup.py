@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from steadydet.config.schema import OptimizerConfig
@@ -11,7 +12,6 @@ from steadydet.core.sizes import round_up
 from steadydet.engine.learner import Learner
 from steadydet.engine.optimizers import report_idle_groups
 from steadydet.engine.planner import Planner
-from steadydet.families.family import ModelName
 from steadydet.inference.evaluation import Evaluator
 from steadydet.inference.stored_model import find_weights
 from steadydet.models.backbone import timm_settings
@@ -25,6 +25,7 @@ from steadydet.models.build import (
     weight_spread,
 )
 from steadydet.models.spec import WEIGHTS_FILE, DetrSpec, ModelSpec
+from steadydet.models.tensorflow.description import tensorflow_spec
 from steadydet.models.weights import files
 from steadydet.run_folder.folder import RunFolder
 from steadydet.run_folder.standings import full_metric
@@ -48,14 +49,15 @@ class Ready:
 
 def get_ready(assignment: Assignment, folder: RunFolder | None, place: Workplace) -> Ready:
     saved, ranks, reporter = assignment.saved, place.ranks, place.events
-    timm_settings(assignment.name)  # An unknown backbone is reported before any download.
+    if not assignment.name.is_tensorflows:
+        timm_settings(assignment.name)  # An unknown backbone is reported before any download.
     # Only the leader reads weights. The others get them from it.
     checkpoint = folder.checkpoint(saved.kept[-1]) if folder and saved and ranks.leads else None
     start, choice = None, None
     if checkpoint:
         choice = spec_of(files.read_weights(checkpoint / WEIGHTS_FILE)), assignment.config.optimizer
     elif ranks.leads:
-        start = _starting_weights(assignment.name, assignment.config.weights or "none", reporter)
+        start = _starting_weights(assignment, reporter)
         start = start and files.with_stated_labels(start, assignment.model_settings, reporter)
         choice = _first_choices(assignment, start, reporter)
     choice = ranks.from_leader(choice)
@@ -122,12 +124,8 @@ def _first_choices(
     config = with_optimizer_defaults(
         config, assignment.name, pretrained=pretrained, weight_spread=spread
     )
-    settings = assignment.model_settings | {
-        "size": config.size,
-        "resize": config.resize,
-        "max_dets": config.max_dets,
-    }
-    spec = training_spec(assignment.name, assignment.training.store.classes, start, settings)
+    classes = assignment.training.store.classes
+    spec = training_spec(assignment.name, classes, start, assignment.model_settings)
     reporter.note(
         f"Model {spec.name} for {plural(len(spec.classes), 'class')} at size "
         f"{spec.size[0]},{spec.size[1]}, from {config.weights if start else 'random'} weights."
@@ -163,20 +161,29 @@ def _earlier_micro_batch(assignment: Assignment, place: Workplace) -> int | None
     )
 
 
-def _starting_weights(name: ModelName, source: str, reporter: Reporter) -> files.Weights | None:
+def _starting_weights(assignment: Assignment, reporter: Reporter) -> files.Weights | None:
+    name, config = assignment.name, assignment.config
+    source, wanted = config.weights or "none", None
     if source == "none":
         return None
     if source in ("coco", "imagenet"):
         download = files.coco_file if source == "coco" else files.imagenet_file
         return files.read_weights(download(name, reporter))
-    return find_weights(source, reporter)
+    if config.tf_network:
+        wanted = tensorflow_spec(name.text, assignment.model_settings)
+        wanted = wanted.changed(classes=list(assignment.training.store.classes))
+    # Only a continued run's label map is sure to be its checkpoint's too.
+    labels = str(config.labels) if config.first_step and isinstance(config.labels, Path) else None
+    return find_weights(source, reporter, labels, wanted)
 
 
 def _describe(
     assignment: Assignment, evaluator: Evaluator | None, forecast: Forecast, place: Workplace
 ) -> dict[str, Any]:
     config, pace = assignment.config, forecast.pace
-    steps_left = max(assignment.steps - (assignment.saved.step if assignment.saved else 0), 0)
+    steps_left = max(
+        assignment.steps - (assignment.saved.step if assignment.saved else config.first_step), 0
+    )
     training = steps_left * forecast.step_seconds
     images = math.ceil(len(evaluator.split) / place.ranks.size) if evaluator else 0
     evaluation, ram_parts = (

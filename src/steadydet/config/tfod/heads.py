@@ -28,28 +28,21 @@ _REGION_CHANNELS = 2048
 def translate_rcnn(model: Block, name: ModelName) -> None:
     names = ("first_stage_localization_loss_weight", "second_stage_localization_loss_weight")
     model.mark("substituted", _BOX_LOSS, *names)
-    for field, setting, default in _RCNN_FIELDS:
-        model.carry(field, f"rcnn.{setting}", default)
+    carry_rcnn_fields(model)
     extractor, anchors = model.sub("feature_extractor"), model.sub("first_stage_anchor_generator")
     extractor.mark("substituted", _NORMS, "batch_norm_trainable")
-    if not model.get("first_stage_nms_score_threshold", 0.0):
-        model.mark("kept", "no proposal is cut by its score.", "first_stage_nms_score_threshold")
     if name.single_map:
         _single_map(model, name)
     elif pyramid := anchors.sub("multiscale_anchor_generator"):
-        size, scales = _pyramid_anchors(pyramid, "rcnn")
+        size, scales = pyramid_anchors(pyramid, "rcnn")
         # Our pyramid starts at level 2. `anchor_size` stays 32, since it also steers RoI pooling.
         size /= 2 ** (pyramid.get("min_level", 3) - 2)
         names = ("anchor_scale", "scales_per_octave")
         pyramid.put("rcnn.anchor_scales", [size / 32 * scale for scale in scales], *names)
     predictor = model.sub("second_stage_box_predictor", "mask_rcnn_box_predictor")
-    _no_dropout(predictor)
+    mark_dropout(predictor)
     if name.family.masks and predictor:
-        side = max(predictor.get("mask_height", 15), predictor.get("mask_width", 15))
-        predictor.put("rcnn.mask_size", side, "mask_height", "mask_width")
-        predictor.carry("mask_prediction_num_conv_layers", "rcnn.mask_convs", 2)
-        depth = predictor.get("mask_prediction_conv_depth", 256) or _default_mask_depth(model)
-        predictor.put("rcnn.mask_channels", round_up(depth, 8), "mask_prediction_conv_depth")
+        carry_mask_head(model, predictor)
 
 
 def _default_mask_depth(model: Block) -> int:
@@ -68,19 +61,16 @@ def translate_ssd(model: Block, name: ModelName) -> None:
     model.sub("similarity_calculator").mark("kept", "anchors match by IoU.", "iou_similarity")
     if extractor.get("depth_multiplier", 1.0) == 1:
         extractor.mark("kept", "the backbone has its full width.", "depth_multiplier", "min_depth")
-    _no_dropout(predictor)
+    mark_dropout(predictor)
     if name.family.name != "fcos":
         matcher.carry("matched_threshold", "one_stage.positive_iou", 0.5)
     if name.is_ssd and (anchors := model.sub("anchor_generator", "ssd_anchor_generator")):
-        _default_boxes(anchors)
+        carry_default_boxes(anchors)
     if name.family.name != "retinanet":
         return
     matcher.carry("unmatched_threshold", "one_stage.negative_iou", 0.5)
     if focal := loss.sub("classification_loss", "weighted_sigmoid_focal"):
-        focal.carry("gamma", "one_stage.focal_gamma", 2.0)
-        focal.carry("alpha", "one_stage.focal_alpha", 0.5)
-        if not (focal.all("alpha", float) or "one_stage.focal_alpha" in focal.overrides):
-            focal.settings["one_stage.use_focal_alpha"] = False
+        carry_focal_loss(focal)
     neck = extractor.sub("bifpn") or extractor.sub("fpn")
     neck_depth = neck.get("num_filters", neck.get("additional_layer_depth", 256))
     depth = predictor.get("depth", 0) or neck_depth
@@ -91,7 +81,7 @@ def translate_ssd(model: Block, name: ModelName) -> None:
     predictor.carry("num_layers_before_predictor", "one_stage.head_convs", 0)
     if anchors := model.sub("anchor_generator", "multiscale_anchor_generator"):
         levels = anchors.get("min_level", 3), anchors.get("max_level", 7)
-        size, scales = _pyramid_anchors(anchors, "one_stage")
+        size, scales = pyramid_anchors(anchors, "one_stage")
         anchors.put("one_stage.anchor_size", round(size), "anchor_scale")
         anchors.put("one_stage.anchor_scales", scales, "scales_per_octave")
         for block in (neck, anchors):
@@ -111,31 +101,31 @@ def _single_map(model: Block, name: ModelName) -> None:
         base = math.sqrt(abs(grid.get("height", 256) * grid.get("width", 256)))
         grid.put("rcnn.anchor_size", round(base), "height", "width")
         grid.put("rcnn.anchor_scales", scales, "scales", kept=True)
-    _ratios(grid, "rcnn")
+    carry_ratios(grid, "rcnn")
     if name.backbone.startswith("resnet"):  # Dense layers on a large crop would be huge.
         side = model.get("initial_crop_size", 14) // max(model.get("maxpool_stride", 2), 1)
         fields = ("initial_crop_size", "maxpool_kernel_size", "maxpool_stride")
         model.put("rcnn.box_pool", side, *fields)
 
 
-def _pyramid_anchors(anchors: Block, section: str) -> tuple[float, list[float]]:
+def pyramid_anchors(anchors: Block, section: str) -> tuple[float, list[float]]:
     """Return the smallest anchor size on the first level, and its multiples on every level."""
-    _ratios(anchors, section)
+    carry_ratios(anchors, section)
     first, count = anchors.get("min_level", 3), anchors.get("scales_per_octave", 2)
     if not (0 <= first <= 10 and 1 <= count <= 16):
         raise anchors.error("min_level must be 0 to 10, and scales_per_octave 1 to 16.")
     return anchors.get("anchor_scale", 4.0) * 2**first, [2 ** (n / count) for n in range(count)]
 
 
-def _default_boxes(anchors: Block) -> None:
+def carry_default_boxes(anchors: Block) -> None:
     anchors.carry("num_layers", "one_stage.maps", 6)
     anchors.carry("reduce_boxes_in_lowest_layer", "one_stage.small_first_boxes", True)
     scales = anchors.get("min_scale", 0.2), anchors.get("max_scale", 0.95)
     anchors.put("one_stage.box_scales", scales, "min_scale", "max_scale")
-    _ratios(anchors, "one_stage")
+    carry_ratios(anchors, "one_stage")
 
 
-def _ratios(anchors: Block, section: str) -> None:
+def carry_ratios(anchors: Block, section: str) -> None:
     """TensorFlow's aspect ratios are width over height, and ours are height over width."""
     if ratios := anchors.all("aspect_ratios", float):
         if min(ratios) <= 0:
@@ -143,8 +133,30 @@ def _ratios(anchors: Block, section: str) -> None:
         anchors.put(f"{section}.anchor_ratios", [1 / ratio for ratio in ratios], "aspect_ratios")
 
 
-def _no_dropout(predictor: Block) -> None:
+def mark_dropout(predictor: Block) -> None:
     fields = ("use_dropout", "dropout_keep_probability")
     if predictor.get(fields[0], False) and predictor.get(fields[1], 0.5) < 1:
         predictor.mark("unsupported", "steadydet has no dropout.", *fields)
     predictor.mark("not-needed", "dropout is off.", *fields)
+
+
+def carry_rcnn_fields(model: Block) -> None:
+    for field, setting, default in _RCNN_FIELDS:
+        model.carry(field, f"rcnn.{setting}", default)
+    if not model.get("first_stage_nms_score_threshold", 0.0):
+        model.mark("kept", "no proposal is cut by its score.", "first_stage_nms_score_threshold")
+
+
+def carry_mask_head(model: Block, predictor: Block) -> None:
+    side = max(predictor.get("mask_height", 15), predictor.get("mask_width", 15))
+    predictor.put("rcnn.mask_size", side, "mask_height", "mask_width")
+    predictor.carry("mask_prediction_num_conv_layers", "rcnn.mask_convs", 2)
+    depth = predictor.get("mask_prediction_conv_depth", 256) or _default_mask_depth(model)
+    predictor.put("rcnn.mask_channels", round_up(depth, 8), "mask_prediction_conv_depth")
+
+
+def carry_focal_loss(focal: Block) -> None:
+    focal.carry("gamma", "one_stage.focal_gamma", 2.0)
+    focal.carry("alpha", "one_stage.focal_alpha", 0.5)
+    if not (focal.all("alpha", float) or "one_stage.focal_alpha" in focal.overrides):
+        focal.settings["one_stage.use_focal_alpha"] = False

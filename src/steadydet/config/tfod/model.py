@@ -1,12 +1,18 @@
 """Translate the model block: which model to build, its input size, and what it returns."""
 
+from contextlib import suppress
+
 from steadydet.config.blocks import Block
 from steadydet.config.tfod.heads import translate_rcnn, translate_ssd
+from steadydet.config.tfod.network import UnbuildableError, read_network
 from steadydet.config.tfod.relatives import Relative, nearest_relative
+from steadydet.config.tfod.start import Start, find_start, own_checkpoint, restored_part
+from steadydet.config.tfod.true_heads import translate_true_heads
 from steadydet.config.translation import Status
 from steadydet.core.errors import brief
 from steadydet.families.family import ModelName
 from steadydet.families.names import coco_source, parse_name
+from steadydet.families.tensorflow_network import TensorflowNetwork
 
 _OTHER_TASKS = {
     "keypoints": ("keypoint_estimation_task", "keypoint_label_map_path"),
@@ -34,7 +40,7 @@ _MODEL_SPECIFIC = (
 )
 
 
-def translate_model(model: Block, training: Block, *, as_written: bool) -> bool:
+def translate_model(model: Block, training: Block, evaluation: Block, *, as_written: bool) -> bool:
     """Return whether the model uses its stock anchors, heads and rate instead of the config's."""
     if model.name not in ("faster_rcnn", "ssd", "center_net"):
         raise model.error("this kind of model is unknown. Use faster_rcnn, ssd or center_net.")
@@ -42,6 +48,10 @@ def translate_model(model: Block, training: Block, *, as_written: bool) -> bool:
         model.refuse_task(task, *names)
     if model.get("number_of_stages", 2) == 1 or model.get("first_stage_only", False):
         model.refuse_task("region proposals alone", "number_of_stages", "first_stage_only")
+    model.mark("not-needed", "the classes are the label map's.", "num_classes")
+    model.mark("not-needed", "this only tunes how TensorFlow runs.", *_FOR_TPUS)
+    if _translate_true_model(model, training, evaluation, as_written):
+        return False
     chosen = model.overrides.get("model")
     wants_coco = model.overrides.get("weights") == "coco"
     stock_recipe = not as_written and (
@@ -49,8 +59,6 @@ def translate_model(model: Block, training: Block, *, as_written: bool) -> bool:
     )
     name = _choose_model(model, chosen, stock_recipe)
     _choose_weights(training, name, stock_recipe)
-    model.mark("not-needed", "the classes are the label map's.", "num_classes")
-    model.mark("not-needed", "this only tunes how TensorFlow runs.", *_FOR_TPUS)
     _translate_resizer(model.sub("image_resizer").choice(), name)
     _translate_output(model, name)
     if not stock_recipe and model.name == "faster_rcnn" and name.is_rcnn:
@@ -64,10 +72,95 @@ def translate_model(model: Block, training: Block, *, as_written: bool) -> bool:
     return stock_recipe
 
 
+def translate_network(model: Block, name: str, network: TensorflowNetwork) -> None:
+    """Translate the model block for `network`, which `read_network` has just given."""
+    extractor, resizer = model.sub("feature_extractor"), model.sub("image_resizer").choice()
+    extractor.put("model", name, "type")
+    model.settings["tf_network"] = network.model_dump_json(exclude_defaults=True)
+    if resizer.name == "keep_aspect_ratio_resizer":
+        mode = "fit-square" if resizer.get("pad_to_max_dimension", False) else "fit"
+        resizer.put("resize", mode, "pad_to_max_dimension")
+    translate_true_heads(model, parsed := parse_name(name))
+    output = model.sub("post_processing") or model.sub("second_stage_post_processing")
+    note = f"{name} is built as TensorFlow builds it."
+    output.mark("kept", note, "score_converter")
+    output.sub("batch_non_max_suppression").mark("kept", note, "max_detections_per_class")
+    model.mark("kept", note, "number_of_stages")
+    _translate_resizer(resizer, parsed)
+    _translate_output(model, parsed)
+    model.mark("translated", note)
+    model.mark_rest("substituted", f"{name} keeps its default for this.", _MODEL_SPECIFIC)
+
+
+def _translate_true_model(
+    model: Block, training: Block, evaluation: Block, as_written: bool
+) -> bool:
+    """Build TensorFlow's own network, if its checkpoint is found or an option asks for it."""
+    options, began = model.overrides, model.translation.began_as
+    chosen, own = options.get("model") or began.get("model"), own_checkpoint(training)
+    is_asked_for = parse_name(chosen).is_tensorflows if chosen else None
+    start = None if is_asked_for is False else find_start(training)
+    if (
+        start
+        or is_asked_for
+        or (as_written and not chosen and options.get("weights") in (None, "none"))
+    ):
+        try:
+            name, network = read_network(model)
+        except UnbuildableError as lack:
+            cause = f"its config has {lack}, so TensorFlow's network cannot be built here"
+            if is_asked_for or (start and options.get("weights")):
+                raise model.error(f"{cause}. Choose another --model and --weights.") from None
+            model.translation.notes.append(f"A substitute is trained: {cause}.")
+            start = None
+        else:
+            if is_asked_for and parse_name(chosen or "")[2:] != parse_name(name)[2:]:
+                raise model.error(f"this is {name}, and --model is {chosen}. Leave out --model.")
+            changes: dict[str, object] = {"averaged": evaluation.get("use_moving_averages", False)}
+            changes |= {"restored": start.restored} if start else {}
+            translate_network(model, name, network.model_copy(update=changes))
+            _translate_start(training, start)
+    if own and not began and not (start and start.step is not None):
+        model.translation.notes.append(
+            f"Warning: {own} is not continued, and this run starts at step 0. Its files are kept."
+        )
+    return "tf_network" in model.settings
+
+
+def _translate_start(training: Block, start: Start | None) -> None:
+    began, settings = training.translation.began_as, training.settings
+    if began.get("tf_network"):  # Its checkpoint may have moved since.
+        began_on = TensorflowNetwork.model_validate_json(began["tf_network"]).restored
+        network = TensorflowNetwork.model_validate_json(settings["tf_network"])
+        network = network.model_copy(update={"restored": began_on})
+        settings.update({key: began[key] for key in ("weights", "first_step")})
+        settings["tf_network"] = network.model_dump_json(exclude_defaults=True)
+        training.mark("not-needed", "the run has its own checkpoints.", *_CHECKPOINT)
+    elif start is None:
+        settings["weights"] = "none"
+        note = f"no checkpoint is found, so --weights is {training.setting('weights')}."
+        training.mark("substituted", note, _CHECKPOINT[0])
+    elif start.step is None:
+        training.put("weights", str(start.file), _CHECKPOINT[0])
+    else:
+        settings.update({"weights": str(start.file), "first_step": start.step})
+        training.mark("not-needed", "the run's folder has a later checkpoint.", *_CHECKPOINT)
+        training.translation.notes.append(
+            f"TensorFlow's run goes on from {start.file}, at step {start.step:,}. The optimizer's "
+            "state and the order of the images start anew, and batch norm is frozen from here on."
+        )
+    parts = {
+        "all": "the whole model",
+        "features": "the feature extractor",
+        "backbone": "the backbone",
+    }
+    if start:
+        training.mark("kept", f"the checkpoint fills {parts[start.restored]}.", *_CHECKPOINT)
+    training.mark("not-needed", "this describes the TensorFlow checkpoint.", *_CHECKPOINT)
+
+
 def _fine_tunes_a_detector(training: Block) -> bool:
-    default = "detection" if training.get("from_detection_checkpoint", False) else "classification"
-    kind = training.get("fine_tune_checkpoint_type", "") or default
-    return bool(training.paths("fine_tune_checkpoint")) and kind != "classification"
+    return bool(training.paths("fine_tune_checkpoint")) and restored_part(training) != "backbone"
 
 
 def _choose_model(model: Block, chosen: str | None, stock_recipe: bool) -> ModelName:
@@ -87,6 +180,8 @@ def _choose_model(model: Block, chosen: str | None, stock_recipe: bool) -> Model
         text = _written_model(model, family, relative, pyramid)
         differences = "; ".join(relative.differences)
         note = f"the model is {text}: {differences}." if differences else ""
+        with suppress(UnbuildableError):
+            note = f"the model is {text}. --as-written builds {read_network(model)[0]}, untrained."
     else:
         raise extractor.error(f"the type {brief(kind)} is unknown. Correct it, or give --model.")
     name = parse_name(text)
@@ -123,7 +218,7 @@ def _written_model(model: Block, family: str, relative: Relative, pyramid: bool)
 def _choose_weights(training: Block, name: ModelName, stock_recipe: bool) -> None:
     training.settings["weights"] = "coco" if stock_recipe and coco_source(name) else "imagenet"
     start = f"the run starts from --weights {training.setting('weights')}."
-    note = f"TensorFlow checkpoints are not loaded; {start}"
+    note = f"this checkpoint is not found or not used, so {start}"
     if not training.paths("fine_tune_checkpoint"):
         note = f"though the config names no checkpoint, {start}"
         if not training.has("fine_tune_checkpoint"):

@@ -9,13 +9,15 @@ from steadydet.config.blocks import Block, list_fields
 from steadydet.config.tfod.augmentation import translate_augmentation
 from steadydet.config.tfod.freezing import translate_freezing
 from steadydet.config.tfod.inputs import translate_evaluation, translate_readers
-from steadydet.config.tfod.model import translate_model
+from steadydet.config.tfod.model import translate_model, translate_network
+from steadydet.config.tfod.network import UnbuildableError, read_network
 from steadydet.config.tfod.optimizer import translate_optimizer
 from steadydet.config.translation import Translation
 from steadydet.config.yaml_file import read_config_file
 from steadydet.core.errors import InputError
 from steadydet.core.text import file_head
 from steadydet.core.text_proto import Entry, parse_text_proto
+from steadydet.core.urls import is_url
 
 _BLOCKS = ("model", "train_config", "train_input_reader", "eval_config", "eval_input_reader")
 _OPENS_A_BLOCK = re.compile(rf"^\s*({'|'.join(_BLOCKS)})\s*:?\s*[{{<]", re.MULTILINE)
@@ -33,10 +35,14 @@ def is_pipeline(file: Path) -> bool:
 
 
 def translate_pipeline(
-    files: Mapping[str, Path], overrides: Mapping[str, Any], *, as_written: bool
+    files: Mapping[str, Path],
+    overrides: Mapping[str, Any],
+    *,
+    as_written: bool,
+    began_as: Mapping[str, Any] | None = None,
 ) -> Translation:
     """`files` maps "" to a whole config, or block names to their files, as TensorFlow 1 allows."""
-    translation, entries, roots = Translation(overrides), [], dict[str, Block]()
+    translation, entries, roots = Translation(overrides, began_as), [], dict[str, Block]()
     for name, file in files.items():
         parsed = parse_text_proto(read_config_file(file), file)
         parsed = [Entry(name, parsed, 1)] if name else parsed
@@ -50,7 +56,7 @@ def translate_pipeline(
             f"{file} has no model {{ ... }} block, so it is not a pipeline.config. "
             "A label map goes after --labels."
         )
-    stock_recipe = translate_model(model.choice(), training, as_written=as_written)
+    stock_recipe = translate_model(model.choice(), training, evaluation, as_written=as_written)
     _translate_training(training)
     translate_optimizer(training, model.choice(), evaluation, stock_recipe=stock_recipe)
     translate_freezing(training)
@@ -61,6 +67,25 @@ def translate_pipeline(
     rewriter = roots.get("graph_rewriter", nothing).sub("graph_rewriter")
     rewriter.mark("unsupported", "training is not quantisation-aware.")
     return list_fields(entries, translation)
+
+
+def translate_trained_model(file: Path) -> tuple[Translation, list[Path]]:
+    """Only what a trained model needs: its network, and the label maps that can be found."""
+    translation = Translation({})
+    root = Block([Entry("", parse_text_proto(read_config_file(file), file), 1)], file, translation)
+    model = root.sub("model").choice()
+    try:
+        name, network = read_network(model)
+    except UnbuildableError as lack:
+        raise InputError(
+            f"{file} has {lack}, so its TensorFlow network cannot be built here. "
+            "docs/tensorflow.md lists those that can."
+        ) from None
+    averaged = root.sub("eval_config").get("use_moving_averages", False)
+    translate_network(model, name, network.model_copy(update={"averaged": averaged}))
+    written = root.sub("train_input_reader").paths("label_map_path")[-1:]
+    found = (root.path_finder().find(path, required=False) for path in written)
+    return translation, [Path(path) for path in found if path and not is_url(path)]
 
 
 def _translate_training(training: Block) -> None:

@@ -7,13 +7,22 @@ from steadydet.core.sizes import round_up
 
 STRIDE = 32
 _BUCKET = 64
-Mode = Literal["fit", "stretch", "stretch-tall"]
+Mode = Literal["fit", "stretch", "stretch-tall", "fit-square"]
 
 
 class Resize(NamedTuple):
     size: tuple[int, int]  # The short side and the long side.
     mode: Mode = "fit"
     pads: bool = True  # False for models that would treat padding as part of the image.
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether images are resampled as in TensorFlow; see `data/pixels/pointwise.py`."""
+        return False
+
+    @property
+    def has_one_canvas(self) -> bool:
+        return self.mode != "fit" or not self.pads
 
     def fitted(self, width: int, height: int) -> tuple[int, int]:
         """In "fit" mode the short side becomes size[0], unless the long side would pass size[1]."""
@@ -39,3 +48,30 @@ class Resize(NamedTuple):
         """Round up to one of a few lengths, because each shape costs allocator and cache memory."""
         exact = [round_up(side, STRIDE) for side in self.size if side >= length - STRIDE]
         return min([round_up(length, _BUCKET), *(side for side in exact if side >= length)])
+
+
+class UnpaddedResize(Resize):
+    """TensorFlow's layers pad by their input's size, so any margin would move every feature."""
+
+    @property
+    def is_pointwise(self) -> bool:
+        return True
+
+    @property
+    def has_one_canvas(self) -> bool:
+        return self.mode != "fit"
+
+    def canvas(self, sizes: Sequence[tuple[int, int]]) -> tuple[int, int]:
+        widths, heights = zip(*sizes, strict=True)
+        return self.fitted(1, 1) if self.has_one_canvas else (max(widths), max(heights))
+
+
+class SquareResize(UnpaddedResize):
+    """TensorFlow's pad_to_max_dimension."""
+
+    @property
+    def has_one_canvas(self) -> bool:
+        return True
+
+    def canvas(self, sizes: Sequence[tuple[int, int]]) -> tuple[int, int]:
+        return self.size[1], self.size[1]

@@ -72,7 +72,7 @@ class Mosaic:
         self.windows = [(x0, y0, x1, y1) for (y0, y1), (x0, x1) in product(rows, columns)]
         self._views: list[_View] = []
         self._overview: _View | None = None
-        self._whole_pixels = True
+        self._pasting = True, False  # The detections' `whole_pixels` and `on_corners`.
 
     def add(self, detections: SoftDetections) -> None:
         """`detections` are in the tile's pixels."""
@@ -111,13 +111,13 @@ class Mosaic:
             np.array([view.labels[row] for view, row in objects], np.int64),
             np.array([o.score for o in objects], np.float64),
             grids,
-            self._whole_pixels,
+            *self._pasting,
         )
 
     def _view(
         self, window: Floats, detections: SoftDetections, xyxy: Floats, cut: Flags, kept: Flags
     ) -> _View:
-        self._whole_pixels = detections.whole_pixels
+        self._pasting = detections.whole_pixels, detections.on_corners
         kept = kept & (detections.scores >= _WEAKEST_PIECE * self._min_score)
         grids = None if detections.grids is None else detections.grids[kept].astype(np.float16)
         labels, scores = detections.labels[kept], detections.scores[kept]

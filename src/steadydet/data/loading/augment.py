@@ -105,7 +105,8 @@ class Augmentation:
         width, height = map(int, output[:: -1 if turn else 1])
         # A quarter turn anticlockwise is a transposition, then a flip from top to bottom.
         warp = Warp(window, width, height, bool(flip_x), bool(flip_y) != turn, turn, by_centre)
-        return warp._replace(image_box=(0, 0, *size)) if zooms_out else warp
+        image_box = (0, 0, *size) if zooms_out else None
+        return warp._replace(image_box=image_box, is_pointwise=resize.is_pointwise)
 
     def colour(self, rng: Generator) -> Colour:
         ranges = (self.brightness, self.contrast, self.saturation, self.hue)

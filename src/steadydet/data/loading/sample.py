@@ -13,6 +13,7 @@ from steadydet.data.box_check import MIN_VISIBLE_SHARE
 from steadydet.data.pixels.colour import Colour
 from steadydet.data.pixels.decode import UnreadableImageError, decode
 from steadydet.data.pixels.embedded import ImageFile
+from steadydet.data.pixels.pointwise import decode_pointwise
 from steadydet.data.pixels.warp import Warp
 from steadydet.data.store import shared_store
 
@@ -36,7 +37,16 @@ class Placement(NamedTuple):
     labelled_size: tuple[int, int] | None = None  # An image of another size has been replaced.
 
     def decoded(self, warp: Warp) -> Image.Image:
-        return decode(self.path, self.orientation, warp, self.colour, self.labelled_size)
+        if not warp.is_pointwise:
+            return decode(self.path, self.orientation, warp, self.colour, self.labelled_size)
+        pixels = decode_pointwise(
+            self.path, self.orientation, warp, self.labelled_size, exact=False
+        )
+        return self.colour.apply(Image.fromarray(pixels.round().astype(np.uint8)))
+
+    def as_floats(self) -> NDArray[np.float32]:
+        size = self.labelled_size
+        return decode_pointwise(self.path, self.orientation, self.warp, size, exact=True)
 
 
 class SamplePlan(NamedTuple):
@@ -55,9 +65,14 @@ class SamplePlan(NamedTuple):
         return self.placements[0]
 
     @property
+    def has_float_pixels(self) -> bool:
+        """Whether this is for one of TensorFlow's networks to detect in."""
+        return self.store is None and any(each.warp.is_pointwise for each in self.placements)
+
+    @property
     def nbytes(self) -> int:
         objects = sum(placement.objects for placement in self.placements)
-        return sample_bytes(self.size[0] * self.size[1], objects, self.masks)
+        return sample_bytes(self.size[0] * self.size[1], objects, self.masks, self.has_float_pixels)
 
 
 class Targets(NamedTuple):
@@ -72,7 +87,7 @@ class Targets(NamedTuple):
 
 class Sample(NamedTuple):
     plan: SamplePlan
-    pixels: NDArray[np.uint8]  # [height, width, 3]
+    pixels: NDArray[np.uint8] | NDArray[np.float32]  # [height, width, 3]
     targets: Targets | None
     fault: str | None = None  # Why decoding failed. Such a sample has no pixels.
 
@@ -81,9 +96,9 @@ class Sample(NamedTuple):
         return len(self.targets.labels) if self.targets else 0
 
 
-def sample_bytes(pixels: int, objects: int, masks: bool) -> int:
+def sample_bytes(pixels: int, objects: int, masks: bool, floats: bool = False) -> int:
     """An upper bound on the size of a finished sample."""
-    return 3 * pixels + objects * (_BYTES_PER_BOX + masks * MASK_GRID**2)
+    return (12 if floats else 3) * pixels + objects * (_BYTES_PER_BOX + masks * MASK_GRID**2)
 
 
 def failed_sample(plan: SamplePlan, fault: str) -> Sample:
@@ -100,7 +115,7 @@ def load_if_room(plan: SamplePlan) -> Sample:
 
 def load_sample(plan: SamplePlan) -> Sample:
     try:
-        image = _pixels(plan)
+        image = plan.first.as_floats() if plan.has_float_pixels else _pixels(plan)
     except UnreadableImageError as error:
         return failed_sample(plan, str(error))
     return Sample(plan, np.asarray(image), _targets(plan, plan.store) if plan.store else None)

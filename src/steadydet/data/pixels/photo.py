@@ -29,6 +29,7 @@ from steadydet.data.pixels.decode import (
     stored_window,
 )
 from steadydet.data.pixels.embedded import ImageFile
+from steadydet.data.pixels.pointwise import resampled
 
 Content = ImageFile | Image.Image | NDArray[Any]
 _BAND_PIXELS = 1 << 21  # A large image is converted and resampled in bands of this size.
@@ -105,6 +106,11 @@ class Pixels(NamedTuple):
     header: Header
     shrink: float = 1.0
     has_more_frames: bool = False
+
+    def float_view(self, window: Box, size: tuple[int, int]) -> NDArray[np.float32]:
+        """Like `view`, resampled as in TensorFlow."""
+        full_size = self.header.width, self.header.height
+        return resampled(self.stored, window, size, self.header.orientation, full_size, self.shrink)
 
     def view(self, window: Box, size: tuple[int, int]) -> Image.Image:
         """A window of the upright image, resampled to `size`, as RGB."""

@@ -20,11 +20,14 @@ class Warp(NamedTuple):
     transposed: bool = False  # The transposition comes before the flips.
     by_centre: bool = False  # Keep exactly the objects whose centres are in the window.
     image_box: Box | None = None  # The source image's edges, if the window may reach past them.
+    is_pointwise: bool = False  # See `pointwise.py`.
 
     @classmethod
     def whole(cls, size: tuple[int, int], resize: Resize | None = None) -> "Warp":
         """All of an image of this size, with no crop and no flip."""
-        return cls((0, 0, *size), *(resize.fitted(*size) if resize else size))
+        if resize is None:
+            return cls((0, 0, *size), *size)
+        return cls((0, 0, *size), *resize.fitted(*size), is_pointwise=resize.is_pointwise)
 
     @property
     def size(self) -> tuple[int, int]:

@@ -10,6 +10,7 @@ import google_crc32c
 
 from steadydet.core.errors import InputError
 from steadydet.core.sizes import GIB, MIB, format_bytes
+from steadydet.core.tensorflow.table import masked_checksum
 
 MAX_RECORD_BYTES = 2 * GIB  # Also the limit of protocol buffers. A record is never held whole.
 SNIFF_BYTES = 4096
@@ -59,7 +60,7 @@ def is_compressed(head: bytes) -> bool:
 
 def framed(data: bytes) -> bytes:
     length = struct.pack("<Q", len(data))
-    return length + _masked(_crc(0, length)) + data + _masked(_crc(0, data))
+    return length + masked_checksum(_crc(0, length)) + data + masked_checksum(_crc(0, data))
 
 
 def read_frames(
@@ -90,12 +91,8 @@ def inflating(file: IO[bytes]) -> IO[bytes]:
     return io.BufferedReader(_Inflater(file), buffer_size=1)
 
 
-def _masked(crc: int) -> bytes:
-    return _TAIL.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
 def _length(head: bytes) -> int | None:
-    if head[8 : _HEAD.size] != _masked(_crc(0, head[:8])):
+    if head[8 : _HEAD.size] != masked_checksum(_crc(0, head[:8])):
         return None
     return _HEAD.unpack_from(head)[0]
 
@@ -124,7 +121,7 @@ def _check_data(file: IO[bytes], length: int, copy: Callable[[bytes], object]) -
     tail = file.read(_TAIL.size)
     if missing := left + _TAIL.size - len(tail):
         raise ValueError(f"the file ends {missing:,} bytes before this record does. {_CUT_SHORT}")
-    if tail != _masked(crc):
+    if tail != masked_checksum(crc):
         raise ValueError(f"the data fails its checksum, so the file is damaged here. {_COPY_AGAIN}")
     copy(tail)
 

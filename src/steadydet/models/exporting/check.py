@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
+from steadydet.data.pixels.pointwise import resampled
 from steadydet.models.batch import Images
 from steadydet.models.detector import Detector
 from steadydet.models.exporting.graph import metadata, resizer
@@ -57,9 +58,13 @@ def detect(model: Detector, picture: Image.Image, threshold: float | None = None
     """The outputs that the file must give, computed with PyTorch and Pillow."""
     spec = model.spec
     width, height = size = spec.resizing.fitted(*picture.size)
-    canvas = Image.new("RGB", spec.resizing.canvas([size]))
-    canvas.paste(_resized(picture, size))
-    images = Images.single(torch.from_numpy(np.array(canvas)), height, width)
+    if spec.resizing.is_pointwise:
+        pixels = resampled(picture, (0, 0, *picture.size), size)
+    else:
+        pixels = np.asarray(_resized(picture, size))
+    canvas = np.zeros((*spec.resizing.canvas([size])[::-1], 3), pixels.dtype)
+    canvas[:height, :width] = pixels
+    images = Images.single(torch.from_numpy(canvas), height, width)
     threshold = spec.score_threshold if threshold is None else threshold
     with torch.no_grad(), scoring_over(model, threshold):
         (found,) = model.detect(images, spec.max_dets)

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from steadydet.core.geometry.resize import STRIDE, Resize
 from steadydet.models.detector import Detector
-from steadydet.models.exporting.network import THRESHOLD, has_one_canvas, trace
+from steadydet.models.exporting.network import THRESHOLD, comes_in_blocks, trace
 from steadydet.models.exporting.operators import OPSET
 from steadydet.models.spec import ModelSpec
 
@@ -30,6 +30,14 @@ _RESIZE = """
     image_planes = Transpose <perm = [2, 0, 1]> (image)
     planes_shape = Concat <axis = 0> (colours, resized_size)
     resized_planes = Resize <mode = "linear", antialias = 1, exclude_outside = 1>
+        (image_planes, , , planes_shape)
+    resized = Transpose <perm = [1, 2, 0]> (resized_planes)
+"""
+_POINTWISE_RESIZE = """
+    image_values = Cast <to = 1> (image)
+    image_planes = Transpose <perm = [2, 0, 1]> (image_values)
+    planes_shape = Concat <axis = 0> (colours, resized_size)
+    resized_planes = Resize <mode = "linear", coordinate_transformation_mode = "asymmetric">
         (image_planes, , , planes_shape)
     resized = Transpose <perm = [1, 2, 0]> (resized_planes)
 """
@@ -61,8 +69,9 @@ def whole_graph(model: Detector) -> onnx.ModelProto:
     spec, file = model.spec, trace(model)
     graph, resize = file.graph, spec.resizing
     fit = _FIT if resize.mode == "fit" else "resized_size = Identity (fixed_size)"
-    blocks = "canvas = Identity (padded_image)" if has_one_canvas(resize) else _BLOCKS
-    for position, node in enumerate(_nodes(_SIZE, fit, _RESIZE, _PAD, blocks)):
+    blocks = _BLOCKS if comes_in_blocks(resize) else "canvas = Identity (padded_image)"
+    resampling = _POINTWISE_RESIZE if resize.is_pointwise else _RESIZE
+    for position, node in enumerate(_nodes(_SIZE, fit, resampling, _PAD, blocks)):
         graph.node.insert(position, node)
     graph.node.extend(_nodes(_BACK_TO_THE_IMAGE))
     ids, used = _class_ids(spec), {name for node in graph.node for name in node.input}
@@ -102,6 +111,7 @@ def metadata(spec: ModelSpec) -> dict[str, Any]:
     resize = spec.resizing
     ids = _class_ids(spec).tolist()
     masks = {"size": spec.mask_size, "threshold": 0.5, "whole_pixels": spec.whole_pixel_masks}
+    masks |= {"on_corners": True} if spec.tensorflow else {}
     return {
         "version": 1,
         "model": spec.name,
@@ -114,7 +124,7 @@ def metadata(spec: ModelSpec) -> dict[str, Any]:
             "input": "uint8 RGB, [height, width, 3], upright, of any size",
             "size": list(resize.size),
             "resize": resize.mode,
-            "filter": "bilinear, antialiased",
+            "filter": "bilinear, asymmetric" if resize.is_pointwise else "bilinear, antialiased",
             "mean": list(spec.mean),
             "std": list(spec.std),
         },

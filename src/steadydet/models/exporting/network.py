@@ -19,6 +19,7 @@ from steadydet.models.exporting.operators import OPSET, TRANSLATIONS
 THRESHOLD = "score_threshold"
 # The tracer would fix any side that is 1, or equal to another. This canvas's maps have none.
 _CANVAS_BLOCKS, _IMAGE_SIDES = (17, 25), (531, 787)
+_UNPADDED = (535, 793)
 
 
 @contextlib.contextmanager
@@ -34,8 +35,9 @@ def scoring_over(model: Detector, threshold: float | Tensor) -> Iterator[None]:
             vars(module)["spec"] = spec
 
 
-def has_one_canvas(resize: Resize) -> bool:
-    return resize.mode != "fit" or not resize.pads
+def comes_in_blocks(resize: Resize) -> bool:
+    """Whether the canvas varies, and is always a multiple of 32."""
+    return not (resize.has_one_canvas or resize.is_pointwise)
 
 
 class _Network(nn.Module):
@@ -45,7 +47,7 @@ class _Network(nn.Module):
 
     def forward(self, canvas: Tensor, resized: Tensor, threshold: Tensor) -> tuple[Tensor, ...]:
         """Only the shape of `resized` is used."""
-        if not has_one_canvas(self.model.spec.resizing):
+        if comes_in_blocks(self.model.spec.resizing):
             canvas = canvas.flatten(2, 3).flatten(0, 1)
         images = Images.single(canvas, resized.shape[0], resized.shape[1])
         with scoring_over(self.model, threshold):
@@ -62,10 +64,13 @@ def trace(model: Detector) -> onnx.ModelProto:
     shapes: dict[str, Any] = {"canvas": None, "resized": None, "threshold": None}
     if resize.mode == "fit":
         shapes["resized"], height, width = {0: free, 1: free}, height - 3, width - 5
-    if not has_one_canvas(resize):
+    if resize.is_pointwise and not resize.has_one_canvas:
+        shapes["canvas"], canvas, (height, width) = {0: free, 1: free}, _UNPADDED, _IMAGE_SIDES
+    if comes_in_blocks(resize):
         shapes["canvas"], (height, width) = {0: free, 2: free}, _IMAGE_SIDES
         canvas = _CANVAS_BLOCKS[0], STRIDE, _CANVAS_BLOCKS[1], STRIDE
-    pixels = (torch.zeros((*sides, 3), dtype=torch.uint8) for sides in (canvas, (height, width)))
+    kind = torch.float32 if resize.is_pointwise else torch.uint8
+    pixels = (torch.zeros((*sides, 3), dtype=kind) for sides in (canvas, (height, width)))
     with torch.no_grad(), _silenced():
         program = torch.onnx.export(
             _Network(model).eval(),

@@ -103,11 +103,15 @@ class OneStage(Detector):
         likely = scores > (-1.0 if worst_case else spec.score_threshold)
         image, place = likely.nonzero().unbind(dim=1)
         rows, (anchors, offsets) = rows[image, place], _anchors_and_offsets(levels)
-        xyxy = boxes.clip(self.decode(offsets[image, rows], anchors[rows]), images.limits()[image])
+        xyxy = self.decode(offsets[image, rows], anchors[rows])
         found = DetectionRows(image, xyxy, labels[image, place], scores[image, place])
+        return self.suppressed(found, images, max_dets).predictions(image_count)
+
+    def suppressed(self, found: DetectionRows, images: Images, max_dets: int) -> DetectionRows:
+        xyxy = boxes.clip(found.xyxy, images.limits()[found.images])
         # An anchor in the padding can end up as a line on the image's edge.
-        found = found.where((xyxy[:, 2:] > xyxy[:, :2]).all(dim=1))
-        return found.suppressed(image_count, spec.nms_iou, max_dets).predictions(image_count)
+        found = found._replace(xyxy=xyxy).where((xyxy[:, 2:] > xyxy[:, :2]).all(dim=1))
+        return found.suppressed(len(images.pixels), self.spec.nms_iou, max_dets)
 
     def assign(self, levels: list[Level], targets: BatchTargets) -> Assigned:
         anchors, offsets = _anchors_and_offsets(levels)

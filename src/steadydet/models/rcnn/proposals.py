@@ -36,9 +36,13 @@ def propose(
         level_rows.append(boxes.best(logits, candidates)[1] + first_row)
         first_row = first_row + logits.shape[1]
     rows = torch.cat(level_rows, dim=1)
-    xyxy = boxes.decode(boxes.take_rows(scores.deltas, rows), scores.anchors[rows], BOX_WEIGHTS)
-    xyxy, chances = boxes.clip(xyxy, limits[:, None]), scores.logits.gather(1, rows).sigmoid()
-    usable = boxes.has_size(xyxy, 1e-3) & (chances >= 0)  # A NaN fails both tests.
+    network, logits = spec.tensorflow, scores.logits.gather(1, rows)
+    weights = network.box_weights if network else BOX_WEIGHTS
+    xyxy = boxes.decode(boxes.take_rows(scores.deltas, rows), scores.anchors[rows], weights)
+    if clips_first := not network or network.clips_before_nms:
+        xyxy = boxes.clip(xyxy, limits[:, None])
+    # A NaN fails both tests, and an anchor with a logit of -inf is ruled out.
+    usable, chances = boxes.has_size(xyxy, 1e-3) & (logits > -torch.inf), logits.sigmoid()
     if xyxy.is_cpu:  # torchvision's NMS compares far fewer pairs.
         chances = _suppressed_by_image(
             xyxy, chances, usable, level_rows, spec.rcnn.rpn_nms_iou, count
@@ -50,7 +54,11 @@ def propose(
         kept = torch.cat([kept[:, level, :length] for level, length in enumerate(lengths)], dim=1)
         chances = torch.where(kept, chances, -1)
     chances, places = boxes.best(chances, count)
-    return Proposals(boxes.take_rows(xyxy, places), rows.gather(1, places), chances >= 0)
+    xyxy, present = boxes.take_rows(xyxy, places), chances >= 0
+    if not clips_first:
+        xyxy = boxes.clip(xyxy, limits[:, None])
+        present = present & boxes.has_size(xyxy, 1e-3)
+    return Proposals(xyxy, rows.gather(1, places), present)
 
 
 def _by_level(column: Tensor, lengths: list[int]) -> Tensor:

@@ -1,7 +1,5 @@
 """The second stage: classify and refine each region, and draw its mask inside its box."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -12,85 +10,55 @@ from torchvision.models.detection.faster_rcnn import (
 )
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
 
-from steadydet.core.sizes import round_up
-from steadydet.models import boxes, matching
+from steadydet.models import boxes
 from steadydet.models.detection_rows import DetectionRows
 from steadydet.models.detector import Prediction
 from steadydet.models.norms import norm_layer
 from steadydet.models.rcnn.proposals import Proposals
-from steadydet.models.rcnn.roi_align import Pyramid
-from steadydet.models.rcnn.roi_targets import MASK_MULTIPLE, MaskGoals, Regions, pad_boxes
-from steadydet.models.recompute import recomputed
+from steadydet.models.rcnn.roi_targets import MASK_MULTIPLE
+from steadydet.models.rcnn.second_stage import (
+    BOX_MULTIPLE,
+    BOX_WEIGHTS,
+    DEEP_BOX_MULTIPLE,
+    Maps,
+    SecondStage,
+    start_small,
+)
 from steadydet.models.spec import ModelSpec
 
-_WEIGHTS = (10.0, 5.0)
-# Region counts are shapes too, and each new shape is remembered by allocators and kernel caches.
-_BOX_MULTIPLE, _DEEP_BOX_MULTIPLE = 64, 8
 
-
-class RegionHeads(nn.Module):
+class RegionHeads(SecondStage):
     """torchvision never uses the background's box and mask rows. With `shared_rows` they are
     added to every class's, so that a rare class learns boxes and masks from the common ones.
     """
 
     def __init__(self, spec: ModelSpec, width: int, stage: nn.Module | None) -> None:
         """`width` is that of the maps. A backbone's last `stage` takes the box head's place."""
-        super().__init__()
-        self.spec, self.frugal = spec, False
+        super().__init__(spec)
         slots, features = len(spec.classes) + 1, spec.rcnn.box_features  # Slot 0 is the background.
-        norm, self._box_multiple = norm_layer(spec.head_norm, spec.norm_eps), _BOX_MULTIPLE
+        norm, self._box_multiple = norm_layer(spec.head_norm, spec.norm_eps), BOX_MULTIPLE
         if stage:
             convolutions = [layer for layer in stage.modules() if isinstance(layer, nn.Conv2d)]
             features = convolutions[-1].out_channels
             self.box_head = nn.Sequential(stage, nn.AdaptiveAvgPool2d(1), nn.Flatten())
-            self._box_multiple = _DEEP_BOX_MULTIPLE
+            self._box_multiple = DEEP_BOX_MULTIPLE
         elif spec.parsed_name.v2:
             shape = (width, spec.rcnn.box_pool, spec.rcnn.box_pool)
             self.box_head = FastRCNNConvFCHead(shape, [width] * 4, [features], norm)
         else:
             self.box_head = TwoMLPHead(width * spec.rcnn.box_pool**2, features)
         self.box_predictor = FastRCNNPredictor(features, slots)
-        _start_small(self.box_predictor.cls_score, 0.01)
-        _start_small(self.box_predictor.bbox_pred, 0.001)
+        start_small(self.box_predictor.cls_score, 0.01)
+        start_small(self.box_predictor.bbox_pred, 0.001)
         if spec.masks:
             hidden = spec.rcnn.mask_channels or spec.channels
             self.mask_head = MaskRCNNHeads(width, [hidden] * spec.rcnn.mask_convs, 1, norm)
             self.mask_predictor = MaskRCNNPredictor(hidden, hidden, slots)
-            _start_small(self.mask_predictor.mask_fcn_logits, 0.001)
-
-    def box_losses(self, pyramid: Pyramid, regions: Regions) -> dict[str, Tensor]:
-        xyxy, objects, slots = (
-            column.flatten(0, 1) for column in (regions.xyxy, regions.objects, regions.slots)
-        )
-        images = torch.arange(len(xyxy), device=xyxy.device) // self.spec.rcnn.rois
-        logits, deltas = self._classify(pyramid, xyxy, images)
-        counted = regions.matches != matching.IGNORED
-        weights = (counted / counted.sum(dim=1, keepdim=True).clamp(min=1)).flatten()
-        own_deltas = deltas.gather(1, slots[:, None, None].expand(-1, 1, 4))[:, 0]
-        location = functional.smooth_l1_loss(
-            own_deltas, boxes.encode(objects, xyxy, _WEIGHTS), beta=1 / 9, reduction="none"
-        )
-        return {
-            "class": (functional.cross_entropy(logits, slots, reduction="none") * weights).sum(),
-            "box": (location.sum(dim=1) * (slots > 0) * weights).sum(),
-        }
-
-    def mask_loss(self, pyramid: Pyramid, examples: MaskGoals) -> Tensor:
-        xyxy, images, slots, goals, weights = examples
-        logits = self._draw(pyramid, xyxy, images, slots)
-        errors = functional.binary_cross_entropy_with_logits(logits, goals, reduction="none")
-        errors = errors.mean(dim=(1, 2))
-        if (
-            self.spec.rcnn.dice_weight
-        ):  # Without it, a thin object's mask stays empty for a long time.
-            chances = logits.sigmoid()
-            shared, both = (chances * goals).sum(dim=(1, 2)), (chances + goals).sum(dim=(1, 2))
-            errors = errors + self.spec.rcnn.dice_weight * (1 - (2 * shared + 1) / (both + 1))
-        return (errors * weights).sum()
+            start_small(self.mask_predictor.mask_fcn_logits, 0.001)
 
     def detect(
         self,
-        pyramid: Pyramid,
+        pyramid: Maps,
         proposals: Proposals,
         limits: Tensor,
         max_dets: int,
@@ -104,7 +72,10 @@ class RegionHeads(nn.Module):
         if worst_case:
             likely |= chances == chances.amax(dim=1, keepdim=True)
         rows, labels = likely.nonzero().unbind(dim=1)
-        xyxy, images = boxes.decode(deltas[rows, labels + 1], regions[rows], _WEIGHTS), images[rows]
+        xyxy, images = (
+            boxes.decode(deltas[rows, labels + 1], regions[rows], BOX_WEIGHTS),
+            images[rows],
+        )
         found = DetectionRows(
             images, boxes.clip(xyxy, limits[images]), labels, chances[rows, labels]
         )
@@ -114,7 +85,7 @@ class RegionHeads(nn.Module):
             masks = self._draw(pyramid, found.xyxy, found.images, found.labels + 1).sigmoid()
         return found.predictions(pyramid.images, masks)
 
-    def _classify(self, pyramid: Pyramid, xyxy: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
+    def _classify(self, pyramid: Maps, xyxy: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
         def describe(xyxy: Tensor, images: Tensor) -> Tensor:
             return self.box_head(pyramid.pool(xyxy, images, self.spec.rcnn.box_pool))
 
@@ -125,8 +96,7 @@ class RegionHeads(nn.Module):
         deltas = deltas.unflatten(1, (-1, 4))
         return logits, deltas + deltas[:, :1] if self.spec.rcnn.shared_rows else deltas
 
-    def _draw(self, pyramid: Pyramid, xyxy: Tensor, images: Tensor, slots: Tensor) -> Tensor:
-        """Mask logits for each region's own class only."""
+    def _draw(self, pyramid: Maps, xyxy: Tensor, images: Tensor, slots: Tensor) -> Tensor:
         last, size = self.mask_predictor.mask_fcn_logits, self.spec.mask_size
         half = (size + 1) // 2
 
@@ -148,34 +118,3 @@ class RegionHeads(nn.Module):
             return logits[:, 0]
 
         return self._in_pieces(draw, MASK_MULTIPLE, pyramid.images, xyxy, images, slots)
-
-    def _in_pieces(
-        self,
-        head: Callable[..., Tensor],
-        multiple: int,
-        image_count: int,
-        xyxy: Tensor,
-        *columns: Tensor,
-    ) -> Tensor:
-        """Run a head over regions, padded to a multiple, and in pieces where that saves memory."""
-        count = xyxy.shape[0]
-        if torch.compiler.is_exporting():  # One spare region, as runtimes stumble over none.
-            filled = [functional.pad(column, (0, 1)) for column in columns]
-            return head(pad_boxes(xyxy, count + 1), *filled)[:count]
-        padded = piece = round_up(max(count, 1), multiple)
-        if self.frugal:
-            piece = 2 * multiple
-        elif xyxy.is_cpu:  # Pieces that fit in the cache are faster.
-            piece = 4 * multiple
-        elif not torch.is_grad_enabled():  # Evaluation must need less memory than a step.
-            piece = 4 * multiple * image_count
-        filled = [functional.pad(column, (0, padded - count)) for column in columns]
-        pieces = zip(*(t.split(piece) for t in (pad_boxes(xyxy, padded), *filled)), strict=True)
-        return torch.cat([recomputed(head, *inputs, when=self.frugal) for inputs in pieces])[:count]
-
-
-def _start_small(layer: nn.Linear | nn.Conv2d, deviation: float) -> None:
-    """New last layers start near zero, so their first gradients do not wreck what is pretrained."""
-    nn.init.normal_(layer.weight, std=deviation)
-    assert layer.bias is not None
-    nn.init.zeros_(layer.bias)

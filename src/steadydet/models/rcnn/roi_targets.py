@@ -40,9 +40,9 @@ class MaskGoals(NamedTuple):
 def sample_regions(
     proposals: Proposals, anchor_count: int, targets: BatchTargets, spec: ModelSpec
 ) -> Regions:
-    """The candidates are the proposals and the objects themselves."""
+    """The candidates are the proposals and, except in TensorFlow, the objects themselves."""
     objects, device = targets.objects, proposals.xyxy.device
-    present = torch.cat([proposals.present, targets.present], dim=1)
+    present = torch.cat([proposals.present, targets.present & (spec.tensorflow is None)], dim=1)
     candidates = torch.cat([proposals.xyxy, objects.xyxy], dim=1)
     candidates = torch.where(present[..., None], candidates, boxes.unit_box(device))
     matches = matching.match(objects, candidates, _POSITIVE_IOU, _POSITIVE_IOU, keep_best=False)
@@ -71,6 +71,7 @@ class MaskExamples:
 
     def __init__(self, regions: Regions, targets: BatchTargets, spec: ModelSpec) -> None:
         self._regions, self._masks, self._size = regions, targets.masks, spec.mask_size
+        self._on_corners = spec.tensorflow is not None
         self._mask_rows = matching.of_matches(targets.mask_rows, regions.matches)
         has_mask = (regions.matches >= 0) & (self._mask_rows >= 0)
         self._chosen = has_mask & (has_mask.cumsum(dim=1) <= spec.rcnn.mask_rois)
@@ -90,15 +91,21 @@ class MaskExamples:
             column.flatten(0, 1)[rows]
             for column in (regions.xyxy, regions.objects, regions.slots, self._mask_rows, weights)
         )
-        goals = mask_targets(self._masks[mask_rows], objects, xyxy, self._size)
+        goals = mask_targets(self._masks[mask_rows], objects, xyxy, self._size, self._on_corners)
         return MaskGoals(xyxy, rows // chosen.shape[1], slots, goals, weights)
 
 
-def mask_targets(grids: Tensor, objects: Tensor, regions: Tensor, size: int) -> Tensor:
-    """Resample each mask from a grid over its object's box to one over its region."""
+def mask_targets(
+    grids: Tensor, objects: Tensor, regions: Tensor, size: int, on_corners: bool = False
+) -> Tensor:
+    """Resample each mask from a grid over its object's box to one over its region.
+
+    With `on_corners`, the outermost values lie on the region's edges, as in TensorFlow.
+    """
     if not len(grids):
         return regions.new_zeros((0, size, size))
-    steps = (torch.arange(size, device=regions.device) + 0.5) / size
+    steps = torch.arange(size, device=regions.device)
+    steps = steps / (size - 1) if on_corners else (steps + 0.5) / size
     centres = regions[:, :2, None] + steps * (regions[:, 2:] - regions[:, :2])[:, :, None]
     within = (centres - objects[:, :2, None]) / (objects[:, 2:] - objects[:, :2])[:, :, None]
     xs, ys = (2 * within - 1).unbind(dim=1)

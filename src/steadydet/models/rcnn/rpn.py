@@ -19,7 +19,7 @@ from steadydet.models.spec import ModelSpec
 
 _LEVELS = 5
 BOX_WEIGHTS = (1.0, 1.0)
-_POSITIVE_IOU, _NEGATIVE_IOU = 0.7, 0.3
+IOU_LIMITS = (0.7, 0.3)  # For a positive anchor, and for a negative one.
 
 
 class AnchorScores(NamedTuple):
@@ -53,7 +53,7 @@ class ProposalNetwork(nn.Module):
         is_redone = self._is_local and torch.is_grad_enabled()
         with torch.no_grad() if is_redone else nullcontext():
             logits, deltas = recomputed(self.head, maps, when=self.frugal)
-        return _rows(logits, 1)[..., 0], _rows(deltas, 4)
+        return by_anchor(logits, 1)[..., 0], by_anchor(deltas, 4)
 
     def scores(
         self, canvas: Sides, maps: list[Tensor], logits: Tensor, deltas: Tensor
@@ -65,21 +65,14 @@ class ProposalNetwork(nn.Module):
         self, maps: list[Tensor], scores: AnchorScores, targets: BatchTargets
     ) -> dict[str, Tensor]:
         """Summed over the images."""
-        rows, matches, goals = _sample(scores.anchors, targets, self._spec)
+        anchors = scores.anchors
+        matches = matching.match(targets.objects, anchors, *IOU_LIMITS, keep_best=True)
+        rows, matches, goals = sample_anchors(anchors, matches, targets, self._spec, BOX_WEIGHTS)
         if self._is_local:
             logits, deltas = self._outputs_at(maps, rows)
         else:
             logits, deltas = scores.logits.gather(1, rows), boxes.take_rows(scores.deltas, rows)
-        positive, counted = matches >= 0, matches != matching.IGNORED
-        objectness = functional.binary_cross_entropy_with_logits(
-            logits, positive.float(), reduction="none"
-        )
-        location = functional.smooth_l1_loss(deltas, goals, beta=1 / 9, reduction="none")
-        totals = counted.sum(dim=1, keepdim=True).clamp(min=1)
-        return {
-            "rpn_class": (objectness * counted / totals).sum(),
-            "rpn_box": (location.sum(dim=2) * positive / totals).sum(),
-        }
+        return proposal_losses(logits, deltas, matches, goals, 1 / 9)
 
     def _outputs_at(self, features: list[Tensor], rows: Tensor) -> tuple[Tensor, Tensor]:
         """What the head gives for the anchors in `rows`, which is [images, count]."""
@@ -93,16 +86,33 @@ class ProposalNetwork(nn.Module):
         return logits.gather(2, shape)[:, :, 0, 0], own_deltas
 
 
-def _sample(anchors: Tensor, targets: BatchTargets, spec: ModelSpec) -> tuple[Tensor, ...]:
+def proposal_losses(
+    logits: Tensor, deltas: Tensor, matches: Tensor, goals: Tensor, huber_delta: float
+) -> dict[str, Tensor]:
+    """For the sampled anchors, summed over the images."""
+    positive, counted = matches >= 0, matches != matching.IGNORED
+    objectness = functional.binary_cross_entropy_with_logits(
+        logits, positive.float(), reduction="none"
+    )
+    location = functional.smooth_l1_loss(deltas, goals, beta=huber_delta, reduction="none")
+    totals = counted.sum(dim=1, keepdim=True).clamp(min=1)
+    return {
+        "rpn_class": (objectness * counted / totals).sum(),
+        "rpn_box": (location.sum(dim=2) * positive / totals).sum(),
+    }
+
+
+def sample_anchors(
+    anchors: Tensor, matches: Tensor, targets: BatchTargets, spec: ModelSpec, weights: boxes.Weights
+) -> tuple[Tensor, ...]:
     """The rows of the anchors to learn from, their matches, and the deltas to aim at."""
-    matches = matching.match(targets.objects, anchors, _POSITIVE_IOU, _NEGATIVE_IOU, keep_best=True)
     matches = matching.ignore_crowds(matches, anchors, targets.crowds)
     keys = sampling.random_keys(targets.seeds, torch.arange(len(anchors), device=anchors.device))
     positives = max(int(spec.rcnn.rpn_samples * spec.rcnn.rpn_positive_share), 1)
     rows, matches = sampling.sample(matches, keys, spec.rcnn.rpn_samples, positives)
     chosen = anchors[rows]
     objects = matching.matched_boxes(targets.objects, matches, chosen)
-    return rows, matches, boxes.encode(objects, chosen, BOX_WEIGHTS)
+    return rows, matches, boxes.encode(objects, chosen, weights)
 
 
 def _patches(features: list[Tensor], cells: Tensor) -> Tensor:
@@ -122,7 +132,7 @@ def _applied(layer: nn.Conv2d, patches: Tensor) -> Tensor:
     return functional.linear(patches, layer.weight.permute(0, 2, 3, 1).flatten(1), layer.bias)
 
 
-def _rows(levels: list[Tensor], width: int) -> Tensor:
+def by_anchor(levels: list[Tensor], width: int) -> Tensor:
     """[images, anchors, width] in float32, from maps of [images, ratios * width, y, x]."""
     flat = [level.permute(0, 2, 3, 1).reshape(len(level), -1, width) for level in levels]
     return torch.cat(flat, dim=1).float()

@@ -41,9 +41,15 @@ class Weights(NamedTuple):
     spec: ModelSpec | None  # Neither a backbone nor torchvision's detectors have one.
     guessed_classes: bool = False  # RT-DETR's files do not name theirs.
     caveat: str | None = None  # A warning to show when these weights are used.
+    untrained: tuple[str, ...] = ()  # The keys of the model's tensors that these do not fill.
 
 
 def imagenet_file(name: ModelName, reporter: Reporter) -> Path:
+    if name.is_tensorflows:
+        raise InputError(
+            f"{name.text} starts from a TensorFlow checkpoint. Name one with --weights, or train "
+            "from scratch with --weights none."
+        )
     if name.is_rtdetr and name.backbone in RESNETS:
         deep = timm_settings(name._replace(backbone=f"{name.backbone}d")).hf_hub_id
         try:

@@ -18,7 +18,7 @@ def transfer(model: Detector, weights: Weights, source: ModelSpec, reporter: Rep
         if key.startswith(model.class_layers):
             tensors[key] = _class_rows(model, fresh[key], tensors[key], known, len(source.classes))
     optional = model.optional_layers + (model.mask_layers if source.masks != spec.masks else ())
-    if fault := _load(model, tensors, optional):
+    if fault := _load(model, tensors, optional + weights.untrained):
         raise InputError(
             f"{weights.path} does not match {spec.name} ({fault}). Use the config that it was "
             f"trained with, remove the {spec.parsed_name.family.section}.* settings that change "

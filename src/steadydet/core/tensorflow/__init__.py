@@ -1,0 +1,1 @@
+"""Read TensorFlow's checkpoints, frozen graphs and SavedModels, without running anything."""

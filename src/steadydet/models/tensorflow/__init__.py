@@ -1,0 +1,1 @@
+"""The networks of the TensorFlow Object Detection API, and carrying their weights over."""
