@@ -25,6 +25,10 @@ _SMALL_DETR |= {"encoder_ffn": 32, "decoder_ffn": 32, "encoder_heads": 2, "decod
 _SMALL_RTDETR = _SMALL_DETR | {"encoder_channels": 48, "denoising": 12, "most_denoised": 24}
 # With a lighter encoder its stem would set the peak, and checkpointing could not lower that.
 _DETRS_OWN = {"backbone_norm": "frozen", "encoder_layers": 5, "encoder_ffn": 4096}
+_SMALL_TF_RCNN = {"rois": 8, "train_proposals": 32, "proposals": 16, "anchor_size": 24}
+_SMALL_TF_RCNN |= {"rpn_channels": 16, "mask_channels": 16, "score_threshold": 0.001}
+_NARROW_RCNN = '{"width":0.1,"scores_by_softmax":true,"learns_by_softmax":true,"crop":[8,2,2]}'
+_NARROW_SSD = '{"width":0.25,"hard_examples":{}}'
 FROZEN = {"backbone_norm": "frozen", "head_norm": "frozen"}
 FAMILIES = {
     "mask-rcnn": {"model": "mask-rcnn-test_resnet", "rcnn": _SMALL_RCNN},
@@ -35,6 +39,16 @@ FAMILIES = {
     "ssdlite": {"model": "ssdlite-test_resnet", "one_stage": {"channels": 64, "maps": 3}},
     "rtdetr": {"model": "rtdetr-test_resnet", "detr": _SMALL_RTDETR | FROZEN},
     "detr": {"model": "detr-test_resnet", "detr": _SMALL_DETR | _DETRS_OWN},
+    "tf-mask-rcnn": {
+        "model": "tf-mask-rcnn-inceptionv2",
+        "rcnn": _SMALL_TF_RCNN,
+        "tf_network": _NARROW_RCNN,
+    },
+    "tf-ssd": {
+        "model": "tf-ssd-mobilenetv1",
+        "one_stage": {"maps": 3, "score_threshold": 0.001},
+        "tf_network": _NARROW_SSD,
+    },
 }
 RTDETR_RECIPE = {
     "detr": _SMALL_RTDETR,  # With live batch norm.
@@ -65,6 +79,8 @@ def events(run, kind):
 def model(family="mask-rcnn", name=None, classes=CLASSES, start=None, **settings):
     chosen = FAMILIES[family]
     settings = chosen[parse_name(chosen["model"]).family.section] | {"size": (64, 96)} | settings
+    if "tf_network" in chosen:
+        settings["tensorflow"] = json.loads(chosen["tf_network"])
     spec = training_spec(parse_name(name or chosen["model"]), classes, start, settings)
     return build(spec, start, 0, SILENT)
 

@@ -39,13 +39,13 @@ def sized(full, smoke):
     return smoke if SMOKE else full
 
 
-def big_masks(folder, weights):
+def big_masks(folder, weights, masks=50):
     records, size = ("train_mask.record", "val_mask.record"), sized((3000, 4000), (300, 400))
     real = DATA.parent / "scenarios" / "mask_rcnn_resnet50_atrous.config"
     minimal = configs.minimal_rcnn("resnet50", 300, 400, masks=True)
     config = configs.pipeline(folder, real, minimal, records)
-    blobs(folder / "train", [size] * 2, [sized(50, 2)] * 2)
-    blobs(folder / "valid", [size] * 2, [sized(50, 2)] * 2, seed=1)
+    blobs(folder / "train", [size] * 2, [sized(masks, 2)] * 2)
+    blobs(folder / "valid", [size] * 2, [sized(masks, 2)] * 2, seed=1)
     images = sized((500, 4), (6, 2))
     return Project(
         command=_tensorflow(folder, config, weights) + sized([], _tiny("mask-rcnn")),

@@ -13,6 +13,7 @@ import tempfile
 import time
 import traceback
 import warnings
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -22,11 +23,14 @@ import label_writers
 import numpy as np
 import pipelines
 import rtdetr_projects
+import tf_files
 import tf_records
 
 import steadydet
 from benchmarks.tools.targets import argument_parser, verdict
 from steadydet.config.load import load_any_config
+from steadydet.core.tensorflow import table
+from steadydet.core.tensorflow.saved import open_variables
 from steadydet.data.finding.choice import find_layout
 from steadydet.formats.class_lists import read_class_list
 
@@ -78,6 +82,23 @@ def load_config(file):
     load_any_config({"": file}, {}, as_written=False)
 
 
+def read_variables(file):
+    variables = open_variables(file)
+    for name in variables.shapes:
+        variables.read(name)
+
+
+def read_sealed(file):
+    """Seal a damaged row or Snappy block with a valid checksum, so that it reaches its parser."""
+    content = file.read_bytes()
+    if file.suffix == ".snappy":
+        with suppress(ValueError):  # Its caller turns this into an InputError.
+            table._unpacked(content)
+    else:
+        file.with_suffix(".index").write_bytes(tf_files.table({b"": b"\x08\x01", b"a": content}))
+        read_variables(file.with_suffix(".index"))
+
+
 def targets(scratch):
     """For each parser: its files, of which the first is damaged, and a function to read it."""
     mask = np.eye(30, 40, dtype=np.uint8)
@@ -115,7 +136,14 @@ def targets(scratch):
     }
     detections = [coco_files.detection(segmentation=outline) for outline in outlines]
     pipeline = Path(pipelines.pipeline(scratch)).read_bytes()
+    weights = {"a/weights": np.ones((1, 2, 3, 4), np.float32), "global_step": np.array(5)}
+    index, shard = tf_files.bundle(weights)
+    row, data = table.read_table(index)[b"a/weights"], {"m.data-00000-of-00001": shard}
     return {name.replace(" ", "-"): (files, open_everything) for name, files in labels.items()} | {
+        "tf-index": ({"m.index": index} | data, read_variables),
+        "tf-row": ({"m.row": row} | data, read_sealed),
+        "tf-snappy": ({"m.snappy": b"\x10\x0cabcd\x11\x04\x0e\x02\x00"}, read_sealed),
+        "tf-graph": ({"g.pb": tf_files.graph(weights)}, read_variables),
         "example": ({"a.record": example}, open_example),
         "png-mask": ({"a.record": tf_records.encoded(mask)}, open_mask),
         "detections": ({"found.json": detections, "a.json": coco}, score),

@@ -113,17 +113,17 @@ class Training:
         evaluations uses the second and the last quarter of its time in steps.
         """
         if len(self.evaluations) >= 5:
-            early, late = map(self._held_during, (self.evaluations[1:3], self.evaluations[-2:]))
+            early, late = map(self.held_during, (self.evaluations[1:3], self.evaluations[-2:]))
         else:
-            held = self._held_during(self.steps)
+            held = self.held_during(self.steps)
             quarter = max(len(held) // 4, 1)
             early, late = held[quarter : 2 * quarter], held[-quarter:]
         return statistics.mean(early), statistics.mean(late)
 
     def held_in_evaluations(self):
-        return [statistics.mean(self._held_during([event]) or [0]) for event in self.evaluations]
+        return [statistics.mean(self.held_during([event]) or [0]) for event in self.evaluations]
 
-    def _held_during(self, spans):
+    def held_during(self, spans):
         return [
             held
             for at, held, _ in self.run.trace

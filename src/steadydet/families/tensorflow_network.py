@@ -29,7 +29,7 @@ class HardExamples(_Record):
 
     most: int = 3000
     negatives_per_positive: float = 3  # 0 sets no limit.
-    least_negatives: int = 0
+    least_negatives: int = 3
     ranked_by: Literal["BOTH", "CLASSIFICATION", "LOCALIZATION"] = "CLASSIFICATION"
 
 

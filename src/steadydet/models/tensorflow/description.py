@@ -123,7 +123,7 @@ def _names(file: Path) -> dict[int, str]:
 def _label_maps(file: Path) -> Iterator[Path]:
     with suppress(InputError):
         yield from load_tensorflow_model(config_near(file))[2]
-    for folder in folders_near(file)[:-1]:
+    for folder in folders_near(file):
         for pattern in ("*.pbtxt", "data/*.pbtxt", "annotations/*.pbtxt"):
             maps = sorted(filter(os.path.isfile, folder.glob(pattern)))
             yield from (each for each in maps if each.stat().st_size < _LARGEST_LABEL_MAP)

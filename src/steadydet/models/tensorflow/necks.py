@@ -48,7 +48,7 @@ class ShrinkingLayers(nn.ModuleList):
 
 
 class Fpn(nn.Module):
-    """Unlike torchvision's, its top map is not smoothed. In Keras, smoothed maps feed those below."""
+    """Its top map is not smoothed. In Keras, a map feeds the one below after its smoothing."""
 
     def __init__(self, spec: ModelSpec, make: Maker, channels: list[int]) -> None:
         super().__init__()
