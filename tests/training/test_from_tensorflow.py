@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 
 import steadydet
 from steadydet.cli.main import run
+from steadydet.models.tensorflow.description import configured_spec
 from steadydet.run_folder.folder import local_weights
 
 STEM, HEAD = "MobilenetV1/Conv2d_0/weights", "BoxPredictor_0/ClassPredictor/biases"
@@ -141,3 +142,17 @@ def test_a_missing_or_wrong_config_and_label_map_are_named(tmp_path):
     config.unlink()
     with pytest.raises(steadydet.InputError, match=r"no pipeline\.config is near"):
         steadydet.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        ("weighted_sigmoid {}", (False, 0)),
+        ("weighted_sigmoid_focal {}", (False, 2)),
+        ("weighted_sigmoid_focal { alpha: 0.75 gamma: 1 }", (True, 1)),
+    ],
+)
+def test_the_configs_class_loss_is_the_models(loss, expected, tmp_path):
+    pipelines.pipeline(tmp_path, tf_files.SSD.replace("weighted_sigmoid {}", loss))
+    head = configured_spec(tmp_path / "model.ckpt").one_stage
+    assert (head.use_focal_alpha, head.focal_gamma) == expected

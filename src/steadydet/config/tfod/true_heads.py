@@ -52,6 +52,7 @@ def _translate_ssd(model: Block) -> None:
     heads.mark_dropout(predictor)
     classes = loss.sub("classification_loss")
     if focal := classes.sub("weighted_sigmoid_focal"):
+        model.settings["one_stage.use_focal_alpha"] = True
         heads.carry_focal_loss(focal)
     else:
         model.settings.update({"one_stage.focal_gamma": 0.0, "one_stage.use_focal_alpha": False})
