@@ -23,6 +23,8 @@ class Detector:
 
     def _pasted(self, grid, box, size):
         """Paste a mask as docs/export.md shows. `whole_pixels` rounds as torchvision does."""
+        if self._masks.get("on_corners"):
+            return self._pasted_on_corners(grid, box, size)
         padded = np.pad(grid, 1)
         centre, half = (box[2:] + box[:2]) / 2, (box[2:] - box[:2]) / 2 * len(padded) / len(grid)
         corner, extent = centre - half, 2 * half
@@ -34,3 +36,12 @@ class Detector:
             size, Image.AFFINE, (a, 0, c, 0, e, f), Image.BILINEAR
         )
         return np.asarray(soft) > self._masks["threshold"]
+
+    def _pasted_on_corners(self, grid, box, size):
+        """TensorFlow's way: the image's first and last pixels lie on its edges."""
+        cells, weights = np.arange(len(grid)), []
+        for axis, side in enumerate(size):
+            shares = (np.linspace(0, side, side) - box[axis]) / (box[axis + 2] - box[axis])
+            nearness = (1 - abs(shares[:, None] * cells[-1] - cells)).clip(0)
+            weights.append(nearness * ((shares >= 0) & (shares <= 1))[:, None])
+        return weights[1] @ grid @ weights[0].T > self._masks["threshold"]

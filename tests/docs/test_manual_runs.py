@@ -1,5 +1,6 @@
 """Each page's commands and Python run in order, in a folder where the quick start has been done."""
 
+import tf_files
 import gc
 import os
 import runpy
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import rtdetr_projects
 import tiny
-from manual import PAGES, our_arguments, snippets
+from manual import PAGES, our_arguments, snippets, text
 from pipelines import pipeline
 
 import steadydet
@@ -34,6 +35,8 @@ ON_A_CPU = {"device": "cpu", "precision": "fp32"}
 def small_run(options):
     """Options that override the manual's, so that its run takes about a second."""
     family = "rtdetr" if options.get("config") == RTDETR_CONFIG else "faster-rcnn"
+    if options.get("config") == "training/pipeline.config":  # Its model is small already.
+        return with_no_workers(options)
     small = dict(flatten(tiny.options(None, None, family, steps=1, batch=1, epochs=None)))
     del small["data"], small["out"]
     given = options.get("set") or {}
@@ -112,6 +115,12 @@ def tensorflow_project(folder, data):
     pipeline(folder, records=records, labels="data/label_map.pbtxt")
 
 
+def tensorflow_run(folder, data):
+    tensorflow_project(folder, data)
+    records = ("../data/train.record", "../data/val.record")
+    tf_files.training_folder(folder / "training", records=records, labels="../data/label_map.pbtxt")
+
+
 def rtdetr_project(folder, data):
     rtdetr_projects.project(folder, data)
     (folder / RTDETR_CONFIG).parent.mkdir()
@@ -126,6 +135,7 @@ def rtdetr_checkpoint(folder, data):
 
 WHAT_THE_READER_HAS = {
     "docs/tensorflow.md": tensorflow_project,
+    "docs/carry-over.md": tensorflow_run,
     "docs/rtdetr.md": rtdetr_project,
     "docs/models.md": rtdetr_checkpoint,
 }
@@ -138,7 +148,7 @@ def test_the_quick_start_leaves_a_model_and_predictions(started):
 
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if to_run(page)])
 def test_a_page_can_be_followed(page, started, tmp_path):
-    if page == "docs/export.md" and not os.environ.get("STEADYDET_TEST_EXPORT"):
+    if "steadydet export " in text(page) and not os.environ.get("STEADYDET_TEST_EXPORT"):
         pytest.skip("tracing takes as long as all the other pages; set STEADYDET_TEST_EXPORT=all")
     folder = shutil.copytree(started, tmp_path / "project")
     if prepare := WHAT_THE_READER_HAS.get(page):
