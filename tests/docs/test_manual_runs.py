@@ -1,6 +1,5 @@
 """Each page's commands and Python run in order, in a folder where the quick start has been done."""
 
-import tf_files
 import gc
 import os
 import runpy
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import rtdetr_projects
+import tf_files
 import tiny
 from manual import PAGES, our_arguments, snippets, text
 from pipelines import pipeline

@@ -82,7 +82,11 @@ def losses(folder, scratch):
     copy = shutil.copytree(folder / "train", scratch / "train")
     text = (copy / "pipeline.config").read_text()
     kind = "ssd" if re.search(r"\bssd {", text) else "faster_rcnn"
-    for name in (*re.findall(r"(\w+):", _NOTHING_SAMPLED[kind]), "batch_norm_trainable", r"use_static\w*"):
+    for name in (
+        *re.findall(r"(\w+):", _NOTHING_SAMPLED[kind]),
+        "batch_norm_trainable",
+        r"use_static\w*",
+    ):
         text = re.sub(rf"\b{name}:.*", "", text)
     text = text.replace(f" {kind} {{", f" {kind} {{ {_NOTHING_SAMPLED[kind]}")
     (copy / "pipeline.config").write_text(text.replace("use_dropout: true", "use_dropout: false"))
