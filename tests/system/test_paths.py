@@ -20,11 +20,11 @@ from steadydet.config.paths import PathFinder
 from steadydet.core import windows_paths
 from steadydet.core.reporter import SILENT
 from steadydet.data.dataset import open_labels
-from steadydet.data.finding.choice import find_layout
 from steadydet.data.finding.run_data import run_sources
 from steadydet.data.image_check import CASE_TWINS
 from steadydet.data.indexing import cache
 from steadydet.data.options import DataOptions
+from steadydet.formats.discovery.readings import readings
 from steadydet.report.prediction_files import PredictionFiles
 from steadydet.report.tracking.trackers import _for_mlflow
 from steadydet.run_folder import folder
@@ -172,7 +172,7 @@ def test_a_run_that_began_in_windows_own_order_keeps_it(tmp_path):
         tree(tmp_path, {f"{day}/a.record": record(example(features(label=[label])))})
     pattern, options = tmp_path / "*" / "a.record", DataOptions()
     today, earlier = (
-        find_layout(pattern, in_system_order=flag).training_file() for flag in (False, True)
+        readings(pattern, in_system_order=flag)[0].training_file() for flag in (False, True)
     )
     assert today != earlier
     for source in (today, earlier):

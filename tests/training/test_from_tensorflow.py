@@ -11,7 +11,8 @@ from safetensors.numpy import load_file
 
 import steadydet
 from steadydet.cli.main import run
-from steadydet.models.tensorflow.description import configured_spec
+from steadydet.core.tensorflow.saved import open_variables
+from steadydet.models.tensorflow.description import configured_spec, fitted_to
 from steadydet.run_folder.folder import local_weights
 
 STEM, HEAD = "MobilenetV1/Conv2d_0/weights", "BoxPredictor_0/ClassPredictor/biases"
@@ -156,3 +157,50 @@ def test_the_configs_class_loss_is_the_models(loss, expected, tmp_path):
     pipelines.pipeline(tmp_path, tf_files.SSD.replace("weighted_sigmoid {}", loss))
     head = configured_spec(tmp_path / "model.ckpt").one_stage
     assert (head.use_focal_alpha, head.focal_gamma) == expected
+
+
+def test_the_configs_label_map_may_have_fewer_classes_than_the_model(tmp_path):
+    tf_files.training_folder(tmp_path, labels="short.pbtxt")
+    (tmp_path / "short.pbtxt").write_text("item { id: 1 name: 'raccoon' }")
+    assert steadydet.load(tmp_path).classes == {1: "raccoon", 2: "2", 3: "3"}
+
+
+def test_eval_takes_the_config_that_its_flag_names(shapes, tmp_path):
+    tf_files.training_folder(folder := tmp_path / "a/b/c/training")
+    config = (folder / "pipeline.config").rename(tmp_path / "mine #1.txt")
+    flags = [f"--checkpoint_dir={folder}", "--run_once", f"--data={shapes}", "--set=workers=0"]
+    assert run(["eval", *flags]) == 2
+    assert run(["eval", *flags, f"--pipeline_config_path={config}"]) == 0
+
+
+def test_our_checkpoint_of_a_true_network_starts_another_run_of_its_config(shapes, tmp_path):
+    variables = tf_files.training_folder(folder := tmp_path / "training", rate=STILL)
+    train(None, shapes, tmp_path / "first", weights=folder, optimizer={"lr": 1e-12})
+    for steps in (1, 2):
+        options = {"weights": tmp_path / "first", "steps": steps}
+        train(folder / "pipeline.config", shapes, tmp_path / "next", **options)
+    assert holds(tmp_path / "next", variables) == (True, True)
+
+
+def test_a_classifiers_checkpoint_says_nothing_about_the_neck(tmp_path):
+    tf_files.training_folder(tmp_path)
+    spec = configured_spec(tmp_path / "any")
+    network = spec.network.model_copy(update={"restored": "backbone", "separable_neck": True})
+    variables = open_variables(local_weights(tmp_path))
+    assert fitted_to(spec.changed(tensorflow=network), variables).network.separable_neck
+
+
+@pytest.mark.parametrize("name", ["mine.pb", "saved_model/saved_model.pb"])
+def test_any_graph_of_an_export_says_when_boxes_are_clipped(name, tmp_path):
+    tf_files.training_folder(tmp_path)
+    (graph := tmp_path / name).parent.mkdir(exist_ok=True)
+    graph.write_bytes(tf_files.node("n", "NonMaxSuppressionV2", tf_files.field(3, "ClipToWindow")))
+    variables = open_variables(local_weights(tmp_path))
+    assert fitted_to(configured_spec(graph), variables).network.clips_before_nms
+
+
+def test_a_shard_without_its_index_is_named(tmp_path):
+    tf_files.training_folder(tmp_path)
+    (tmp_path / "model.ckpt-1000.index").unlink()
+    with pytest.raises(steadydet.InputError, match=r"model\.ckpt-1000\.index is missing"):
+        steadydet.load(tmp_path)

@@ -10,7 +10,7 @@ from typing import Any
 
 from steadydet.config.load import load_any_config
 from steadydet.config.options import Settings, overrides
-from steadydet.config.schema import Config, ReportConfig, Resources
+from steadydet.config.schema import NAMED_WEIGHTS, Config, ReportConfig, Resources
 from steadydet.config.translation import Translation
 from steadydet.core.errors import InputError, pip_install
 from steadydet.core.reporter import SILENT
@@ -20,6 +20,7 @@ from steadydet.data.indexing.record_files import local_copy
 from steadydet.data.options import DataOptions
 from steadydet.formats.discovery.layout import PathLike
 from steadydet.formats.remote import Url
+from steadydet.inference.early_check import checkpoint_spec
 from steadydet.memory.allocator import use_huge_pages
 from steadydet.memory.budget import Budget, ram_budget
 from steadydet.report.events import Events
@@ -91,6 +92,12 @@ def config_of(
         ranks=Ranks.from_environment().size,
     )
     config, translation = load()
+    if translation and config.weights not in (None, *NAMED_WEIGHTS) and not config.tf_network:
+        with suppress(InputError):  # `train` reports weights that cannot be read.
+            start = checkpoint_spec(config.weights or "")
+            if start and start.parsed_name.is_tensorflows and not options.get("model"):
+                load = partial(load, began_as={"model": start.name})
+                config, translation = load()
     if not (translation and (config.tf_network or config.out)):
         return config, translation
     # A stored run keeps its network, whichever TensorFlow checkpoints have since come or gone.

@@ -55,7 +55,7 @@ def export(
         if options.device not in ("auto", "cpu") or options.vram:
             events.note("Exporting uses no GPU. The file is the same for every device.")
         budget = ram_budget(options.ram, events)
-        spec = assumed_spec(checkpoint_spec(os.fspath(model)), options)
+        spec = assumed_spec(checkpoint_spec(os.fspath(model), options.pipeline_config), options)
         refuse_before_torch(budget, rough_needs(spec))
         make_folder(file.parent, "OUT.onnx")
         with explained(file, "cannot write it", "Choose another."), whole_path(file) as partial:

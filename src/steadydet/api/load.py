@@ -168,6 +168,6 @@ def _refusal(image: Input, error: Exception) -> Exception:
 
 def prepare_for_torch(model: str, options: PredictOptions, ram: Budget) -> None:
     """Raises DoesNotFitError if importing torch would pass the budget."""
-    spec = assumed_spec(checkpoint_spec(model), options)
+    spec = assumed_spec(checkpoint_spec(model, options.pipeline_config), options)
     refuse_before_torch(ram, early_parts(spec.parsed_name, worst_workload(spec.resizing), copies=0))
     use_huge_pages()

@@ -3,12 +3,15 @@
 The flags come in absl's spellings: --a=v, --a v, -a v, --flag, --noflag and --flag=false.
 """
 
+import json
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import steadydet
 from steadydet.cli.flags import VERBS, for_eval, take, take_positional, value_of, values_of
 from steadydet.core.errors import InputError
 from steadydet.core.reporter import Reporter
+from steadydet.core.tensorflow.saved import find_saved
 from steadydet.core.urls import is_url
 
 _BLOCK_FLAGS = {
@@ -124,6 +127,8 @@ def _eval_arguments(
         raise InputError(f"--checkpoint_dir {folder}: a run folder must be on this machine.")
     options = [folder] + ["--watch"] * (not flags.pop("run_once", None)) if folder else []
     options = options or ([model_dir] if model_dir else [])
+    if config and options and find_saved(Path(options[0]).expanduser()):
+        options.append(f"--set=pipeline_config={json.dumps(config, ensure_ascii=False)}")
     if is_url(eval_dir := flags.pop("eval_dir", None)):
         reporter.note(f"--eval_dir {eval_dir} is not on this machine, so scores are only printed.")
     elif eval_dir:

@@ -41,6 +41,7 @@ class ModelOptions(Resources):
     """The settings of a trained model that `eval`, `predict` and `export` can change."""
 
     labels: Text | None = None  # The label map of a TensorFlow model.
+    pipeline_config: Text | None = None  # Its config, in place of the one near its weights.
     size: Size | None = None
     max_dets: MaxDets | None = None  # The limit applies to an image, or to each tile.
     resize: Mode | None = None

@@ -28,11 +28,11 @@ def early_parts(name: ModelName, workload: forecast.Workload, copies: int) -> di
     return parts | {"loader": workload.loader_bytes(Pace(1, 0, 0))}
 
 
-def checkpoint_spec(model: str) -> ModelSpec | None:
+def checkpoint_spec(model: str, pipeline_config: str | None = None) -> ModelSpec | None:
     """None unless `model` is a run folder or a checkpoint that steadydet or TensorFlow wrote."""
     weights = local_weights(Path(model).expanduser())
     if weights and is_saved_by_tensorflow(weights):
-        return configured_spec(weights)
+        return configured_spec(weights, pipeline_config)
     return stored_spec(weights) if weights else None
 
 

@@ -36,7 +36,8 @@ class EvalRequest:
         )
 
     def refuse_unless_torch_fits(self, ram: Budget, stored: ModelSpec | None = None) -> None:
-        spec = assumed_spec(stored or checkpoint_spec(self.model), self.options)
+        stored = stored or checkpoint_spec(self.model, self.options.pipeline_config)
+        spec = assumed_spec(stored, self.options)
         refuse_before_torch(ram, early_parts(spec.parsed_name, self.workload(spec), copies=0))
 
 

@@ -22,11 +22,15 @@ from steadydet.run_folder.integrity import refuse_damaged_weights
 
 
 def find_weights(
-    source: str, reporter: Reporter, labels: str | None = None, wanted: ModelSpec | None = None
+    source: str,
+    reporter: Reporter,
+    labels: str | None = None,
+    wanted: ModelSpec | None = None,
+    pipeline_config: str | None = None,
 ) -> Weights:
     """A run folder, a checkpoint, a file, a web address or a hub name.
 
-    `labels` and `wanted` are for TensorFlow's files; see `read_tensorflow`.
+    The last three arguments are for TensorFlow's files; see `read_tensorflow`.
     """
     if source.startswith(("https://", "http://")):
         return web_weights(escaped(source), reporter)
@@ -37,7 +41,7 @@ def find_weights(
             "or a hub model as owner/name."
         )
     if path and is_saved_by_tensorflow(path):
-        return read_tensorflow(path, reporter, labels, wanted)
+        return read_tensorflow(path, reporter, labels, wanted, pipeline_config)
     if path:
         refuse_damaged_weights(path)
     try:
@@ -57,7 +61,8 @@ def find_model(source: str, options: ModelOptions, reporter: Reporter) -> tuple[
 
 def find_labelled_weights(source: str, options: ModelOptions, reporter: Reporter) -> Weights:
     settings = options.detr.model_dump(exclude_none=True)
-    return with_stated_labels(find_weights(source, reporter, options.labels), settings, reporter)
+    weights = find_weights(source, reporter, options.labels, None, options.pipeline_config)
+    return with_stated_labels(weights, settings, reporter)
 
 
 def with_options(stored: ModelSpec, options: ModelOptions, reporter: Reporter) -> ModelSpec:

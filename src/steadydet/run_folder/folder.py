@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BaseModel, ValidationError
 
 from steadydet.core.errors import InputError
 from steadydet.core.files import is_held, make_folder, read_versioned_json, write_json
-from steadydet.core.tensorflow.saved import find_saved, find_saved_inside
+from steadydet.core.tensorflow.saved import find_saved, find_saved_inside, refuse_lone_shard
 from steadydet.core.urls import escaped, without_secrets
 from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
 from steadydet.run_folder.removal import discard
@@ -180,6 +180,7 @@ def local_weights(source: Path) -> Path | None:
     if record is None or not record.kept:
         if saved := find_saved(source) or find_saved_inside(source):
             return saved
+        refuse_lone_shard(source)
         raise InputError(
             f"{source} holds no checkpoint. Name a run folder that has saved one, "
             "a checkpoint folder or a weights file."

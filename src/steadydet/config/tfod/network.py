@@ -23,6 +23,7 @@ def read_network(model: Block) -> tuple[str, TensorflowNetwork]:
     kind = model.sub("feature_extractor").get("type", "")
     if model.name == "faster_rcnn" and (match := _RCNN.fullmatch(kind)):
         masks = mask_predictor(model).get("predict_instance_masks", False)
+        masks &= model.get("number_of_stages", 2) == 3  # The third stage is the mask head.
         backbone = f"r{match[1]}" if match[1] else "inceptionv2"
         name = f"tf-{'mask' if masks else 'faster'}-rcnn-{backbone}"
         fields = _rcnn(model, masks)

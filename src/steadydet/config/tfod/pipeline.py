@@ -79,7 +79,7 @@ def translate_trained_model(file: Path) -> tuple[Translation, list[Path]]:
     except UnbuildableError as lack:
         raise InputError(
             f"{file} has {lack}, so its TensorFlow network cannot be built here. "
-            "docs/tensorflow.md lists those that can."
+            "docs/carry-over.md lists those that can."
         ) from None
     averaged = root.sub("eval_config").get("use_moving_averages", False)
     translate_network(model, name, network.model_copy(update={"averaged": averaged}))

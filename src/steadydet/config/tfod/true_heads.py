@@ -12,7 +12,10 @@ _NORMS = (
 
 def translate_true_heads(model: Block, name: ModelName) -> None:
     _mark_layers(model)
-    (_translate_rcnn if name.is_rcnn else _translate_ssd)(model)
+    if name.is_rcnn:
+        _translate_rcnn(model, name)
+    else:
+        _translate_ssd(model)
 
 
 def _mark_layers(block: Block) -> None:
@@ -27,7 +30,7 @@ def _mark_layers(block: Block) -> None:
         _mark_layers(inner)
 
 
-def _translate_rcnn(model: Block) -> None:
+def _translate_rcnn(model: Block, name: ModelName) -> None:
     heads.carry_rcnn_fields(model)
     model.carry("first_stage_box_predictor_depth", "rcnn.rpn_channels", 512)
     grid, predictor = model.sub("first_stage_anchor_generator").choice(), mask_predictor(model)
@@ -35,7 +38,7 @@ def _translate_rcnn(model: Block) -> None:
         grid.put("rcnn.anchor_scales", scales, "scales", kept=True)
     heads.carry_ratios(grid, "rcnn")
     heads.mark_dropout(predictor)
-    if predictor.get("predict_instance_masks", False):
+    if name.family.masks:
         heads.carry_mask_head(model, predictor)
 
 

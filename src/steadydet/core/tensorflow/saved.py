@@ -54,6 +54,13 @@ def latest_checkpoint(folder: Path) -> Path | None:
     return max(folder.glob("*.index"), key=numbers, default=None)
 
 
+def graphs_of(file: Path) -> list[Path]:
+    """The exported graphs of the same model as `file`, which may be one itself."""
+    if file.suffix == ".pb":
+        return [file]
+    return [*sorted(file.parent.glob("*.pb")), *file.parent.glob("saved_model/saved_model.pb")]
+
+
 def folders_near(file: Path) -> list[Path]:
     return list(Path(os.path.abspath(file)).parents[: _FOLDERS_UP + 1])
 
@@ -75,3 +82,11 @@ def _candidates(source: Path) -> list[Path]:
     if not any(found) and len(renamed := list(source.glob("*.pb"))) == 1:
         return renamed
     return list(filter(None, found))
+
+
+def refuse_lone_shard(folder: Path) -> None:
+    if shard := next(folder.glob("*.data-*-of-*"), None):
+        raise InputError(
+            f"{shard.with_suffix('.index')} is missing, and it says what {shard.name} holds. "
+            "Copy it here."
+        )

@@ -50,16 +50,21 @@ class Pairing(NamedTuple):
 
 
 def read_tensorflow(
-    file: Path, reporter: Reporter, labels: str | None = None, wanted: ModelSpec | None = None
+    file: Path,
+    reporter: Reporter,
+    labels: str | None = None,
+    wanted: ModelSpec | None = None,
+    pipeline_config: str | None = None,
 ) -> Weights:
     """`wanted` is the model of a run's own config. Its heads may differ from the checkpoint's."""
     variables = open_variables(file)
-    spec = fitted_to(wanted or configured_spec(file), variables)
+    spec = fitted_to(wanted or configured_spec(file, pipeline_config), variables)
     restored = spec.network.restored
     if wanted and (restored != "all" or not spec.classes):
         spec = spec.changed(classes=wanted.classes, head_norm="group")
     elif spec.classes:
-        spec = spec.changed(classes=class_names(file, len(spec.classes), labels, reporter))
+        classes = class_names(file, len(spec.classes), labels, pipeline_config, reporter)
+        spec = spec.changed(classes=classes)
     else:
         raise InputError(f"{file} has no class predictor of {spec.name}. {_advice(None)}")
     with torch.device("meta"):

@@ -13,7 +13,7 @@ from steadydet.core.coco_classes import COCO_CLASSES
 from steadydet.core.errors import InputError, listing, plural
 from steadydet.core.reporter import Reporter
 from steadydet.core.tensorflow.graph import clips_before_suppression
-from steadydet.core.tensorflow.saved import folders_near
+from steadydet.core.tensorflow.saved import folders_near, graphs_of
 from steadydet.core.tensorflow.variables import Variables
 from steadydet.families.names import parse_name
 from steadydet.formats.class_lists import read_class_list
@@ -24,7 +24,9 @@ _COCO_SLOTS = 90
 _LARGEST_LABEL_MAP = 1 << 20  # graph.pbtxt lies in the same folders, and is far larger.
 
 
-def config_near(file: Path) -> Path:
+def _config_of(file: Path, named: str | None) -> Path:
+    if named:
+        return Path(named).expanduser()
     for folder in folders_near(file):
         if os.path.isfile(usual := folder / "pipeline.config"):
             return usual
@@ -41,9 +43,9 @@ def config_near(file: Path) -> Path:
     )
 
 
-def configured_spec(file: Path) -> ModelSpec:
+def configured_spec(file: Path, pipeline_config: str | None = None) -> ModelSpec:
     """The model as its config states it, with no classes."""
-    name, settings, _ = load_tensorflow_model(config_near(file))
+    name, settings, _ = load_tensorflow_model(_config_of(file, pipeline_config))
     return tensorflow_spec(name, settings)
 
 
@@ -77,31 +79,39 @@ def fitted_to(spec: ModelSpec, variables: Variables) -> ModelSpec:
         count = 0
         if slots and values and values[0] >= 4:
             count = slots[0] // (values[0] // 4) - spec.network.background_slot
-        if not spec.parsed_name.variant and not spec.network.shared_head:
+        has_neck = spec.network.restored != "backbone"
+        if has_neck and not spec.parsed_name.variant and not spec.network.shared_head:
             changes["separable_neck"] = bool(_shape(shapes, r".*_s2_\d+_depthwise.*"))
         if not spec.network.shared_head and spec.network.restored == "all":
             depthwise = _shape(shapes, f"{owner}ClassPredictor_depthwise/depthwise_.*")
             kernel = depthwise or _shape(shapes, f"{owner}ClassPredictor/(weights|kernel)") or (1,)
             changes |= {"separable_head": bool(depthwise), "head_kernel": min(kernel[0], 9)}
-    frozen = variables.file.with_name("frozen_inference_graph.pb")
-    graph = variables.file if variables.file.suffix == ".pb" else frozen
-    with suppress(InputError):  # A checkpoint needs no graph.
-        changes["clips_before_nms"] = os.path.isfile(graph) and clips_before_suppression(graph)
+    for graph in graphs_of(variables.file):
+        with suppress(InputError):  # A checkpoint needs no graph.
+            changes["clips_before_nms"] = clips_before_suppression(graph)
+            break
     classes = [Category(number, None) for number in range(1, min(count, MAX_CLASSES) + 1)]
     return spec.changed(classes=classes, tensorflow=spec.network.model_copy(update=changes))
 
 
-def class_names(file: Path, count: int, labels: str | None, reporter: Reporter) -> list[Category]:
-    """From `labels`, or else from a label map of this many classes that is named or lies near."""
+def class_names(
+    file: Path, count: int, labels: str | None, pipeline_config: str | None, reporter: Reporter
+) -> list[Category]:
+    """From `labels`, else the config's label map, else one of this many classes that lies near."""
     names = _names(Path(labels).expanduser()) if labels else None
     if names and max(names) > count:
         raise InputError(
             f"{labels} has ids up to {max(names):,}, and {file} has {plural(count, 'class')}. Name "
             "the label map that it was trained with."
         )
-    for candidate in () if names else _label_maps(file):
+    configured = []
+    with suppress(InputError):
+        configured = load_tensorflow_model(_config_of(file, pipeline_config))[2]
+    for candidate in () if names else (*configured, *_label_maps_near(file)):
         with suppress(InputError):
-            if max(found := _names(candidate)) == count:
+            # People keep a sample's num_classes, and train with a shorter label map.
+            last = max(found := _names(candidate))
+            if last == count or (last < count and candidate in configured):
                 reporter.note(f"The classes are named by {candidate}. --labels FILE names another.")
                 names = found
                 break
@@ -120,9 +130,7 @@ def _names(file: Path) -> dict[int, str]:
     return {item.id + shift: item.shown for item in found.items if not item.is_background}
 
 
-def _label_maps(file: Path) -> Iterator[Path]:
-    with suppress(InputError):
-        yield from load_tensorflow_model(config_near(file))[2]
+def _label_maps_near(file: Path) -> Iterator[Path]:
     for folder in folders_near(file):
         for pattern in ("*.pbtxt", "data/*.pbtxt", "annotations/*.pbtxt"):
             maps = sorted(filter(os.path.isfile, folder.glob(pattern)))

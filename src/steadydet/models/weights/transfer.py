@@ -31,7 +31,7 @@ def transfer(model: Detector, weights: Weights, source: ModelSpec, reporter: Rep
         reporter.note(
             f"Kept everything from {weights.path} but the last layers' rows for "
             f"{plural(len(spec.classes) - len(known), 'new class')}. Those weights already know "
-            f"{plural(len(known), 'class')}."
+            f"{plural(len(known), 'class')}, out of their {len(source.classes):,}."
         )
 
 
