@@ -353,7 +353,8 @@ def test_automls_rows_name_their_splits(tmp_path):
 def test_open_images_groups_are_crowds_and_absent_images_are_reported(tmp_path):
     table = "ImageID,LabelName,XMin,XMax,YMin,YMax,IsGroupOf\n"
     table += "a,cat,.1,.5,.1,.5,1\nb,cat,.1,.5,.1,.5,-1\n"
-    result = steadydet.check(tree(tmp_path, {"boxes.csv": table, "images/a.jpg": None}))
+    files = {"ours/boxes.csv": table, "ours/images/a.jpg": None, "test_of_others/b.jpg": None}
+    result = steadydet.check(tree(tmp_path, files) / "ours")
     assert (result["images"], result["crowds"], result["problems"][0]["place"]) == (1, 1, "b")
 
 

@@ -6,7 +6,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from steadydet.formats import outlines
-from steadydet.formats.pairing import base_name, entries, without_image_suffix
+from steadydet.formats.pairing import (
+    IMAGE_SUFFIXES,
+    base_name,
+    entries,
+    suffix_of,
+    without_image_suffix,
+)
 from steadydet.formats.readers.yolo.labels import LARGEST_SHARE
 from steadydet.formats.sheets import Item, Reading, Shape
 from steadydet.formats.split_names import UNNAMED, split_of
@@ -18,11 +24,16 @@ _IN_PIXELS = "objects in pixels, where this table has shares from 0 to 1, are le
 def items(reading: Reading) -> Iterator[Item]:
     """An item's `images` are the folders to look in, whose times change when images arrive."""
     for table in reading.source.parts:
-        bases = [reading.finder.images] if reading.finder.images else list(table.parents[:2])
-        folders = (
-            folder for base in bases for folder in _image_folders(base, split_of(table.name), 2)
-        )
+        split = split_of(table.name)
+        folders = list(_image_folders(reading.finder.images or table.parent, split, 2))
+        # Where a table has images of its own, those of its neighbours belong to other sets.
+        if not (reading.finder.images or any(map(_has_images, folders))):
+            folders += _image_folders(table.parent.parent, split, 2)
         yield Item(table, tuple(dict.fromkeys(folders)))
+
+
+def _has_images(folder: Path) -> bool:
+    return any(suffix_of(entry.name) in IMAGE_SUFFIXES for entry in entries(folder))
 
 
 def _image_folders(base: Path, split: str, depth: int) -> Iterator[Path]:
