@@ -46,7 +46,8 @@ def read_column(folder: Path, name: str, code: str) -> NDArray[Any]:
     path = folder / f"{name}.{code}"
     if path.stat().st_size == 0:  # An empty file cannot be mapped.
         return np.zeros(0, code)
-    return np.asarray(np.memmap(path, code, "r"))
+    # Given a Path, numpy resolves it, which fails for a long one under Wine.
+    return np.asarray(np.memmap(str(path), code, "r"))
 
 
 class BlobWriter:
