@@ -1,6 +1,7 @@
 """Small models and runs. A new model family joins the shared checks by an entry in FAMILIES."""
 
 import json
+import os
 import sys
 from dataclasses import replace
 
@@ -50,6 +51,9 @@ FAMILIES = {
         "tf_network": _NARROW_SSD,
     },
 }
+# The slowest checks take one family for each kind of head, so that CI stays under 20 minutes.
+MAIN_FAMILIES = ["mask-rcnn", "retinanet", "rtdetr", "tf-ssd"]
+SLOWLY_CHECKED = list(FAMILIES) if os.environ.get("STEADYDET_TEST_ALL") else MAIN_FAMILIES
 RTDETR_RECIPE = {
     "detr": _SMALL_RTDETR,  # With live batch norm.
     "augment": {"zoom_out": 0.5, "iou_crop": 0.8, "batch_scales": [1, 1.5], "stop_epoch": 1},

@@ -1,4 +1,4 @@
-"""Tracing is slow, so two families are traced here; STEADYDET_TEST_EXPORT=all adds the others."""
+"""Tracing is slow, so two families are traced here; STEADYDET_TEST_ALL=1 adds the others."""
 
 import json
 import os
@@ -28,7 +28,7 @@ from steadydet.models.spec import SPEC_KEY
 from steadydet.models.weights.files import Weights
 
 CLASSES = [Category("a", "<b>é</b>"), Category("b", "=1+1"), Category(7, None)]
-TRACED = list(tiny.FAMILIES) if os.environ.get("STEADYDET_TEST_EXPORT") else ["mask-rcnn-c4"]
+TRACED = list(tiny.FAMILIES) if os.environ.get("STEADYDET_TEST_ALL") else ["mask-rcnn-c4"]
 
 
 def saved(model, folder):

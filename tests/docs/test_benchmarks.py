@@ -14,7 +14,8 @@ import benchmarks
 from benchmarks.__main__ import MODULES
 
 ALL_MODULES = [module.name for module in pkgutil.walk_packages(benchmarks.__path__, "benchmarks.")]
-OPTIONAL_PEERS = {"onnxruntime", "transformers"}  # The other peers are imported inside functions.
+# The other peers are imported inside functions.
+OPTIONAL_PEERS = {"onnxruntime", "tensorflow", "transformers"}
 
 
 def imported(name):

@@ -148,8 +148,8 @@ def test_the_quick_start_leaves_a_model_and_predictions(started):
 
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if to_run(page)])
 def test_a_page_can_be_followed(page, started, tmp_path):
-    if "steadydet export " in text(page) and not os.environ.get("STEADYDET_TEST_EXPORT"):
-        pytest.skip("tracing takes as long as all the other pages; set STEADYDET_TEST_EXPORT=all")
+    if "steadydet export " in text(page) and not os.environ.get("STEADYDET_TEST_ALL"):
+        pytest.skip("tracing takes as long as all the other pages; set STEADYDET_TEST_ALL=1")
     folder = shutil.copytree(started, tmp_path / "project")
     if prepare := WHAT_THE_READER_HAS.get(page):
         prepare(folder, started / "my-export")

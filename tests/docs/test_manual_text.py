@@ -33,7 +33,7 @@ def check_setting(assignment, schema=Config):
         try:
             validate(schema, parse_assignments([assignment]))
         except steadydet.InputError as error:
-            if "unknown setting" in str(error):
+            if re.search("unknown setting|is a setting of `train`", str(error)):
                 raise
 
 
@@ -68,7 +68,13 @@ def test_the_command_line_takes_every_command(page):
 
 @pytest.mark.parametrize(
     "line",
-    ["tran", "train --bach 2", "train --set optimiser.lr=1", "eval r --set seed=1", "score labels"],
+    [
+        "tran",
+        "train --bach 2",
+        "train --set optimiser.lr=1",
+        "eval r --set seed=1",
+        "score labels",
+    ],
 )
 def test_a_wrong_command_would_be_noticed(line):
     with pytest.raises((KeyError, typer.TyperException, steadydet.InputError)):

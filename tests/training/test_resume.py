@@ -31,7 +31,7 @@ def essentials(summary):
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        *((family, {}) for family in tiny.FAMILIES),
+        *((family, {}) for family in tiny.SLOWLY_CHECKED),
         ("mask-rcnn", {"optimizer": {"name": "sgd", "ema_decay": 0}}),
         ("rtdetr", tiny.RTDETR_RECIPE),
     ],

@@ -59,7 +59,7 @@ def test_resuming_and_eval_read_what_the_run_began_on(tmp_path, role, began_on):
     add_xml(folder)
     assert format_of(find_layout(folder).training_file()).name == "voc"
     assert assigned(config, record).data_digests() == record.data_digests
-    for data in (None, find_layout(folder)):
+    for data in (None, folder):
         split = read_request(str(run), data, DataOptions(), EvalOptions()).split
         assert (format_of(split.source).name, split.store.digest) == (
             began_on,

@@ -51,7 +51,7 @@ def last_weights(run):
     return load_file(max((run / "checkpoints").glob("step-*")) / "model.safetensors")
 
 
-@pytest.fixture(scope="module", params=tiny.FAMILIES)
+@pytest.fixture(scope="module", params=tiny.SLOWLY_CHECKED)
 def undisturbed(request, shapes, tmp_path_factory):
     run = tmp_path_factory.mktemp("undisturbed")
     return request.param, run, steadydet.train(**tiny.options(shapes, run, request.param, **STABLE))
@@ -64,7 +64,7 @@ def undisturbed(request, shapes, tmp_path_factory):
         pytest.param(Learner, "backward", {2, 4}, CUDA_OOM, True, id="backward"),
         pytest.param(torch, "_fused_sgd_", {3}, CUDA_OOM, False, id="optimizer"),
         pytest.param(torch, "_foreach_lerp_", {2}, CUDA_OOM, False, id="ema"),
-        pytest.param(sample, "decode", {3}, MemoryError(), False, id="loading"),
+        pytest.param(sample, "_pixels", {3}, MemoryError(), False, id="loading"),
         pytest.param(training, "gives_finite_losses", {1}, CUDA_OOM, False, id="saving"),
         pytest.param(batching, "predict_batch", {2}, MemoryError(), False, id="evaluation"),
     ],

@@ -3,7 +3,6 @@
 The flags come in absl's spellings: --a=v, --a v, -a v, --flag, --noflag and --flag=false.
 """
 
-import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -128,7 +127,7 @@ def _eval_arguments(
     options = [folder] + ["--watch"] * (not flags.pop("run_once", None)) if folder else []
     options = options or ([model_dir] if model_dir else [])
     if config and options and find_saved(Path(options[0]).expanduser()):
-        options.append(f"--set=pipeline_config={json.dumps(config, ensure_ascii=False)}")
+        options.append(f"--set=pipeline_config={config}")
     if is_url(eval_dir := flags.pop("eval_dir", None)):
         reporter.note(f"--eval_dir {eval_dir} is not on this machine, so scores are only printed.")
     elif eval_dir:
