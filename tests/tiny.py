@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from steadydet.config.load import flatten
+from steadydet.config.dotted import flatten
 from steadydet.core.classes import Category
 from steadydet.core.reporter import SILENT
 from steadydet.data.loading.sample import Sample, SamplePlan, Targets

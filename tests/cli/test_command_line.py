@@ -94,6 +94,22 @@ def test_help_and_score_import_no_torch(data):
     assert done.stdout.splitlines()[-1] == b"(0, 0) False"
 
 
+@pytest.mark.parametrize(
+    ("arguments", "unused"),
+    [
+        (["--help"], {"numpy", "pydantic", "yaml"}),
+        (["check", "data"], {"steadydet.config.load", "steadydet.training"}),
+    ],
+)
+def test_a_light_command_loads_no_more_than_it_uses(arguments, unused, data):
+    script = (
+        f"import sys; from steadydet.cli.main import run; print(run({arguments}), *sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    status, *loaded = printed.splitlines()[-1].split()
+    assert (status, unused & set(loaded)) == ("0", set())
+
+
 def test_the_demo_says_when_it_is_offline_and_saves_pictures(tmp_path, monkeypatch, capsys):
     def offline(*_):
         raise OSError("no network")

@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from steadydet import InputError
-from steadydet.config.load import flatten, load_config, parse_assignments, save_config
+from steadydet.config.dotted import flatten, parse_assignments
+from steadydet.config.load import load_config, save_config
 
 
 @pytest.fixture

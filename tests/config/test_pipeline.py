@@ -9,7 +9,7 @@ from pipelines import FINE_TUNES, RCNN, SSD, pipeline
 import steadydet
 from steadydet import InputError
 from steadydet.config import paths
-from steadydet.config.load import flatten
+from steadydet.config.dotted import flatten
 from steadydet.config.schema import ScheduleConfig
 from steadydet.training.schedule import rate_factor
 

@@ -16,7 +16,7 @@ from pipelines import pipeline
 
 import steadydet
 from steadydet.cli.main import run
-from steadydet.config.load import flatten, parse_assignments
+from steadydet.config.dotted import flatten, parse_assignments
 from steadydet.core.sizes import parse_bytes
 from steadydet.data.shapes import write_shapes
 

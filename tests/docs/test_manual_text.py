@@ -11,7 +11,7 @@ from manual import PAGES, ROOT, our_arguments, prose, snippets, spans, text
 import steadydet
 from steadydet.cli import rtdetr_flags, tfod_flags
 from steadydet.cli.main import app
-from steadydet.config.load import parse_assignments, validate
+from steadydet.config.dotted import parse_assignments, validate
 from steadydet.config.options import EvalOptions
 from steadydet.config.schema import Config
 from steadydet.core.reporter import SILENT

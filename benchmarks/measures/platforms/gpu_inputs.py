@@ -107,7 +107,7 @@ def _transformers_start(name, data):
 
 def _require_same_model(name, start, peer_model):
     """Exit unless both sides train the same parameters. Loading alone does not show that."""
-    from steadydet.config.load import parse_assignments, validate
+    from steadydet.config.dotted import parse_assignments, validate
     from steadydet.config.schema import Config
     from steadydet.core.classes import Category
     from steadydet.families.names import parse_name

@@ -1,13 +1,13 @@
-"""Turn the arguments of the public functions into configs, data options and budgets."""
+"""Turn the arguments of the public functions into configs and budgets."""
 
 import importlib.util
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from steadydet.api.data_arguments import optional_path
 from steadydet.config.load import load_any_config
 from steadydet.config.options import Settings, overrides
 from steadydet.config.schema import NAMED_WEIGHTS, Config, ReportConfig, Resources
@@ -17,7 +17,6 @@ from steadydet.core.reporter import SILENT
 from steadydet.core.urls import is_url
 from steadydet.data.indexing.cache import cache_folder
 from steadydet.data.indexing.record_files import local_copy
-from steadydet.data.options import DataOptions
 from steadydet.formats.discovery.layout import PathLike
 from steadydet.formats.remote import Url
 from steadydet.inference.early_check import checkpoint_spec
@@ -30,24 +29,6 @@ from steadydet.training.assignment import run_folder
 from steadydet.training.side_sizes import TRACKER_BYTES
 
 _ANY_SUBSTITUTE = {"model": "faster-rcnn-r50"}
-
-
-def data_options(
-    images: PathLike | None,
-    remap: Sequence[str] | None,
-    cache_dir: PathLike | None,
-    labels: PathLike | None,
-    format_name: str | None,
-    events: Events,
-) -> DataOptions:
-    return DataOptions(
-        format=format_name,
-        images=optional_path(images),
-        remap=[remap] if isinstance(remap, str) else remap or (),
-        cache_dir=optional_path(cache_dir),
-        labels=None if labels is None else os.path.expanduser(labels),
-        reporter=events,
-    )
 
 
 def budget_of(resources: Resources, ranks: Ranks, events: Events) -> Budget:
@@ -131,7 +112,3 @@ def runnable_config(
         for note in translation.notes:
             events.note(note)
     return config, translation.settings.keys() - translation.overrides if translation else set()
-
-
-def optional_path(value: PathLike | None) -> Path | None:
-    return None if value is None else Path(value).expanduser()

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
-from steadydet.api import arguments, check_sheet
+from steadydet.api import check_sheet, data_arguments
 from steadydet.config.options import read_options
 from steadydet.config.schema import Section
 from steadydet.config.value_types import Size
@@ -57,10 +57,10 @@ def check(
     resolution = read_options(_Resolution, {"model": model, "size": size})
     model_name = parse_name(resolution.model)
     resize = model_name.resizing(resolution.size or model_name.default_size, None)
-    if sheet_file := arguments.optional_path(sheet):
+    if sheet_file := data_arguments.optional_path(sheet):
         check_sheet.require_free(sheet_file)
     with Events(quiet=quiet) as events:
-        options = arguments.data_options(images, remap, cache_dir, labels, format, events)
+        options = data_arguments.data_options(images, remap, cache_dir, labels, format, events)
         sources = (layout := find_layout(data, options)).splits()
         if list(sources) == [UNNAMED]:
             sources = {"all": sources[UNNAMED]}

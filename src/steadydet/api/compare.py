@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from steadydet.api import arguments
+from steadydet.api import arguments, data_arguments
 from steadydet.config.options import (
     CompareOptions,
     EvalOptions,
@@ -58,7 +58,7 @@ def compare(
     checked = read_options(CompareOptions, options, set)
     sides = {"a": os.fspath(a), "b": os.fspath(b)}
     with Events(quiet=quiet) as events:
-        data_options = arguments.data_options(images, remap, cache_dir, labels, format, events)
+        data_options = data_arguments.data_options(images, remap, cache_dir, labels, format, events)
         return sides | _compare(list(sides.values()), data or None, data_options, checked, events)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import IO, Any
 
-from steadydet.api import arguments
+from steadydet.api import data_arguments
 from steadydet.core.classes import Category, Id
 from steadydet.core.errors import InputError, did_you_mean, explained, plural
 from steadydet.core.files import make_folder, rename, sync_tree, write_fix
@@ -66,7 +66,7 @@ def convert(
     writer_class: type[Writer] = resolve_name(WRITERS[to])
     _require_empty(folder)
     with Events(quiet=quiet) as events:
-        options = arguments.data_options(images, remap, cache_dir, labels, format, events)
+        options = data_arguments.data_options(images, remap, cache_dir, labels, format, events)
         options = replace(options, crowds_are_objects=crowds_are_objects)
         sources = _named((layout := find_layout(data, options)).splits())
         report_left_out(left_out_labels(layout, sources.values(), options), options)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from steadydet.api import arguments
+from steadydet.api import arguments, data_arguments
 from steadydet.api.train import checked_assignment
 from steadydet.core.files import make_folder
 from steadydet.core.reporter import Reporter
@@ -52,7 +52,7 @@ def demo(
     """Generate a small segmentation set, train on it, and save pictures of the predictions."""
     started = time.perf_counter()
     Ranks.from_environment().refuse_several("demo")
-    folder = RunFolder(arguments.optional_path(out) or Path("runs/demo"))
+    folder = RunFolder(data_arguments.optional_path(out) or Path("runs/demo"))
     options = {"ram": ram, "vram": vram, "device": device, "cache_dir": cache_dir}
     options |= {"data": folder.path / "data", "out": folder.path}
     settings, _ = arguments.config_of(None, options, SETTINGS)

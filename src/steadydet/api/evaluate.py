@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from steadydet.api import arguments
+from steadydet.api import arguments, data_arguments
 from steadydet.config.options import EvalOptions, Settings, read_options
 from steadydet.core.errors import InputError
 from steadydet.formats.discovery.layout import Data, PathLike
@@ -50,7 +50,7 @@ def evaluate(
     given |= {"interval": interval or None, "tile": tile}
     options, ranks = read_options(EvalOptions, given, set), Ranks.from_environment()
     with ranks.leaving_word(), Events(quiet=quiet or not ranks.leads) as events:
-        data_options = arguments.data_options(images, remap, cache_dir, labels, format, events)
+        data_options = data_arguments.data_options(images, remap, cache_dir, labels, format, events)
         run = record = None
         if watch:
             ranks.refuse_several("eval --watch")
@@ -69,5 +69,5 @@ def evaluate(
         files = ScoreFiles(Path(out).expanduser(), events) if out and ranks.leads else None
         if run and record:
             return eval_job.watch(request, run, record, budget, events, files)
-        save = arguments.optional_path(save_detections)
+        save = data_arguments.optional_path(save_detections)
         return eval_job.evaluate(request, save, budget, ranks, events, files)[0]

@@ -8,7 +8,7 @@ from collections import Counter
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from steadydet.api.arguments import optional_path
+from steadydet.api.data_arguments import optional_path
 from steadydet.api.load import prepare_for_torch
 from steadydet.config.options import PredictOptions, Settings, read_options
 from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError, plural

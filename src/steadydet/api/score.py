@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from steadydet.api import arguments
+from steadydet.api import data_arguments
 from steadydet.config.options import ScoreOptions, read_options
 from steadydet.data.finding.run_data import scoring_source
 from steadydet.formats.discovery.layout import Data, PathLike
@@ -32,7 +32,7 @@ def score(
     given = {"iou_type": iou_type, "max_dets": max_dets, "protocol": protocol}
     options = read_options(ScoreOptions, given)
     with Events(quiet=quiet) as events:
-        data_options = arguments.data_options(images, remap, cache_dir, labels, format, events)
+        data_options = data_arguments.data_options(images, remap, cache_dir, labels, format, events)
         source = scoring_source(data, data_options)
         if isinstance(data, str | os.PathLike) and os.path.isdir(data):
             events.note(f"Scoring against {source}.")

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Container, Sequence
 
-from steadydet.config.options import EvalOptions
 from steadydet.core.errors import InputError
 
 VERBS = ("train", "plan", "eval", "config")  # The commands that take other programs' flags.
@@ -59,6 +58,8 @@ def take_positional(arguments: list[str], default: str | None) -> tuple[str | No
 
 def for_eval(arguments: Sequence[str], scored_option: str) -> list[str]:
     """Rewrite `train`'s options for `eval`, dropping the settings that a run folder stores."""
+    from steadydet.config.options import EvalOptions  # Imported late, to keep --help quick.
+
     taken, rest = take(arguments, _ONLY_FOR_TRAINING, ["--as-written"])
     renamed = {scored_option: "--data", "--eval-subset": "--subset"}
     return rest + [

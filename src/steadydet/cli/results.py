@@ -4,7 +4,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from steadydet.config.load import flatten
 from steadydet.core.errors import plural
 from steadydet.core.sizes import format_bytes
 from steadydet.report import text
@@ -54,6 +53,8 @@ def translation(result: dict[str, Any]) -> str:
                 f"{status:<12} {len(paths)} fields: {note}",
                 *(" " * 15 + path for path in paths),
             ]
+    from steadydet.config.dotted import flatten  # Imported late, to keep --help quick.
+
     counts = Counter(field["status"] for field in fields)
     lines += ["", ", ".join(f"{count} {status}" for status, count in counts.items())] * bool(fields)
     lines += ["", "The settings, except those that the model or the data will decide:"]

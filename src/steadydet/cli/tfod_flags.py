@@ -10,7 +10,6 @@ import steadydet
 from steadydet.cli.flags import VERBS, for_eval, take, take_positional, value_of, values_of
 from steadydet.core.errors import InputError
 from steadydet.core.reporter import Reporter
-from steadydet.core.tensorflow.saved import find_saved
 from steadydet.core.urls import is_url
 
 _BLOCK_FLAGS = {
@@ -115,6 +114,8 @@ def _eval_arguments(
 ) -> list[str]:
     """Removes the flags that it uses from `flags`."""
     on_training = flags.pop("eval_training_data", "") + flags.pop("eval_on_train_data", "")
+    from steadydet.core.tensorflow.saved import find_saved  # Imported late, to keep --help quick.
+
     config, names_data = flags.pop("pipeline_config_path", None), False
     if verb == "train":  # TensorFlow evaluates when --checkpoint_dir is added to a training line.
         config, rest = take_positional(rest, config)

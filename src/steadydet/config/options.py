@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar, get_args
 
 from pydantic import NonNegativeFloat
 
-from steadydet.config.load import flatten, parse_assignments, validate
+from steadydet.config.dotted import flatten, parse_assignments, validate
 from steadydet.config.model_settings import heeded_settings
 from steadydet.config.schema import (
     Config,

@@ -1,12 +1,16 @@
 """Decode every image in full, and find duplicates. Memory holds 73 bytes per image."""
 
+import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from steadydet.core.cores import usable_cores
 from steadydet.core.geometry.instances import Flags, Ints
 from steadydet.core.problems import Problems
 from steadydet.core.reporter import Reporter
@@ -21,6 +25,8 @@ _TINY_SIDE, _TINY_TOLERANCE = 8, 3
 _DECODED_SIDE = 64
 _CLOSE_SIDE, _CLOSE_TOLERANCE = 96, 16
 _CANDIDATES = 4096
+_MOST_THREADS, _IMAGES_IN_A_ROUND = 4, 128
+_MOST_PIXELS_AT_ONCE = 8_000_000  # Large images get fewer threads, down to one.
 
 
 class Survey(NamedTuple):
@@ -33,24 +39,34 @@ class Survey(NamedTuple):
 
 
 def survey_images(split: Split, problems: Problems, reporter: Reporter) -> Survey:
-    count = len(split.store)
+    count, most_threads = len(split.store), min(usable_cores(), _MOST_THREADS)
     thumbnails = np.zeros((count, _TINY_SIDE**2), np.uint8)
     survey = Survey(split, np.zeros(count, bool), np.zeros(count, np.int64), thumbnails)
-    for done, image in enumerate(map(int, split.images), 1):
-        reporter.progress(f"Decoding image {done:,} of {len(split):,} of {split.source}")
-        file = split.path(image)
-        try:
-            grey = shrunk(split, image, _DECODED_SIDE, _DECODED_SIDE).convert("L")
-            survey.digests[image] = int(file_digest(file)[:15], 16)
-        except (UnreadableImageError, OSError) as error:
-            problems.add(UNREADABLE, f"{split.store.image_place(image)}: {file} ({error})")
-            continue
-        survey.readable[image] = True
-        thumbnails[image] = np.asarray(grey.reduce(_DECODED_SIDE // _TINY_SIDE)).ravel()
+    for start in range(0, len(split), _IMAGES_IN_A_ROUND):
+        reporter.progress(f"Decoding image {start + 1:,} of {len(split):,} of {split.source}")
+        images = [int(image) for image in split.images[start : start + _IMAGES_IN_A_ROUND]]
+        largest = max(math.prod(split.size(image)) for image in images)
+        threads = min(_MOST_PIXELS_AT_ONCE // max(largest, 1), most_threads)
+        with ThreadPoolExecutor(max(threads, 1)) as pool:
+            for fault in filter(None, pool.map(partial(_fill_row, survey), images)):
+                problems.add(UNREADABLE, fault)
     for image, first in _same_bytes(survey, survey):
         if image != first:
             problems.add("duplicate images are kept", _describe_pair(survey, image, survey, first))
     return survey
+
+
+def _fill_row(survey: Survey, image: int) -> str | None:
+    """Returns what is wrong with the image, if it cannot be read."""
+    split, file = survey.split, survey.split.path(image)
+    try:
+        grey = shrunk(split, image, _DECODED_SIDE, _DECODED_SIDE).convert("L")
+        survey.digests[image] = int(file_digest(file)[:15], 16)
+    except (UnreadableImageError, OSError) as error:
+        return f"{split.store.image_place(image)}: {file} ({error})"
+    survey.readable[image] = True
+    survey.thumbnails[image] = np.asarray(grey.reduce(_DECODED_SIDE // _TINY_SIDE)).ravel()
+    return None
 
 
 def shrunk(split: Split, image: int, width: int, height: int) -> Image.Image:

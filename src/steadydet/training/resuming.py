@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from steadydet.config.load import flatten, validate
+from steadydet.config.dotted import flatten, validate
 from steadydet.config.schema import Config, ReportConfig, Resources
 from steadydet.core.errors import InputError
 from steadydet.core.reporter import Reporter
