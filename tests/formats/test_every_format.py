@@ -350,6 +350,20 @@ def test_automls_rows_name_their_splits(tmp_path):
     assert counts == {"train": (2, 2), "val": (1, 1), "test": (2, 1)}
 
 
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("b.csv", "TRIAN,a.jpg,cat,.1,.1,,,.5,.5,,", "TRAIN,a.jpg,cat,.1,.1,,,.5,.5,,"),
+        ("annotations/b.txt", "#DIV/0!,8,6,18,1,4,0,0", "1,8,6,18,1,4,0,0"),
+    ],
+)
+def test_a_faulty_first_row_is_not_taken_for_a_title_or_a_comment(name, first, second, tmp_path):
+    files = {"annotations/a.txt": second} if name.endswith("txt") else {}
+    files |= {name: f"{first}\n{second}\n", "images/a.jpg": None, "images/b.jpg": None}
+    with pytest.raises(steadydet.InputError, match=rf"line 1: .*{first.split(',')[0]}"):
+        steadydet.check(tree(tmp_path, files))
+
+
 def test_open_images_groups_are_crowds_and_absent_images_are_reported(tmp_path):
     table = "ImageID,LabelName,XMin,XMax,YMin,YMax,IsGroupOf\n"
     table += "a,cat,.1,.5,.1,.5,1\nb,cat,.1,.5,.1,.5,-1\n"

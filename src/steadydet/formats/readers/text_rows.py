@@ -27,13 +27,14 @@ _VISDRONE_CLASSES = (
     *("ignored region", "pedestrian", "people", "bicycle", "car", "van", "truck", "tricycle"),
     *("awning-tricycle", "bus", "motor", "others"),
 )
+_COMMENT = r"#(?!N/A|[A-Z/0]+[!?])"  # A spreadsheet's #DIV/0! starts a faulty row.
 
 
 class Rows(NamedTuple):
     columns: str  # For messages.
     pattern: str  # What a whole row looks like, with single spaces between its cells.
     shape: Callable[[int, list[str]], Shape]
-    heading: str = "#"  # A pattern for the start of a line that is no row.
+    heading: str = _COMMENT  # A pattern for the start of a line that is no row.
     separators: str = r"[\s;]+"
 
     def recognises(self, path: Path) -> bool:
@@ -126,7 +127,7 @@ DOTA = Rows(
     "x1 y1 x2 y2 x3 y3 x4 y4 class difficult",
     rf"({_NUMBER} ){{8}}(?!nan|inf)[^\W\d].*",
     _dota,
-    heading="#|imagesource:|gsd:|acquisition",
+    heading=f"{_COMMENT}|imagesource:|gsd:|acquisition",
 )
 KITTI = Rows(
     "class, 3 numbers, left top right bottom, 7 numbers",

@@ -31,7 +31,11 @@ def _without_split(cells: list[str]) -> list[str]:
 
 
 def _is_row(row: Header) -> bool:
-    return any(suffix_of(cell) in IMAGE_SUFFIXES for cell in _without_split(row.cells)[:1])
+    return _has_image(_without_split(row.cells)[:1])
+
+
+def _has_image(cells: list[str]) -> bool:
+    return any(suffix_of(cell) in IMAGE_SUFFIXES for cell in cells)
 
 
 def _has_box(row: Header) -> bool:
@@ -41,7 +45,8 @@ def _has_box(row: Header) -> bool:
 
 
 def _rows(path: Path) -> Iterator[tuple[int, str, list[str]]]:
-    if not (first := find_header(path, _is_row)):
+    # A first row with a misspelled split must be refused, and not skipped as a title.
+    if not (first := find_header(path, lambda row: _has_image(row.cells[:2]))):
         raise InputError(
             f"{path} has no row like AutoML's: TRAIN,image,class,x0,y0,,,x1,y1,, Export it again."
         )
