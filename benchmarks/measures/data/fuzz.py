@@ -13,7 +13,6 @@ import tempfile
 import time
 import traceback
 import warnings
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -92,8 +91,10 @@ def read_sealed(file):
     """Seal a damaged row or Snappy block with a valid checksum, so that it reaches its parser."""
     content = file.read_bytes()
     if file.suffix == ".snappy":
-        with suppress(ValueError):  # Its caller turns this into an InputError.
+        try:
             table._unpacked(content)
+        except ValueError as error:  # The index reader reports this as bad input too.
+            raise steadydet.InputError(str(error)) from error
     else:
         file.with_suffix(".index").write_bytes(tf_files.table({b"": b"\x08\x01", b"a": content}))
         read_variables(file.with_suffix(".index"))
