@@ -30,6 +30,7 @@ from benchmarks.tools.targets import argument_parser, verdict
 from steadydet.config.load import load_any_config
 from steadydet.core.tensorflow import table
 from steadydet.core.tensorflow.saved import open_variables
+from steadydet.core.tensorflow.variables import reading_tensorflow
 from steadydet.data.finding.choice import find_layout
 from steadydet.formats.class_lists import read_class_list
 
@@ -91,10 +92,8 @@ def read_sealed(file):
     """Seal a damaged row or Snappy block with a valid checksum, so that it reaches its parser."""
     content = file.read_bytes()
     if file.suffix == ".snappy":
-        try:
+        with reading_tensorflow(file):
             table._unpacked(content)
-        except ValueError as error:  # The index reader reports this as bad input too.
-            raise steadydet.InputError(str(error)) from error
     else:
         file.with_suffix(".index").write_bytes(tf_files.table({b"": b"\x08\x01", b"a": content}))
         read_variables(file.with_suffix(".index"))
