@@ -355,10 +355,13 @@ def test_automls_rows_name_their_splits(tmp_path):
     [
         ("b.csv", "TRIAN,a.jpg,cat,.1,.1,,,.5,.5,,", "TRAIN,a.jpg,cat,.1,.1,,,.5,.5,,"),
         ("annotations/b.txt", "#DIV/0!,8,6,18,1,4,0,0", "1,8,6,18,1,4,0,0"),
+        ("labels/b.txt", "#N/A,.5,.5,.2,.2", "0 .5 .5 .2 .2"),
+        ("labels/b.txt", "#REF!,.5,.5,.2,.2", "0 .5 .5 .2 .2"),
+        ("b.txt", "#VALUE!,1,2,8,9,0", "images/a.jpg 1,2,8,9,0"),
     ],
 )
 def test_a_faulty_first_row_is_not_taken_for_a_title_or_a_comment(name, first, second, tmp_path):
-    files = {"annotations/a.txt": second} if name.endswith("txt") else {}
+    files = {name.replace("b.txt", "a.txt"): second} if "/" in name else {}
     files |= {name: f"{first}\n{second}\n", "images/a.jpg": None, "images/b.jpg": None}
     with pytest.raises(steadydet.InputError, match=rf"line 1: .*{first.split(',')[0]}"):
         steadydet.check(tree(tmp_path, files))

@@ -28,7 +28,7 @@ from steadydet.formats.sources import LabelSet
 from steadydet.formats.table import READERS
 from steadydet.formats.yolo_settings import has_keypoints
 
-_SHEETS_VERSION = 2  # Raise this when a reader changes its result, to rebuild cached stores.
+_SHEETS_VERSION = 3  # Raise this when a reader changes its result, to rebuild cached stores.
 _ANNOUNCE_ABOVE_FILES = 10_000
 
 

@@ -14,6 +14,8 @@ from steadydet.core.text import encoding_of, file_head
 
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 LARGEST_LIKELY_SIDE = 20_000
+_SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")
+_SPREADSHEET_ERRORS += ("#SPILL!", "#CALC!", "#ERROR!")
 
 
 def head(path: Path, count: int = 4096) -> str:
@@ -46,6 +48,11 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
 def filled_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The stripped lines that are not blank, each with its number."""
     return ((count, text) for count, line in lines(path) if (text := line.strip()))
+
+
+def is_comment(line: str) -> bool:
+    """A spreadsheet's error value also starts with #, but it begins a faulty row."""
+    return line.startswith("#") and not line.startswith(_SPREADSHEET_ERRORS)
 
 
 def not_utf8(place: object) -> InputError:

@@ -8,7 +8,7 @@ from steadydet.core.errors import brief
 from steadydet.core.limits import MAX_OBJECTS_PER_IMAGE, too_many_objects
 from steadydet.formats import outlines
 from steadydet.formats.pairing import IMAGE_SUFFIXES
-from steadydet.formats.parsing.text import filled_lines, head_lines, number, placed
+from steadydet.formats.parsing.text import filled_lines, head_lines, is_comment, number, placed
 from steadydet.formats.sheets import Item, Reader, Reading, Shape, Sheet
 
 _PATH_END = re.compile(rf"({'|'.join(map(re.escape, sorted(IMAGE_SUFFIXES)))})\"?(\s+|$)", re.I)
@@ -24,7 +24,7 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
     path = item.label
     assert path
     for count, line in filled_lines(path):
-        if line.startswith("#"):
+        if is_comment(line):
             continue
         with placed(path, f"line {count:,}"):
             if not (end := _PATH_END.search(line)):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from steadydet.core.errors import brief
 from steadydet.core.limits import MAX_OBJECTS_PER_IMAGE, too_many_objects
 from steadydet.formats import outlines
-from steadydet.formats.parsing.text import filled_lines, head_lines, number, placed
+from steadydet.formats.parsing.text import filled_lines, head_lines, is_comment, number, placed
 from steadydet.formats.readers.yolo.labels import NO_LABELS
 from steadydet.formats.sheets import (
     Item,
@@ -27,18 +27,17 @@ _VISDRONE_CLASSES = (
     *("ignored region", "pedestrian", "people", "bicycle", "car", "van", "truck", "tricycle"),
     *("awning-tricycle", "bus", "motor", "others"),
 )
-_COMMENT = r"#(?!N/A|[A-Z/0]+[!?])"  # A spreadsheet's #DIV/0! starts a faulty row.
 
 
 class Rows(NamedTuple):
     columns: str  # For messages.
     pattern: str  # What a whole row looks like, with single spaces between its cells.
     shape: Callable[[int, list[str]], Shape]
-    heading: str = _COMMENT  # A pattern for the start of a line that is no row.
+    headings: tuple[str, ...] = ()  # How the lines that are no rows start, in lower case.
     separators: str = r"[\s;]+"
 
     def recognises(self, path: Path) -> bool:
-        lines = [line for line in head_lines(path) if not re.match(self.heading, line, re.I)]
+        lines = [line for line in head_lines(path) if self._is_row(line)]
         return any(
             re.fullmatch(self.pattern, " ".join(self._cells(line[:999])), re.I)
             for line in lines[:3]
@@ -53,6 +52,9 @@ class Rows(NamedTuple):
             self._read, "{image} line {number}", file_for_each_image((".txt",), is_labels)
         )
 
+    def _is_row(self, line: str) -> bool:
+        return not (is_comment(line) or line.lower().startswith(self.headings))
+
     def _cells(self, line: str) -> list[str]:
         cells = list(filter(None, re.split(self.separators, line)))
         return cells if len(cells) > 1 else line.rstrip(",").split(",")
@@ -63,7 +65,7 @@ class Rows(NamedTuple):
         for count, line in filled_lines(path):
             if len(shapes) == MAX_OBJECTS_PER_IMAGE:
                 raise too_many_objects(path)
-            if not re.match(self.heading, line, re.I):
+            if self._is_row(line):
                 with placed(path, f"line {count:,}"):
                     try:
                         shapes.append(self.shape(count, self._cells(line)))
@@ -127,7 +129,7 @@ DOTA = Rows(
     "x1 y1 x2 y2 x3 y3 x4 y4 class difficult",
     rf"({_NUMBER} ){{8}}(?!nan|inf)[^\W\d].*",
     _dota,
-    heading=f"{_COMMENT}|imagesource:|gsd:|acquisition",
+    headings=("imagesource:", "gsd:", "acquisition"),
 )
 KITTI = Rows(
     "class, 3 numbers, left top right bottom, 7 numbers",

@@ -13,7 +13,7 @@ from steadydet.formats import outlines, splits
 from steadydet.formats.format import Match
 from steadydet.formats.mask_colours import packed, read_values, voc_colour
 from steadydet.formats.pairing import child, names_in
-from steadydet.formats.parsing.text import filled_lines, placed
+from steadydet.formats.parsing.text import filled_lines, is_comment, placed
 from steadydet.formats.readers.voc.labels import listed_stems
 from steadydet.formats.sheets import Declared, Item, Reader, Reading, Shape, Sheet
 from steadydet.formats.sources import Splits
@@ -91,7 +91,7 @@ def _items(reading: Reading) -> Iterator[Item]:
 
 def _class_names(file: Path | None) -> tuple[list[str], dict[int, str]]:
     """The names by index, and by packed colour. The first is the background."""
-    lines = [line for _, line in filled_lines(file) if not line.startswith("#")] if file else []
+    lines = [line for _, line in filled_lines(file) if not is_comment(line)] if file else []
     lines = lines[1:] if lines[:1] == ["__ignore__"] else lines
     coloured = [_COLOURED.fullmatch(line[:999]) for line in lines]
     names = [

@@ -14,7 +14,7 @@ from steadydet.core.problems import Problems
 from steadydet.formats import yolo_settings
 from steadydet.formats.class_lists import read_class_list
 from steadydet.formats.pairing import Finder
-from steadydet.formats.parsing.text import filled_lines, head
+from steadydet.formats.parsing.text import filled_lines, head, is_comment
 from steadydet.formats.readers.yolo import labels
 from steadydet.formats.readers.yolo.splits import class_file
 from steadydet.formats.sheets import Reading
@@ -87,7 +87,7 @@ def _long_rows(source: LabelSet) -> list[list[float]]:
     items = labels.READER.items(Reading(source, Finder(), Problems()))
     rows: list[list[float]] = []
     for file in islice((item.label for item in items if item.label), _FILES_SAMPLED):
-        lines = (line for _, line in filled_lines(file) if not line.startswith("#"))
+        lines = (line for _, line in filled_lines(file) if not is_comment(line))
         values = (labels.numbers(line)[1:] for line in islice(lines, _ROWS_SAMPLED))
         rows += (row for row in values if len(row) > 5)
         if any(len(row) != len(rows[0]) for row in rows):

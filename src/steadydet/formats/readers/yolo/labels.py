@@ -18,7 +18,7 @@ from steadydet.formats.pairing import (
     suffix_of,
     without_image_suffix,
 )
-from steadydet.formats.parsing.text import filled_lines, head_lines, number, placed
+from steadydet.formats.parsing.text import filled_lines, head_lines, is_comment, number, placed
 from steadydet.formats.sheets import Item, Reader, Reading, Shape, Sheet
 
 PIXELS_AS_SHARES = "objects in pixels, where YOLO has shares from 0 to 1, are left out"
@@ -32,7 +32,7 @@ NO_LABELS = re.compile(
 
 
 def holds_rows(path: Path) -> bool:
-    rows = [line for line in head_lines(path) if not line.startswith("#")]
+    rows = [line for line in head_lines(path) if not is_comment(line)]
     return any(_ROW.match(row[:200]) for row in rows[:3])
 
 
@@ -95,7 +95,7 @@ def _listed(listing: Path, reading: Reading) -> Iterator[Item]:
     finder, bases = reading.finder, [listing.parent, reading.source.root, listing.parent.parent]
     labels_in = lru_cache(maxsize=1024)(labels_of)
     for _, written in filled_lines(listing):
-        if written.startswith("#"):
+        if is_comment(written):
             continue
         name = base_name(written)
         stem = without_image_suffix(name)
@@ -133,7 +133,7 @@ def _read(item: Item, reading: Reading) -> Iterator[Sheet]:
 
 def _rows(path: Path, keypoints: bool) -> Iterator[Shape]:
     for count, line in filled_lines(path):
-        if not line.startswith("#"):
+        if not is_comment(line):
             with placed(path, f"line {count:,}"):
                 shape = _row(count, numbers(line), keypoints)
             yield shape
