@@ -11,7 +11,8 @@ import torch
 from steadydet.config.dotted import flatten
 from steadydet.core.classes import Category
 from steadydet.core.reporter import SILENT
-from steadydet.data.loading.sample import Sample, SamplePlan, Targets
+from steadydet.data.loading.sample import Sample, SamplePlan
+from steadydet.data.loading.targets import Targets
 from steadydet.engine.upload import upload_labelled
 from steadydet.families.names import parse_name
 from steadydet.models.build import build, training_spec
@@ -26,6 +27,13 @@ _SMALL_DETR |= {"encoder_ffn": 32, "decoder_ffn": 32, "encoder_heads": 2, "decod
 _SMALL_RTDETR = _SMALL_DETR | {"encoder_channels": 48, "denoising": 12, "most_denoised": 24}
 # With a lighter encoder its stem would set the peak, and checkpointing could not lower that.
 _DETRS_OWN = {"backbone_norm": "frozen", "encoder_layers": 5, "encoder_ffn": 4096}
+_SMALL_RFDETR = {"channels": 32, "queries": 16, "groups": 3, "decoder_layers": 2, "decoder_ffn": 32}
+_SMALL_RFDETR |= {
+    "decoder_heads": 1,
+    "encoder_layers": 4,
+    "encoder_channels": 64,
+    "encoder_heads": 1,
+}
 _SMALL_TF_RCNN = {"rois": 8, "train_proposals": 32, "proposals": 16, "anchor_size": 24}
 _SMALL_TF_RCNN |= {"rpn_channels": 16, "mask_channels": 16, "score_threshold": 0.001}
 _NARROW_RCNN = '{"width":0.1,"scores_by_softmax":true,"learns_by_softmax":true,"crop":[8,2,2]}'
@@ -40,6 +48,8 @@ FAMILIES = {
     "ssdlite": {"model": "ssdlite-test_resnet", "one_stage": {"channels": 64, "maps": 3}},
     "rtdetr": {"model": "rtdetr-test_resnet", "detr": _SMALL_RTDETR | FROZEN},
     "detr": {"model": "detr-test_resnet", "detr": _SMALL_DETR | _DETRS_OWN},
+    "rfdetr": {"model": "rfdetr-s", "detr": _SMALL_RFDETR},
+    "rfdetr-seg": {"model": "rfdetr-seg-s", "detr": _SMALL_RFDETR},
     "tf-mask-rcnn": {
         "model": "tf-mask-rcnn-inceptionv2",
         "rcnn": _SMALL_TF_RCNN,

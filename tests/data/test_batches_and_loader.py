@@ -18,7 +18,8 @@ from steadydet.data import worker as worker_module
 from steadydet.data.loading.augment import Augmentation
 from steadydet.data.loading.batches import TrainingBatches, plain_plan
 from steadydet.data.loading.loader import Loader
-from steadydet.data.loading.sample import MASK_GRID, load_sample, warp_objects
+from steadydet.data.loading.sample import load_sample
+from steadydet.data.loading.targets import MASK_GRID, warp_objects
 from steadydet.data.pixels.warp import Warp
 from steadydet.data.shapes import write_shapes
 
@@ -232,7 +233,7 @@ def test_the_queue_obeys_its_bound(painted, monkeypatch, bound):
         def submit(self, _, plan):
             queued.append(plan)
             peaks.append((len(queued), sum(plan.nbytes for plan in queued)))
-            return super().submit(load_sample, plan)
+            return super().submit(lambda: list(map(load_sample, plan)))
 
     monkeypatch.setattr(worker_module, "ThreadPoolExecutor", Counting)
     with closing(Loader(2, bound, SILENT)) as loader:

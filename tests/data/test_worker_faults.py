@@ -58,7 +58,7 @@ def test_a_bug_surfaces_with_its_traceback(plan):
 def test_a_bug_that_pillow_notices_is_still_ours(plan, monkeypatch):
     monkeypatch.setattr(Colour, "apply", lambda _, image: image.resize((-1, -1)))
     with pytest.raises(ValueError, match="must be > 0"):
-        load_if_room(plan)
+        load_if_room([plan])
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_a_lack_of_memory_is_not_corruption(error, fault, plan, monkeypatch):
         raise error
 
     monkeypatch.setattr(Image, "open", fail)
-    assert load_if_room(plan).fault == fault
+    assert load_if_room([plan])[0].fault == fault
 
 
 @posix_only

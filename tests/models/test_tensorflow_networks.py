@@ -102,7 +102,8 @@ def test_a_real_quantised_checkpoint_is_refused(real_data):
     [
         f"{family.name}-{rest}"
         for family in FAMILIES.values()
-        for rest in family.tensorflow_models[::3]
+        for rest in family.fixed_models[::3]
+        if family.name.startswith("tf-")
     ],
 )
 def test_networks_build_by_name_and_give_each_anchor_its_outputs(name):

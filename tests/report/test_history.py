@@ -159,3 +159,26 @@ def test_more_ram_is_advised_only_where_loading_was_cut_back(pace, advice, tmp_p
         log.emit("memory", **{"micro_batch": 4, "workers": 2, "prefetch": MIB} | pace)
         log.train(100, wait=0.1)
     assert findings(log)["To go faster"].answer == advice
+
+
+@pytest.mark.parametrize(
+    ("scores", "small", "rare", "change"),
+    [
+        ([0.2, 0.35, 0.5], 0.5, 0.5, "Train longer"),
+        ([0.6, 0.55, 0.5], 0.5, 0.5, "Augment more, or add images"),
+        ([0.49, 0.49, 0.5], 0.1, 0.5, "Show small objects larger"),
+        ([0.49, 0.49, 0.5], 0.5, 0.1, "Show rare classes more"),
+        ([0.49, 0.49, 0.5], 0.5, 0.5, "No clear weakness"),
+    ],
+)
+def test_the_likeliest_gain_in_ap_is_named(scores, small, rare, change, tmp_path):
+    classes = [{"objects": n, "bbox": {"AP": score}} for n, score in ((100, 0.5), (5, rare))]
+    with Log(tmp_path) as log:
+        log.start(steps=30)
+        for count, score in enumerate(scores, 1):
+            log.train(10)
+            figures = {"AP": score, "AP50": score, "APs": small, "APm": 0.7, "APl": -1}
+            fields = {"metrics": {"bbox": figures}, "per_class": classes, "seconds": 1}
+            fields |= {"best": score == max(scores[:count]), "images": 9, "estimate": False}
+            log.emit("evaluation", step=log.step, **fields)
+    assert findings(log)["To raise AP"].answer == change

@@ -19,6 +19,7 @@ from steadydet.data.finding.ledger import passed_over
 from steadydet.data.image_survey import find_shared, survey_images
 from steadydet.data.label_survey import ObjectSizes, survey_labels
 from steadydet.data.options import DataOptions
+from steadydet.data.size_advice import crowding_advice, size_advice
 from steadydet.families.names import parse_name
 from steadydet.formats.discovery.layout import Data, PathLike
 from steadydet.formats.sources import Source
@@ -79,6 +80,10 @@ def check(
         classes.update(split_counts["classes"])
     _check_classes(counts, classes, survey_problems)
     problems, problem_counts = _list_problems(splits, survey_problems)
+    crowded = max(_most_crowded(splits), key=lambda image: image["objects"])
+    advice = [size_advice(splits.get("train") or next(iter(splits.values())), resize)]
+    if queries := model_name.default_queries:
+        advice.append(crowding_advice(crowded["objects"], model_name.text, queries))
     return {
         "format": layout.format.name,
         **{
@@ -88,7 +93,8 @@ def check(
         "classes": dict(classes),
         "splits": counts,
         "object_sizes": {"size": list(resize.size), "resize": resize.mode} | sizes.summary(),
-        "most_crowded": max(_most_crowded(splits), key=lambda image: image["objects"]),
+        "most_crowded": crowded,
+        "advice": list(filter(None, advice)),
         "problems": problems,
         "problem_counts": problem_counts,
         "passed_over": [entry._asdict() for entry in unused],

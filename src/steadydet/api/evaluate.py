@@ -56,8 +56,8 @@ def evaluate(
             ranks.refuse_several("eval --watch")
             if save_detections:
                 raise InputError("--watch scores many checkpoints. Leave out --save-detections.")
-            if options.tile:
-                raise InputError("--watch scores whole images, as the run does. Leave out --tile.")
+            if options.tile is not None:
+                raise InputError("--watch sees images as the run does. Leave out --tile.")
             run = Watch(Path(model).expanduser(), events)
             record = run.wait_for_start()
         budget = arguments.budget_of(options, ranks, events)

@@ -33,9 +33,12 @@ _FOR_TRAINING = (
     option("--config-part BLOCK=FILE", "", None, list[str]),  # Written by tfod_flags.
     option("--update KEY=VALUE", "", None, list[str]),  # Written by rtdetr_flags.
     shared.SIZE,
+    option("--tile N", "Train on N x N pixels at a time, for small objects.", MODEL, int),
     option("--batch N", "Images in a step. Default: 4.", RUN, int),
     option("--steps N", "The run's length in steps.", RUN, int),
     option("--epochs N", "The run's length in epochs.", RUN, int),
+    option("--time T", "The run's length in time, like 30m or 8h.", RUN),
+    switch("--balance", "Show images with rare classes more often.", RUN, default=None),
     option("--seed N", "The random seed. Default: 0.", RUN, int),
     option("--out RUN", "The run folder. Default: runs/DATA-MODEL.", RUN),
     option(

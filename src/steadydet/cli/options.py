@@ -27,7 +27,7 @@ def option(
 
 
 def switch(
-    flags: str, help_text: str, heading: str | None = None, *, default: bool = False
+    flags: str, help_text: str, heading: str | None = None, *, default: bool | None = False
 ) -> Parameter:
     declared = typer.Option(default, flags, help=help_text, rich_help_panel=heading)
     return _parameter(flags.partition("/")[0], bool, declared)
@@ -52,7 +52,9 @@ FOR_READING_DATA = (
     CACHE_DIR,
 )
 SIZE = option("--size MIN[,MAX]", "The short side, and the limit of the long side.", MODEL)
-TILE = option("--tile N", "Look at N x N pixels at a time, to find small objects.", MODEL, int)
+TILE = option(
+    "--tile N", "See N x N pixels at a time; 0 is whole. Default: as trained.", MODEL, int
+)
 METRIC = option("--metric NAME", "The deciding figure, like bbox.AP50. Default: AP.", EVALUATION)
 IOU_TYPE = option("--iou-type bbox|segm", "Default: each that the detections have.", EVALUATION)
 INTERVAL = switch("--interval", "Add 95% bootstrap intervals.", EVALUATION)

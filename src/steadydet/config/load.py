@@ -20,7 +20,7 @@ from steadydet.core.urls import is_url, without_secrets
 from steadydet.families.names import parse_name
 
 _PATH_KEYS = ("data", "val", "labels", "val_labels", "images", "val_images", "cache_dir", "out")
-_LENGTHS = ("steps", "epochs")
+_LENGTHS = ("steps", "epochs", "time")
 
 
 def load_config(file: Path | None, overrides: Mapping[str, Any]) -> Config:

@@ -20,10 +20,10 @@ from steadydet.config.value_types import (
     MaxDets,
     Protocol,
     Share,
-    Side,
     Size,
     TestedMetric,
     Text,
+    Tile,
 )
 from steadydet.core.errors import InputError
 from steadydet.core.geometry.resize import Mode
@@ -62,7 +62,7 @@ class ModelOptions(Resources):
         return settings
 
     def spec_changes(self, stored_threshold: float) -> dict[str, Any]:
-        changes = self.model_dump(include={"size", "resize", "max_dets"}, exclude_none=True)
+        changes = self.model_dump(include={"size", "resize", "tile", "max_dets"}, exclude_none=True)
         return changes | {"score_threshold": self.lowest_score(stored_threshold)}
 
     def lowest_score(self, stored_threshold: float) -> float:
@@ -70,7 +70,7 @@ class ModelOptions(Resources):
 
 
 class EvalOptions(ModelOptions):
-    tile: Side | None = None
+    tile: Tile | None = None
     subset: Amount | None = None
     interval: bool = False
     # The next three default to the run's settings. Only --watch uses the pause.
@@ -81,7 +81,7 @@ class EvalOptions(ModelOptions):
 
 class PredictOptions(ModelOptions):
     threshold: Share = 0.5
-    tile: Side | None = None
+    tile: Tile | None = None
 
     def lowest_score(self, stored_threshold: float) -> float:
         return min(stored_threshold, self.threshold)

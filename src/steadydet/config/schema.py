@@ -20,6 +20,7 @@ from steadydet.config.value_types import (
     Bytes,
     CommaList,
     Count,
+    Duration,
     Factors,
     Layers,
     Levels,
@@ -36,6 +37,7 @@ from steadydet.config.value_types import (
     Share,
     Size,
     Text,
+    Tile,
     Triple,
     Width,
 )
@@ -132,6 +134,17 @@ class AugmentConfig(Section):
     stopped: CommaList[_Stoppable] = ("colour", "zoom_out", "iou_crop")
     batch_scales: CommaList[Annotated[float, Field(ge=0.1, le=4)]] = ()  # Multiples of `size`.
     batch_scales_stop_epoch: Count | None = None
+    mosaic: Share = 0.0  # This setting and the next four are chances.
+    mixup: Share = 0.0
+    copy_paste: Share = 0.0
+    rotate: Share = 0.0
+    blur: Share = 0.0
+    mosaic_scale: Range[Annotated[float, Field(ge=0.1, le=1)]] = (0.5, 1.0)
+    pasted_objects: Annotated[int, Field(ge=1, le=100)] = 8  # The most in one sample.
+    rotate_degrees: Annotated[float, Field(ge=0, le=180)] = 15.0  # The most, either way.
+    blur_sigma: Range[Annotated[float, Field(gt=0, le=32)]] = (0.3, 1.5)
+    strong_until: Share = 0.85  # The share of the run after which those five chances are 0.
+    tile_background: Share = 0.2  # The chance that a tile lies anywhere, not around an object.
 
 
 class HeadConfig(Section):
@@ -186,9 +199,10 @@ class OneStageConfig(HeadConfig):
 
 
 class DetrConfig(Section):
-    """Settings that replace the defaults of DETR and RT-DETR."""
+    """Settings that replace the defaults of DETR, RT-DETR and RF-DETR."""
 
     queries: Annotated[int, Field(ge=1, le=20_000)] | None = None
+    groups: Layers | None = None  # RF-DETR trains this many sets of queries, and detects with one.
     channels: Width | None = None  # The width of the decoder.
     encoder_layers: Layers | None = None
     encoder_channels: Width | None = None
@@ -209,6 +223,8 @@ class DetrConfig(Section):
     class_weight: NonNegativeFloat | None = None  # Each *_weight scales a loss.
     box_weight: NonNegativeFloat | None = None
     giou_weight: NonNegativeFloat | None = None
+    mask_weight: NonNegativeFloat | None = None
+    dice_weight: NonNegativeFloat | None = None
     background_weight: PositiveShare | None = None
     focal_alpha: Share | None = None
     focal_gamma: NonNegativeFloat | None = None
@@ -285,11 +301,14 @@ class Config(Resources):
     freeze: OneOrMany[Pattern] = ()
     size: Size | None = None
     resize: Mode | None = None
+    tile: Tile | None = None
+    balance: bool = False
     batch: Annotated[int, Field(ge=1, le=65_536)] = 4
     micro_batch: PositiveInt | None = None
     cuda_graphs: bool = False  # Whether the plan tries CUDA graphs.
     steps: PositiveInt | None = None
     epochs: PositiveInt | None = None
+    time: Duration | None = None
     first_step: Count = 0  # Where a run that TensorFlow began is taken up.
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
 
@@ -316,10 +335,11 @@ class Config(Resources):
         settings = getattr(self, section).model_dump(exclude_none=True)
         if self.tf_network:
             settings["tensorflow"] = TensorflowNetwork.model_validate_json(self.tf_network)
-        return settings | {"size": self.size, "resize": self.resize, "max_dets": self.max_dets}
+        return settings | self.model_dump(include={"size", "resize", "tile", "max_dets"})
 
     @model_validator(mode="after")
     def _one_length(self) -> Config:
-        if self.steps and self.epochs:
-            raise ValueError("give --steps or --epochs, not both")
+        given = [f"--{key}" for key in ("steps", "epochs", "time") if getattr(self, key)]
+        if len(given) > 1:
+            raise ValueError(f"give {given[0]} or {given[1]}, not both")
         return self

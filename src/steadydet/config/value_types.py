@@ -20,10 +20,26 @@ from steadydet.core.sizes import parse_bytes
 from steadydet.core.urls import is_url
 
 Item = TypeVar("Item")
+_SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 
 
 def _bytes(value: Any) -> Any:
     return parse_bytes(value) if isinstance(value, str) else value
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    part = r"(\d{1,9}(?:\.\d+)?) ?(d|h|min|m|s) ?"
+    if not re.fullmatch(f"(?:{part}){{1,4}}", text := value.strip().lower()):
+        raise ValueError("write a time with its unit, like 90s, 30m or 1h30m")
+    return sum(float(count) * _SECONDS[unit[0]] for count, unit in re.findall(part, text))
+
+
+def _tile(side: int) -> int:
+    if side and not 32 <= side <= 16_384:
+        raise ValueError("a tile has 32 to 16,384 pixels on a side, and 0 means no tiles")
+    return side
 
 
 def _list(value: Any) -> Any:
@@ -111,6 +127,9 @@ PositiveShare = Annotated[float, Field(gt=0, le=1)]
 Count = Annotated[int, Field(ge=0)]
 Side = Annotated[int, Field(ge=32, le=16_384)]
 Size = Range[Side]
+Tile = Annotated[int, AfterValidator(_tile)]
+_WITH_UNIT = PlainSerializer(lambda seconds: f"{round(seconds, 3):.12g}s", when_used="json")
+Duration = Annotated[float, Field(ge=1, lt=1e9), BeforeValidator(_seconds), _WITH_UNIT]
 Width = Annotated[int, Field(ge=8, le=4096, multiple_of=8)]
 Factors = Annotated[CommaList[PositiveFloat], Field(min_length=1, max_length=16)]
 Levels = Annotated[

@@ -1,6 +1,7 @@
 """The column store: a data set's labels, memory-mapped, with no Python object per annotation."""
 
 import json
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -101,8 +102,10 @@ class Store:
         width, height = self.sizes[image].tolist()
         return (width, height) if width else None
 
-    def objects(self, image: int, *, masks: bool) -> Objects:
+    def objects(self, image: int, *, masks: bool, only: Sequence[int] = ()) -> Objects:
+        """All of an image's objects, unless `only` lists some."""
         rows = self._rows[self._offsets[image] : self._offsets[image + 1]]
+        rows = rows[list(only)] if only else rows
         flags = self._flags[rows]
         return Objects(
             xywh=self._xywh[rows],

@@ -26,7 +26,8 @@ def parameter_groups(
     for name, parameter in _trained(model):
         factor, decay = 1.0, settings.weight_decay
         if settings.groups is None:
-            factor = settings.backbone_lr_factor if parameter in backbone else 1.0
+            if parameter in backbone:
+                factor = settings.backbone_lr_factor * model.backbone_rate(name)
             decay *= parameter.ndim > 1
         elif matches := [group for group in settings.groups if re.search(group.pattern, name)]:
             if len(matches) > 1:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from steadydet.data.loading.sample import MASK_GRID, Sample, SamplePlan, Targets
+from steadydet.data.loading.sample import Sample, SamplePlan
+from steadydet.data.loading.targets import MASK_GRID, Targets
 from steadydet.engine.learner import Learner
 from steadydet.engine.step import backward_pass
 from steadydet.engine.upload import upload_images, upload_labelled

@@ -54,8 +54,10 @@ class Family:
     pretrained: Mapping[str, str] = field(default_factory=dict)
     extra: str | None = None  # The pip extra that installs `extra_imports`.
     extra_imports: Mapping[str, int] = field(default_factory=dict)  # Each module's RAM, in bytes.
-    # The rest of each model's name, if the networks are TensorFlow's and take no timm backbone.
-    tensorflow_models: tuple[str, ...] = ()
+    # The rest of each model's name, if the networks take no timm backbone.
+    fixed_models: tuple[str, ...] = ()
+    # The hub name of its backbone, if timm has none. It is also the start if `pretrained` fails.
+    backbone_weights: str | None = None
 
 
 class ModelName(NamedTuple):
@@ -79,7 +81,7 @@ class ModelName(NamedTuple):
 
     @property
     def is_tensorflows(self) -> bool:
-        return bool(self.family.tensorflow_models)
+        return self.family.name.startswith("tf-")
 
     @property
     def v2(self) -> bool:
@@ -99,6 +101,11 @@ class ModelName(NamedTuple):
     @property
     def default_size(self) -> tuple[int, int]:
         return self.family.default_size(self)
+
+    @property
+    def default_queries(self) -> int | None:
+        """The most objects that the model can find in an image, if it has such a limit."""
+        return self.family.defaults(self).get("queries")
 
     def accepts(self, setting: str) -> bool:
         return self.family.settings is None or setting in self.family.settings

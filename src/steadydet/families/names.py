@@ -23,7 +23,7 @@ _SUGGESTED_NAMES = {
     *(
         f"{family.name}-{rest}"
         for family in FAMILIES.values()
-        for rest in family.tensorflow_models or ("r18", "r34", "r101")
+        for rest in family.fixed_models or ("r18", "r34", "r101")
     ),
     *(f"{family.name}-nano" for family in FAMILIES.values() if "nano" in family.variants),
     *COCO_MODELS,
@@ -35,7 +35,7 @@ def parse_name(text: str) -> ModelName:
     if not match or match[3] not in (None, *FAMILIES[match[1]].variants):
         raise unknown_model(text)
     family = FAMILIES[match[1]]
-    if (known := family.tensorflow_models) and text[len(family.name) + 1 :] not in known:
+    if (known := family.fixed_models) and text[len(family.name) + 1 :] not in known:
         raise InputError(f"Unknown model {text!r}. After {family.name}- comes: {', '.join(known)}.")
     if text == f"{family.name}-nano" and "nano" in family.variants:
         return ModelName(text, family, _NANO_BACKBONE, "nano")

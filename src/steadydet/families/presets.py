@@ -65,7 +65,7 @@ def detr_defaults(name: ModelName) -> dict[str, Any]:
         "hgnetv2_b5": wide | {"encoder_channels": 384},
         "hgnetv2_b6": wide | {"encoder_channels": 512, "encoder_layers": 2},
     }
-    settings |= {"focal_alpha": 0.75, "mean": (0.0,) * 3, "std": (1.0,) * 3}
+    settings |= {"queries": 300, "focal_alpha": 0.75, "mean": (0.0,) * 3, "std": (1.0,) * 3}
     return settings | sizes.get(name.backbone, {})
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from steadydet.core.geometry.resize import STRIDE
 from steadydet.core.sizes import MIB
-from steadydet.families import presets, tensorflow_presets
+from steadydet.families import presets, rfdetr_presets, tensorflow_presets
 from steadydet.families.family import Family, Rates
 
 _ONE_STAGE_KEYS = {"channels", "score_threshold", "nms_iou", "class_weight", "box_weight"}
@@ -20,6 +20,8 @@ _DETR_KEYS |= {"class_cost", "box_cost", "giou_cost"}
 _RTDETR_KEYS = _DETR_KEYS | {"encoder_channels", "expansion", "points", "eval_layer", "auxiliary"}
 _RTDETR_KEYS |= {"denoising", "most_denoised", "label_noise", "box_noise", "head_norm", "class_ids"}
 _RTDETR_KEYS |= {"focal_alpha", "focal_gamma", "cost_alpha", "cost_gamma", "num_classes"}
+_RFDETR_KEYS = _DETR_KEYS - {"backbone_norm", "freeze_stem", "encoder_ffn"}
+_RFDETR_KEYS |= {"encoder_channels", "points", "groups"}
 _TF_RCNN_KEYS = {"score_threshold", "nms_iou", "class_weight", "box_weight", "anchor_size", "rois"}
 _TF_RCNN_KEYS |= {"anchor_scales", "anchor_ratios", "positive_share", "proposals", "rpn_channels"}
 _TF_RCNN_KEYS |= {"rpn_samples", "rpn_positive_share", "rpn_nms_iou", "rpn_class_weight"}
@@ -120,6 +122,30 @@ _RTDETR_V2 = replace(
     starts_from=("rtdetr",),
     pretrained={f"r{depth}": f"PekingU/rtdetr_v2_r{depth}vd" for depth in (18, 34, 50, 101)},
 )
+_RFDETR = replace(
+    _DETR,
+    name="rfdetr",
+    network="steadydet.models.rfdetr.network:RfDetr",
+    default_size=rfdetr_presets.default_size,
+    estimate=rfdetr_presets.estimate,
+    settings=_RFDETR_KEYS,
+    defaults=rfdetr_presets.defaults,
+    fine_tuning={},
+    rates=rfdetr_presets.rates,
+    pads=False,
+    starts_from=("rfdetr-seg",),
+    pretrained={n: f"Roboflow/rf-detr-{size}" for n, size in rfdetr_presets.SIZES.items()},
+    fixed_models=tuple(rfdetr_presets.SIZES),
+    backbone_weights=rfdetr_presets.DINOV2,
+)
+_RFDETR_SEG = replace(
+    _RFDETR,
+    name="rfdetr-seg",
+    masks=True,
+    settings=_RFDETR_KEYS | {"mask_weight", "dice_weight"},
+    starts_from=("rfdetr",),
+    pretrained={n: f"Roboflow/rf-detr-seg-{size}" for n, size in rfdetr_presets.SIZES.items()},
+)
 _TF_FASTER_RCNN = Family(
     name="tf-faster-rcnn",
     network="steadydet.models.tensorflow.rcnn:TensorflowRcnn",
@@ -130,7 +156,7 @@ _TF_FASTER_RCNN = Family(
     defaults=tensorflow_presets.defaults,
     rates=lambda name: Rates(sgd=0.004),
     starts_from=("tf-mask-rcnn",),
-    tensorflow_models=tensorflow_presets.RCNN_MODELS,
+    fixed_models=tensorflow_presets.RCNN_MODELS,
 )
 _TF_MASK_RCNN = replace(
     _TF_FASTER_RCNN, name="tf-mask-rcnn", masks=True, starts_from=("tf-faster-rcnn",)
@@ -144,17 +170,17 @@ _TF_SSD = replace(
     variants=("fpn",),
     pads=False,
     starts_from=(),
-    tensorflow_models=tensorflow_presets.SSD_MODELS,
+    fixed_models=tensorflow_presets.SSD_MODELS,
 )
 _TF_EFFICIENTDET = replace(
     _TF_SSD,
     name="tf-efficientdet",
     variants=(),
-    tensorflow_models=tuple(tensorflow_presets.EFFICIENTDETS),
+    fixed_models=tuple(tensorflow_presets.EFFICIENTDETS),
 )
 
 _ROWS = (
     *(_MASK_RCNN, _FASTER_RCNN, _RETINANET, _FCOS, _SSDLITE, _SSD, _RTDETR, _RTDETR_V2, _DETR),
-    *(_TF_MASK_RCNN, _TF_FASTER_RCNN, _TF_SSD, _TF_EFFICIENTDET),
+    *(_RFDETR_SEG, _RFDETR, _TF_MASK_RCNN, _TF_FASTER_RCNN, _TF_SSD, _TF_EFFICIENTDET),
 )
 FAMILIES = {family.name: family for family in _ROWS}

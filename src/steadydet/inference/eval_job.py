@@ -117,9 +117,9 @@ def watch(
 def _evaluator(stored: ModelSpec, request: EvalRequest, events: Events) -> Evaluator:
     options = request.options
     spec, protocol = with_options(stored, options, events), options.protocol or "coco"
-    if options.tile:
-        events.note(f"Each image is seen in tiles of {options.tile:,} pixels, and once as a whole.")
-    return Evaluator(spec, request.split, protocol, options.subset, events, tile=options.tile)
+    if spec.tile:
+        events.note(f"Each image is seen in tiles of {spec.tile:,} pixels, and once as a whole.")
+    return Evaluator(spec, request.split, protocol, options.subset, events)
 
 
 @contextmanager
@@ -127,10 +127,10 @@ def _open_context(
     weights: Weights | None, request: EvalRequest, evaluator: Evaluator, place: Workplace
 ) -> Iterator[EvaluationContext]:
     spec = evaluator.spec
-    if len(set(place.ranks.gather((evaluator.yardstick, request.options.tile)))) > 1:
+    if len(set(place.ranks.gather(evaluator.yardstick))) > 1:
         raise InputError("The ranks differ in labels or options. Give every machine the same.")
     workload = replace(request.workload(spec), detections_bytes=detections_bytes(spec))
-    if tile := request.options.tile:
+    if tile := spec.tile:
         workload = with_tiles(workload, evaluator.split, tile, spec.resizing)
     model, forecast = Planner(place, spec, workload, copies=0).for_inference(
         weights, request.options

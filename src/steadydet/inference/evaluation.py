@@ -48,11 +48,9 @@ class Evaluator:
         protocol: str,
         amount: float | None,
         reporter: Reporter,
-        *,
-        tile: int | None = None,
     ) -> None:
         self.split, self._total = subset(split, amount) if amount else split, len(split)
-        self.spec, self._reporter, self._tile = spec, reporter, tile
+        self.spec, self._reporter, self._tile = spec, reporter, spec.tile
         self.peak_ram = 0  # This rank's peak during the last evaluation.
         store = split.store
         self._labels = np.array(match_classes(spec.classes, store.classes), np.int64)
@@ -76,7 +74,8 @@ class Evaluator:
         """A digest of the images and settings. Only scores with equal digests are comparable."""
         store, spec = self.split.store, self.spec
         settings = (store.digest, store.crowd_count, spec.resizing, spec.max_dets)
-        return cache_key((*settings, self._scoring.protocol), self.split.images.tolist())
+        tile = [spec.tile] if spec.tile else []  # Runs with no tiles keep their digest.
+        return cache_key((*settings, self._scoring.protocol, *tile), self.split.images.tolist())
 
     @property
     def can_rehearse(self) -> bool:

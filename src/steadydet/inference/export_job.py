@@ -58,6 +58,11 @@ def _prepared(
     place.events.note(
         f"Exporting {spec.name} ({weights.path}) at size {spec.size[0]},{spec.size[1]}."
     )
+    if spec.tile:
+        place.events.note(
+            f"Warning: this model was trained on tiles of {spec.tile:,} pixels, and the file does "
+            "not cut them. Give it one tile at a time."
+        )
     rough = export_budget.rough_needs(spec, parent_bytes + place.watch.sample())
     try:
         model = place.guarded(lambda: build(spec, weights, 0, place.events))

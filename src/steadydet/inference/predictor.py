@@ -70,7 +70,7 @@ class Predictor:
             if self._forecast.pace.eval_batch > 1:  # The caller may never send a batch.
                 place.device.release()
             chosen = {"device": place.device.name, "precision": place.device.precision}
-            self.options = options.model_copy(update=chosen)
+            self.options = options.model_copy(update=chosen | {"tile": spec.tile or None})
             self.peak_ram_bytes = place.watch.peak
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Detections for `eval --tile`, and the memory that they take."""
+"""Detections for evaluating in tiles, and the memory that they take."""
 
 from collections.abc import Generator
 from dataclasses import replace
@@ -9,6 +9,7 @@ import numpy as np
 from steadydet.core.geometry.instances import Ints
 from steadydet.core.geometry.paste import SoftDetections
 from steadydet.core.geometry.resize import Resize
+from steadydet.core.geometry.tiles import Mosaic
 from steadydet.core.reporter import Reporter
 from steadydet.data.dataset import Split
 from steadydet.data.pixels.decode import Header, UnreadableImageError
@@ -52,6 +53,15 @@ def with_tiles(workload: Workload, split: Split, tile: int, resize: Resize) -> W
         decode_bytes=0,
         metric_bytes=workload.metric_bytes + held,
     )
+
+
+def count_views(split: Split, tile: int | None) -> int:
+    """How many pictures the model sees in an evaluation: each image, and each of its tiles."""
+    if not tile:
+        return len(split)
+    sizes, counts = np.unique(split.frames[split.images, :2], axis=0, return_counts=True)
+    tiles = [len(Mosaic((w, h), tile).windows) * (max(w, h) > tile) for w, h in sizes.tolist()]
+    return len(split) + int(counts @ tiles)
 
 
 def _photo(split: Split, image: int) -> Photo:

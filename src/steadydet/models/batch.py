@@ -33,7 +33,7 @@ class Images(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchTargets:
-    """`data.sample.Targets` for several images. Tensors are [images, objects] unless noted."""
+    """`Targets` for several images. Tensors are [images, objects] unless noted."""
 
     host_seeds: tuple[int, ...]  # `seeds`, for what is drawn on the host.
     batch_objects: tuple[int, ...]  # The count in each image of the whole batch, on all ranks.

@@ -18,7 +18,7 @@ class DetectionRows(NamedTuple):
     scores: Tensor
 
     def where(self, wanted: Tensor) -> "DetectionRows":
-        return self._at(wanted.nonzero()[:, 0])
+        return self.at(wanted.nonzero()[:, 0])
 
     def suppressed(self, image_count: int, iou: float, most: int) -> "DetectionRows":
         """The best `most` of each image that NMS leaves, best first."""
@@ -28,7 +28,7 @@ class DetectionRows(NamedTuple):
             image_rows[suppress(xyxy, scores, labels, iou, most)]
             for image_rows, xyxy, scores, labels in images
         ]
-        return self._at(torch.cat(kept))
+        return self.at(torch.cat(kept))
 
     def first(self, image_count: int, most: int) -> "DetectionRows":
         rows = torch.arange(self.images.shape[0], device=self.images.device)
@@ -47,7 +47,7 @@ class DetectionRows(NamedTuple):
         columns = [self.xyxy, self.labels, self.scores, *([] if masks is None else [masks])]
         return [Prediction(*image) for image in self._split(image_count, *columns)]
 
-    def _at(self, rows: Tensor) -> "DetectionRows":
+    def at(self, rows: Tensor) -> "DetectionRows":
         return DetectionRows(*(column[rows] for column in self))
 
     def _split(self, image_count: int, *columns: Tensor) -> list[tuple[Tensor, ...]]:

@@ -121,6 +121,10 @@ class Detector(nn.Module, ABC):
         """The parameters that ImageNet weights fill."""
         return list(self.backbone.body.parameters())
 
+    def backbone_rate(self, name: str) -> float:
+        """The share of the backbone's learning rate that one of its parameters gets."""
+        return 1.0
+
     def pattern_name(self, name: str) -> str:
         """What `freeze` and `optimizer.groups` call a parameter."""
         return name

@@ -97,6 +97,13 @@ class DetrSpec(BaseModel, frozen=True):
     transposed_positions: bool = False  # See `RtDetr`.
     focal_alpha: float = 0.25
     focal_gamma: float = 2.0
+    # The rest are RF-DETR's. Its `encoder_*` settings describe its backbone.
+    groups: int = 1
+    patch: int = 16
+    windows: int = 1  # Along each side of the image.
+    position_grid: int = 32  # The side of the grid of learned positions.
+    mask_weight: float = 5.0
+    dice_weight: float = 5.0
 
 
 _HEADS: dict[str, type[BaseModel]] = {"rcnn": RcnnSpec, "one_stage": OneStageSpec, "detr": DetrSpec}
@@ -115,6 +122,7 @@ class ModelSpec(BaseModel, frozen=True, extra="forbid"):
     classes: list[Category]
     size: tuple[int, int]
     resize: Mode | None = None
+    tile: int | None = None  # The side of the tiles that the model sees an image in.
     max_dets: int = 100
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
@@ -149,8 +157,9 @@ class ModelSpec(BaseModel, frozen=True, extra="forbid"):
     def _to_flat(self, serialize: Any) -> dict[str, Any]:
         fields = serialize(self)
         head = fields.pop("head")
-        if not self.tensorflow:  # Other models' files, and their hashes, stay as they were.
-            fields.pop("tensorflow", None)
+        for key in ("tensorflow", "tile"):  # Other models' files stay as they were.
+            if not getattr(self, key):
+                fields.pop(key, None)
         return fields | head
 
     # These three give `head` its exact type, for the families that have such a head.

@@ -82,8 +82,6 @@ def _sizes(result: Mapping[str, Any]) -> str:
         size = ",".join(map(str, sizes["size"]))
         lines += [f"At --size {size}, the median object is {sizes['median']:,} pixels across."]
         lines += [table(rows)]
-        if sizes["tiny"] > total / 10:
-            lines.append("Objects under 8 pixels are hard to learn. Consider a larger --size.")
     if sizes["unknown"]:
         lines.append(f"Without their images, {sizes['unknown']:,} objects' sizes are unknown.")
     if crowded["objects"]:
@@ -92,7 +90,7 @@ def _sizes(result: Mapping[str, Any]) -> str:
         lines.append(one_line(f"The most crowded image has {objects}: {where}."))
     if crowded["objects"] > _USUAL_MAX_DETS:
         lines.append(f"Scoring keeps {_USUAL_MAX_DETS} detections an image. Raise --max-dets.")
-    return "\n".join(lines)
+    return "\n".join([*lines, *result["advice"]])
 
 
 def _passed_over(result: Mapping[str, Any]) -> str:

@@ -143,7 +143,7 @@ class History:
         step, seconds, waited = event["step"], event["seconds"], event["data_wait_seconds"]
         self.seconds["train"] += seconds - waited
         self.seconds["data_wait"] += waited
-        self.step, self.last_step = step, event
+        self.step, self.last_step, self.steps = step, event, event.get("steps", self.steps)
         for kind in ("ram", "vram"):
             if (budget := event[f"{kind}_budget_bytes"]) != self.budgets[kind]:
                 self.budget_changed |= bool(self.budgets[kind])

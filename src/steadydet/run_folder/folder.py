@@ -54,6 +54,8 @@ class Record(BaseModel):
     resources: str = ""  # The device and budgets that the micro-batch was chosen for.
     planned_micro_batch: int | None = None
     micro_batch: int | None = None  # Less than planned while memory is short.
+    time_budget: float | None = None  # In seconds, with `timed_steps` the steps that fill it.
+    timed_steps: int | None = None
     step: int = 0
     kept: list[int] = []  # The steps that have a checkpoint, oldest first.
     weights_sha256: str | None = None

@@ -15,7 +15,7 @@ from steadydet.models.spec import ModelSpec, stored_json
 _KEY, _VERSION = "steadydet.config", 1
 _KEPT = (
     *("model", "weights", "freeze", "size", "resize", "batch", "seed", "crowds_are_objects"),
-    *("optimizer", "schedule", "augment"),
+    *("tile", "balance", "optimizer", "schedule", "augment"),
 )
 
 

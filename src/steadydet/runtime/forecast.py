@@ -11,7 +11,8 @@ from steadydet.core.geometry.resize import Resize
 from steadydet.core.sizes import MIB, format_bytes, round_up
 from steadydet.data.dataset import Split
 from steadydet.data.loading.augment import Augmentation
-from steadydet.data.loading.sample import MOST_PLACEMENTS, sample_bytes
+from steadydet.data.loading.sample import sample_bytes
+from steadydet.data.loading.tiling import TILES_PER_VISIT, most_in_a_tile
 from steadydet.families.family import ModelName
 from steadydet.memory.budget import Budget
 from steadydet.memory.usage import held_bytes
@@ -81,6 +82,7 @@ def measure_workload(
     max_dets: int,
     augmentation: Augmentation | None = None,
     ranks: int = 1,
+    tile: int | None = None,
 ) -> Workload:
     canvases, pixels, decode_bytes = [], 0, 0
     for split, is_trained_on in ((training, True), (scored, False)):
@@ -97,6 +99,9 @@ def measure_workload(
             area * np.minimum((2 * settings.largest_zoom * fitted / sides).max(axis=1), 1) ** 2
         )
         drafted = area if resize.is_pointwise and not is_trained_on else drafted
+        if tile and is_trained_on:
+            tiles = [largest.fitted(*size) for size in sides.clip(max=tile).tolist()]
+            drafted, fitted = area, np.vstack([fitted, tiles])
         decode_bytes = max(decode_bytes, int((area * frames[:, 3] + 8 * drafted).max()))
         pixels = max(pixels, int(fitted.prod(axis=1).max()))
         if settings.rotate90 and resize.mode == "fit":
@@ -105,15 +110,22 @@ def measure_workload(
         mixes = is_trained_on and batch > 1
         widest = fitted.max(axis=0) if mixes else fitted[fitted.prod(axis=1).argmax()]
         canvases.append(largest.canvas([(int(widest[0]), int(widest[1]))]))
-    objects = MOST_PLACEMENTS * int(training.object_counts().max()) if training else 0
-    scales = augmentation.batch_scales if augmentation else ()
+    augmentation, objects = augmentation or Augmentation(), 0
+    if training:
+        objects = augmentation.most_objects(most_in_a_tile(training, tile))
+    finished = sample_bytes(pixels, objects, masks, resize.is_pointwise)
+    if augmentation.is_strong:  # Mixing and turning copy the picture and its labels.
+        decode_bytes += 12 * pixels + 2 * finished
+    if tile:  # A worker makes and sends several tiles together, and the queue takes them all.
+        decode_bytes += 3 * TILES_PER_VISIT * finished
+    scales = augmentation.batch_scales
     scaled = {sized.canvas([sized.fitted(1, 1)]) for sized in map(resize.scaled, scales)}
     return Workload(
         smaller_canvases=tuple(sorted(scaled - {canvases[0]})),
         canvas=canvases[0],
         scored_canvas=canvases[-1],
         objects=objects,
-        sample_bytes=sample_bytes(pixels, objects, masks, resize.is_pointwise),
+        sample_bytes=finished,
         decode_bytes=decode_bytes + _resampling_bytes(resize, pixels),
         batch=-(-batch // ranks),
         metric_bytes=_metric_bytes(scored, max_dets) if scored else 0,

@@ -6,9 +6,11 @@ Imports no torch, so a mistake is reported at once and a tiny budget is never pa
 import math
 import os
 import re
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,9 @@ from steadydet.data.dataset import Split
 from steadydet.data.finding.run_data import open_for_training
 from steadydet.data.loading.augment import Augmentation
 from steadydet.data.loading.batches import TrainingBatches
+from steadydet.data.loading.epochs import Epochs
 from steadydet.data.options import DataOptions
+from steadydet.data.size_advice import size_advice
 from steadydet.families.family import ModelName
 from steadydet.families.names import coco_source, parse_name
 from steadydet.memory.gpus import find_gpus
@@ -35,7 +39,7 @@ from steadydet.models.weights.transformers_config import described_spec
 from steadydet.run_folder.folder import Record, RunFolder, local_weights
 from steadydet.runtime.forecast import Workload, measure_workload
 from steadydet.runtime.ranks import Ranks
-from steadydet.training.label_check import check_labels, report_tiny_objects
+from steadydet.training.label_check import check_labels, report_sampling, report_tiny_objects
 from steadydet.training.resuming import fixed_settings, refuse_changes, resumed_config
 
 _SHORTEST_EVAL_INTERVAL = 10
@@ -49,6 +53,8 @@ class Assignment:
     validation: Split | None
     saved: Record | None  # Set when there is a checkpoint to resume from.
     ranks: Ranks
+    started: float  # By `time.perf_counter`.
+    timed_steps: int | None  # The steps that fill --time, once they are known.
 
     @property
     def name(self) -> ModelName:
@@ -69,10 +75,11 @@ class Assignment:
         """The schedule, with its lengths counted in steps."""
         stated = self.config.schedule
         unit = self.steps_per_epoch if stated.in_epochs else 1
+        total = None if self.config.time else stated.total_steps
         return stated.model_copy(
             update={
                 "boundaries": tuple(unit * boundary for boundary in stated.boundaries),
-                "total_steps": stated.total_steps and unit * stated.total_steps,
+                "total_steps": total and unit * total,
                 "decay_steps": unit * stated.decay_steps,
             }
         )
@@ -81,16 +88,24 @@ class Assignment:
     def augmentation(self) -> Augmentation:
         return Augmentation(**self.config.augment.model_dump())
 
+    @cached_property
+    def epochs(self) -> Epochs:
+        config = self.config
+        return Epochs(self.training, config.batch, tile=config.tile, balance=config.balance)
+
+    @property
+    def size_advice(self) -> str | None:
+        return None if self.config.tile else size_advice(self.training, self.resizing)
+
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(len(self.training) / self.config.batch)
+        return self.epochs.steps
 
     @property
     def steps(self) -> int:
         epoch = self.steps_per_epoch
-        if self.config.steps or self.config.epochs:
-            return self.config.steps or (self.config.epochs or 0) * epoch
-        return max(12 * epoch, min(30 * epoch, 2000), 200)
+        stated = self.timed_steps or self.config.steps or (self.config.epochs or 0) * epoch
+        return stated or max(12 * epoch, min(30 * epoch, 2000), 200)
 
     @property
     def weight_copies(self) -> int:
@@ -119,6 +134,8 @@ class Assignment:
             augmentation=self.augmentation,
             seed=self.config.seed,
             masks=self.name.family.masks,
+            epochs=self.epochs,
+            steps=self.steps,
         )
 
     def workload(self) -> Workload:
@@ -131,6 +148,7 @@ class Assignment:
             max_dets=self.config.max_dets,
             augmentation=self.augmentation,
             ranks=self.ranks.size,
+            tile=self.config.tile,
         )
 
 
@@ -157,6 +175,7 @@ def read_assignment(
     translated: Collection[str] = (),
 ) -> Assignment:
     """`translated` names the settings that came from a foreign config."""
+    started = time.perf_counter()
     name = parse_name(config.model) if config.model else None
     if name:
         refuse_foreign_settings(config, name)  # Before the data, which can take long to index.
@@ -190,11 +209,14 @@ def read_assignment(
         config = resumed_config(config, saved)
     else:
         config = _with_model_defaults(config, training, reporter)
-    assignment = Assignment(config, requested, training, validation, saved, ranks)
+    timed_steps = saved.timed_steps if saved and saved.time_budget == config.time else None
+    assignment = Assignment(
+        config, requested, training, validation, saved, ranks, started, timed_steps
+    )
     if saved:
         digests, folder = assignment.data_digests(), run_folder(asked).path
         refuse_changes(saved, requested, digests, translated, folder, reporter)
-    if config.first_step >= assignment.steps:
+    if config.first_step >= assignment.steps and not config.time:
         raise InputError(
             f"{config.weights} is at step {config.first_step:,}, and the run ends at "
             f"{assignment.steps:,}. Raise --num_train_steps, or score it with `steadydet eval`."
@@ -208,9 +230,17 @@ def read_assignment(
             f"A batch of {config.batch} leaves some of the {ranks.size} ranks idle. Raise --batch."
         )
     check_labels(training, assignment.name, reporter)
-    report_tiny_objects(training, assignment.resizing, reporter)
+    report_sampling(assignment.epochs, assignment.resizing, reporter)
+    report_tiny_objects(training, assignment.resizing, config.tile, reporter)
+    if advice := assignment.size_advice:
+        reporter.note(advice)
+    if config.time and config.schedule.name in ("manual", "exponential"):
+        reporter.note(
+            f"The {config.schedule.name} schedule counts its own steps, so --time may end before "
+            "it does. --set schedule.name=cosine follows the run's length."
+        )
     report_class_count(config.detr, training.store.classes, training.source, reporter)
-    if (config.schedule.warmup_steps or 0) >= assignment.steps > 1:
+    if (config.schedule.warmup_steps or 0) >= assignment.steps > 1 and not config.time:
         reporter.note(
             f"The warm-up ({config.schedule.warmup_steps:,} steps) outlasts the run "
             f"({assignment.steps:,}), so the full rate is never reached. "
@@ -221,7 +251,8 @@ def read_assignment(
 
 def refuse_unlike_ranks(assignment: Assignment) -> None:
     """Ranks can differ, since each machine has its own command line and copy of the data."""
-    ours = assignment.requested | assignment.data_digests() | {"length": assignment.steps}
+    ours = assignment.requested | assignment.data_digests()
+    ours["length"] = assignment.steps, assignment.config.time
     del ours["weights"]  # Only the leader reads them.
     first, *others = assignment.ranks.gather(ours)
     for rank, theirs in enumerate(others, 1):
@@ -286,15 +317,32 @@ def _with_model_defaults(config: Config, training: Split, reporter: Reporter) ->
         if start and not config.model:
             held = spec.name if spec else stored_name(start)
     name = parse_name(config.model or held or _default_model(config, training, reporter))
-    pretrained = "coco" if coco_source(name) else "none" if name.is_tensorflows else "imagenet"
+    tile_size = (config.tile, config.tile) if config.tile else None
     chosen = {
         "model": name.text,
-        "weights": config.weights or pretrained,
-        "size": config.size or (spec.size if spec else name.default_size),
+        "weights": config.weights or _default_weights(name, reporter),
+        "size": config.size or tile_size or (spec.size if spec else name.default_size),
+        "tile": spec.tile if spec and config.tile is None else config.tile,
         "resize": config.resize or (spec.resize if spec and spec.name == name.text else None),
     }
     refuse_foreign_settings(config, name)
     return config.model_copy(update=chosen)
+
+
+def _default_weights(name: ModelName, reporter: Reporter) -> str:
+    if not (published := coco_source(name)):
+        return "none" if name.is_tensorflows else "imagenet"
+    if backbone := name.family.backbone_weights:
+        try:
+            hub_file(published, reporter)
+        except DownloadError:
+            reporter.note(
+                f"Warning: {published} cannot be downloaded, so {name.text} starts from {backbone} "
+                "with an untrained decoder. It will need longer, and may end lower. To start from "
+                "the published model, fetch it elsewhere and name it with --weights."
+            )
+            return backbone
+    return "coco"
 
 
 def _default_model(config: Config, training: Split, reporter: Reporter) -> str:

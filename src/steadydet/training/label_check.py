@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from steadydet.core.errors import InputError, plural
+from steadydet.core.errors import InputError, brief, plural
 from steadydet.core.geometry.resize import Resize
 from steadydet.core.reporter import Reporter
 from steadydet.data.dataset import Split
+from steadydet.data.loading.epochs import Epochs
 from steadydet.families.family import ModelName
 from steadydet.families.table import FAMILIES
 
@@ -38,9 +39,29 @@ def check_labels(training: Split, name: ModelName, reporter: Reporter) -> None:
         reporter.note(f"{source}: objects with no mask ({maskless:,}) train the boxes only.")
 
 
-def report_tiny_objects(training: Split, resize: Resize, reporter: Reporter) -> None:
+def report_sampling(epochs: Epochs, resize: Resize, reporter: Reporter) -> None:
+    if tile := epochs.tile:
+        zoom = resize.fitted(tile, tile)[0] / tile
+        detail = "full resolution" if zoom == 1 else f"{zoom:.2g} times their resolution"
+        reporter.note(
+            f"Training on tiles of {tile:,} pixels, at {detail}. `eval` and `predict` tile alike."
+        )
+    if epochs.balance:
+        rarest = int(epochs.class_repeats.argmax())
+        reporter.note(
+            f"--balance shows an image up to {epochs.class_repeats[rarest]:.1f} times as often as "
+            f"another, most for {brief(str(epochs.split.store.classes[rarest]))}. An epoch has "
+            f"{plural(epochs.steps, 'step')}."
+        )
+
+
+def report_tiny_objects(
+    training: Split, resize: Resize, tile: int | None, reporter: Reporter
+) -> None:
     store, tiny = training.store, np.zeros(len(training.store), np.int64)
-    sizes, kinds = np.unique(training.frames[:, :2], axis=0, return_inverse=True)
+    sizes, kinds = np.unique(
+        training.frames[:, :2].clip(max=tile or None), axis=0, return_inverse=True
+    )
     scales = np.array([resize.fitted(*size) for size in sizes.tolist()]) / sizes
     counts = store.objects_per_image()
     for first in range(0, len(store), _IMAGES_AT_ONCE):

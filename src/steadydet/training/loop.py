@@ -4,6 +4,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from steadydet.metrics.diagnosis import Diagnosis
 from steadydet.run_folder.folder import Record, RunFolder
 from steadydet.run_folder.standings import Standings
 from steadydet.run_folder.watch_link import Beat, WatchFolder
+from steadydet.runtime.forecast import PLANNED_SHARE
 from steadydet.runtime.governor import Governor, Phase
 from steadydet.runtime.ranks import RankLostError
 from steadydet.runtime.stop import Interrupted, StopRequest
@@ -49,7 +51,7 @@ class Training:
         self._steps, self._schedule = ready.assignment.steps, ready.assignment.schedule
         self._record = record = _opening_record(ready, place)
         self._started = started - record.seconds["total"]
-        self._batches = ready.assignment.batches()
+        self._assignment, self._batches = ready.assignment, ready.assignment.batches()
         self._governor = Governor(self._learner.model, place, ready.forecast)
         if record.resources != (resources := resources_key(ready.assignment, place)):
             record.resources, record.eval_interval, record.eval_seconds = resources, None, None
@@ -63,10 +65,12 @@ class Training:
         )
         self._standings = Standings(record, config, folder, place.events)
         times = {key: ready.plan[key] for key in ("step_seconds", "eval_seconds")}
+        times["started"] = self._started
         self._timetable = Timetable(
             ready.assignment, record, self._standings, self._evaluator, place.events, **times
         )
         self._showing = Showing(folder.path, ready, place)
+        self._spare_ram = int(PLANNED_SHARE * place.ram.bytes) - ready.forecast.ram_bytes
         self._mean_loss, self._steps_timed = 0.0, 0
 
     def run(self) -> dict[str, Any]:
@@ -97,6 +101,8 @@ class Training:
                         self._evaluate()
                     elif task is Task.REHEARSE:
                         self._rehearse()
+                    elif task is Task.REFIT:
+                        self._refit()
                     elif task is Task.OFFER:
                         self._offer()
                     else:
@@ -249,6 +255,14 @@ class Training:
         with self._evaluating() as context:
             self._timetable.note_cost(self._evaluator.rehearse(context))
 
+    def _refit(self) -> None:
+        """Batches depend on the run's length, so those that were loaded ahead are dropped."""
+        self._steps = self._record.timed_steps = self._ranks.from_leader(self._timetable.steps)
+        self._timetable.steps = self._steps
+        self._batches = replace(self._assignment, timed_steps=self._steps).batches()
+        self._feed.close()
+        self._feed = Feed(self._batches, range(self._record.step, self._steps), self._governor)
+
     def _offer(self) -> None:
         """Save a checkpoint for `eval --watch` to score."""
         record, start = self._record, time.perf_counter()
@@ -266,7 +280,9 @@ class Training:
     @contextmanager
     def _evaluating(self) -> Iterator[EvaluationContext]:
         with self._clock("eval"), self._learner.averaged() as model:
-            yield EvaluationContext(model, self._governor, self._unreadable, self._stop)
+            yield EvaluationContext(
+                model, self._governor, self._unreadable, self._stop, lambda: self._spare_ram
+            )
 
     def _save(self, *, required: bool = False) -> bool:
         """Returns False if this step could not be saved, or its weights give no finite loss."""
@@ -375,6 +391,7 @@ def _opening_record(ready: Ready, place: Workplace) -> Record:
         counted_step=assignment.config.first_step,
     )
     record.model, record.status, record.non_finite_streak = ready.learner.model.spec, "running", 0
+    record.time_budget, record.timed_steps = assignment.config.time, assignment.timed_steps
     record.planned_micro_batch = ready.forecast.pace.micro_batch
     record.yardstick = ready.evaluator.yardstick if ready.evaluator else record.yardstick
     if place.ranks.leads:

@@ -17,7 +17,7 @@ from steadydet.run_folder.folder import Record
 _MAY_CHANGE = {
     *Resources.model_fields.keys() - {"precision"},
     *("micro_batch", "cuda_graphs", "steps", "epochs", "checkpoint.minutes", "checkpoint.keep"),
-    *("checkpoint.steps", "schedule.total_steps", "labels", "val_labels", "format"),
+    *("time", "checkpoint.steps", "schedule.total_steps", "labels", "val_labels", "format"),
     *("data", "val", "images", "val_images", "remap", "cache_dir", "out"),
     *(f"report.{name}" for name in ReportConfig.model_fields),
 }

@@ -1,6 +1,7 @@
 """From an assignment to a learner that is known to fit, and the plan that says how."""
 
 import math
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,14 @@ from typing import Any
 from steadydet.config.schema import OptimizerConfig
 from steadydet.core.errors import plural
 from steadydet.core.reporter import Reporter
-from steadydet.core.sizes import round_up
+from steadydet.data.loading.tiling import most_in_a_tile
+from steadydet.data.size_advice import crowding_advice
 from steadydet.engine.learner import Learner
 from steadydet.engine.optimizers import report_idle_groups
 from steadydet.engine.planner import Planner
 from steadydet.inference.evaluation import Evaluator
 from steadydet.inference.stored_model import find_weights
+from steadydet.inference.tiled_evaluation import count_views, with_tiles
 from steadydet.models.backbone import timm_settings
 from steadydet.models.build import (
     build,
@@ -27,6 +30,7 @@ from steadydet.models.build import (
 from steadydet.models.spec import WEIGHTS_FILE, DetrSpec, ModelSpec
 from steadydet.models.tensorflow.description import tensorflow_spec
 from steadydet.models.weights import files
+from steadydet.report.text import duration
 from steadydet.run_folder.folder import RunFolder
 from steadydet.run_folder.standings import full_metric
 from steadydet.runtime.forecast import Forecast, detections_bytes
@@ -36,6 +40,7 @@ from steadydet.training.assignment import Assignment, with_optimizer_defaults
 from steadydet.training.checkpoints import restore_checkpoint
 from steadydet.training.graph_trial import with_graphs
 from steadydet.training.side_sizes import with_report_part, with_room_for_trackers
+from steadydet.training.timetable import steps_within
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Ready:
 
 def get_ready(assignment: Assignment, folder: RunFolder | None, place: Workplace) -> Ready:
     saved, ranks, reporter = assignment.saved, place.ranks, place.events
-    if not assignment.name.is_tensorflows:
+    if not assignment.name.family.fixed_models:
         timm_settings(assignment.name)  # An unknown backbone is reported before any download.
     # Only the leader reads weights. The others get them from it.
     checkpoint = folder.checkpoint(saved.kept[-1]) if folder and saved and ranks.leads else None
@@ -84,6 +89,9 @@ def get_ready(assignment: Assignment, folder: RunFolder | None, place: Workplace
 
     workload = with_room_for_trackers(assignment.workload(), config.report)
     workload = replace(workload, detections_bytes=detections_bytes(spec))
+    if evaluator and spec.tile:
+        tiled = with_tiles(workload, evaluator.split, spec.tile, spec.resizing)
+        workload = replace(tiled, decode_bytes=workload.decode_bytes)
     planner = Planner(place, spec, workload, assignment.weight_copies)
     learner = planner.build(make_learner)
     start = None  # An old-style file is held in RAM, not mapped.
@@ -106,7 +114,12 @@ def get_ready(assignment: Assignment, folder: RunFolder | None, place: Workplace
     if config.cuda_graphs:
         forecast = with_graphs(forecast, assignment, learner, planner, place)
     forecast = with_reuse_part(with_report_part(forecast, config.report, place.ram), place.ram)
-    plan = _describe(assignment, evaluator, forecast, place)
+    views = count_views(evaluator.split, spec.tile) if evaluator else 0
+    eval_seconds = math.ceil(views / ranks.size) * forecast.image_seconds
+    if config.time and not assignment.timed_steps:
+        steps = _steps_in_time(assignment, forecast.step_seconds, eval_seconds, reporter)
+        assignment = replace(assignment, timed_steps=ranks.from_leader(steps))
+    plan = _describe(assignment, eval_seconds, forecast, place)
     return Ready(assignment, learner, evaluator, forecast, plan)
 
 
@@ -136,16 +149,10 @@ def _first_choices(
 def _report_crowded_images(assignment: Assignment, spec: ModelSpec, reporter: Reporter) -> None:
     if not isinstance(head := spec.head, DetrSpec):
         return
-    counts = assignment.training.object_counts()
-    if crowded := int((counts > head.queries).sum()):
-        reporter.note(
-            f"Warning: {crowded:,} of the training images hold more objects (up to "
-            f"{counts.max():,}) than {spec.name} has queries ({head.queries:,}). In each step the "
-            "others get no match, and it can never find them all. Raise them with "
-            f"--set detr.queries={round_up(int(counts.max()), 100)} (in RT-DETR's YAML, "
-            "num_queries)."
-        )
-    if head.denoising and counts.max() > head.most_denoised:
+    most = most_in_a_tile(assignment.training, spec.tile)
+    if advice := crowding_advice(most, spec.name, head.queries, tiled=bool(spec.tile)):
+        reporter.note(advice)
+    if head.denoising and most > head.most_denoised:
         reporter.note(
             f"Denoising takes a random {head.most_denoised:,} objects of an image that has more."
         )
@@ -177,19 +184,30 @@ def _starting_weights(assignment: Assignment, reporter: Reporter) -> files.Weigh
     return find_weights(source, reporter, labels, wanted)
 
 
+def _steps_in_time(
+    assignment: Assignment, step_seconds: float, eval_seconds: float, reporter: Reporter
+) -> int:
+    config, saved = assignment.config, assignment.saved
+    spent = time.perf_counter() - assignment.started + (saved.seconds["total"] if saved else 0)
+    interval = assignment.eval_interval(step_seconds, eval_seconds)
+    more = steps_within((config.time or 0) - spent, step_seconds, eval_seconds, interval)
+    if not more:
+        reporter.note(
+            f"Warning: --time {duration(config.time or 0)} has no room for a step after "
+            f"{duration(spent)} spent, and {duration(eval_seconds)} for an evaluation. Raise it."
+        )
+    return saved.step + more if saved else config.first_step + max(more, 1)
+
+
 def _describe(
-    assignment: Assignment, evaluator: Evaluator | None, forecast: Forecast, place: Workplace
+    assignment: Assignment, evaluation: float, forecast: Forecast, place: Workplace
 ) -> dict[str, Any]:
     config, pace = assignment.config, forecast.pace
     steps_left = max(
         assignment.steps - (assignment.saved.step if assignment.saved else config.first_step), 0
     )
     training = steps_left * forecast.step_seconds
-    images = math.ceil(len(evaluator.split) / place.ranks.size) if evaluator else 0
-    evaluation, ram_parts = (
-        images * forecast.image_seconds,
-        place.ram.for_machine(forecast.ram_parts),
-    )
+    ram_parts = place.ram.for_machine(forecast.ram_parts)
     interval = assignment.eval_interval(forecast.step_seconds, evaluation)
     return {
         "fits": True,
@@ -211,6 +229,7 @@ def _describe(
         "prefetch_bytes": pace.prefetch,
         "activation_checkpointing": pace.frugal,
         "cuda_graphs": bool(place.device.graphs),
+        "size_advice": assignment.size_advice,
         "step_seconds": forecast.step_seconds,
         "eval_seconds": evaluation,
         "total_seconds": training + evaluation * -(-steps_left // interval),

@@ -1,5 +1,6 @@
 """Decide what the training loop does next, holding evaluation to its share of the run's time."""
 
+import math
 import time
 from enum import Enum, auto
 
@@ -9,6 +10,12 @@ from steadydet.run_folder.folder import Record
 from steadydet.run_folder.standings import Standings
 from steadydet.training.assignment import Assignment
 
+_CLOSING_SECONDS = 3  # For the last checkpoint and the report.
+# Shares of --time: the least error worth a refit, and the least pause between two.
+_REFIT_ERROR, _REFIT_PAUSE = 0.03, 0.08
+_LAST_REFIT = 0.75  # The share of the steps after which the schedule's ending is left alone.
+_STEPS_BEFORE_REFIT = 4
+
 
 class Task(Enum):
     STEP = auto()
@@ -16,7 +23,17 @@ class Task(Enum):
     EVALUATE = auto()
     OFFER = auto()  # Save a checkpoint for the watcher.
     WAIT = auto()  # Wait for the watcher's last score.
+    REFIT = auto()  # Change the run's length, so that it fills --time.
     FINISH = auto()
+
+
+def steps_within(seconds: float, step_seconds: float, eval_seconds: float, interval: int) -> int:
+    """How many steps fit, with an evaluation after each `interval` of them and after the last."""
+    step_seconds = max(step_seconds, 1e-3)
+    rounds, rest = divmod(
+        max(seconds - _CLOSING_SECONDS, 0), interval * step_seconds + eval_seconds
+    )
+    return int(rounds * interval + max(rest - eval_seconds, 0) // step_seconds)
 
 
 class Timetable:
@@ -30,11 +47,13 @@ class Timetable:
         *,
         step_seconds: float,
         eval_seconds: float,
+        started: float,
     ) -> None:
         """`step_seconds` and `eval_seconds` are the plan's forecasts, used until measured."""
         self._assignment, self._config, self._record = assignment, assignment.config, record
         self._standings, self._evaluator, self._reporter = standings, evaluator, reporter
-        self._steps = assignment.steps
+        self.steps, self._started = assignment.steps, started
+        self._first_step, self._refitted_at = record.step, -math.inf
         self.step_seconds = step_seconds
         self.eval_seconds = record.eval_seconds or eval_seconds
         self.save_seconds = 0.0
@@ -45,8 +64,10 @@ class Timetable:
     def next_task(self) -> Task:
         record, standings = self._record, self._standings
         standings.hear_watcher()
-        if record.step >= self._steps or standings.out_of_patience:
+        if record.step >= self.steps or standings.out_of_patience:
             return self._closing_task()
+        if self._refit():
+            return Task.REFIT
         if record.step == record.evaluated_step or record.non_finite_streak:
             return Task.STEP
         if standings.watched:
@@ -67,7 +88,7 @@ class Timetable:
         self._paused_at = time.monotonic()
 
     def seconds_left(self) -> int:
-        left = self._steps - self._record.step
+        left = self.steps - self._record.step
         evaluations = 1 + (0 if self._standings.watched else left // self.interval())
         return round(left * self.step_seconds + evaluations * self.eval_seconds)
 
@@ -77,12 +98,31 @@ class Timetable:
         self.eval_seconds = record.eval_seconds = seconds
         record.eval_interval = self._interval_for(seconds)
         too_often = self._is_fixed and self.interval() * self.step_seconds < seconds
-        if too_often and record.step < self._steps and not self._warned:
+        if too_often and record.step < self.steps and not self._warned:
             self._warned = True
             self._reporter.note(
                 "Evaluation takes over half of the clock at this fixed interval. Use "
                 "--eval-share 0.1 instead, to hold it to a tenth."
             )
+
+    def _refit(self) -> bool:
+        """The plan timed a worst case, so correct its number of steps by the measured pace."""
+        record, budget, now = self._record, self._config.time, time.perf_counter()
+        is_open = self._first_step + _STEPS_BEFORE_REFIT <= record.step <= _LAST_REFIT * self.steps
+        if not (budget and is_open):
+            return False
+        is_last_chance = record.step + 1 > _LAST_REFIT * self.steps
+        if now - self._refitted_at < _REFIT_PAUSE * budget and not is_last_chance:
+            return False
+        since = min(record.step - record.evaluated_step, self.interval())
+        seconds = budget - (now - self._started) + since * self.step_seconds
+        more = steps_within(seconds, self.step_seconds, self.eval_seconds, self.interval()) - since
+        steps = max(record.step + more, math.ceil(record.step / _LAST_REFIT))
+        if abs(steps - self.steps) * self.step_seconds < _REFIT_ERROR * budget:
+            return False
+        self._reporter.note(f"At the measured pace, {steps:,} steps fill --time.")
+        self.steps, self._refitted_at = steps, now
+        return True
 
     def _patience_spacing(self, watchers_seconds: float) -> int:
         """A watcher scores more often than the run would, which must not shorten its patience."""

@@ -14,6 +14,7 @@ from steadydet.data.pixels.warp import Warp
 
 _CUT_TRIES = 100
 _IOU_CROP_TRIES, _IOU_CROP_DRAWS = 40, 20
+_STRONG = ("mosaic", "mixup", "copy_paste", "rotate", "blur")
 _WHEN_STOPPED: dict[str, dict[str, Any]] = {
     "colour": {"colour_chance": 0.0, "shuffle_channels": 0.0},
     "zoom_out": {"zoom_out": 0.0},
@@ -54,6 +55,26 @@ class Augmentation:
     stopped: tuple[str, ...] = ()
     batch_scales: tuple[float, ...] = ()
     batch_scales_stop_epoch: int | None = None
+    mosaic: float = 0.0
+    mixup: float = 0.0
+    copy_paste: float = 0.0
+    rotate: float = 0.0
+    blur: float = 0.0
+    mosaic_scale: tuple[float, float] = (0.5, 1.0)
+    pasted_objects: int = 8
+    rotate_degrees: float = 15.0
+    blur_sigma: tuple[float, float] = (0.3, 1.5)
+    strong_until: float = 0.85
+    tile_background: float = 0.2
+
+    @property
+    def is_strong(self) -> bool:
+        return any(getattr(self, name) for name in _STRONG)
+
+    def most_objects(self, in_an_image: int) -> int:
+        """The most objects in a sample, which may join several images."""
+        images = (4 if self.mosaic else 1) + bool(self.mixup)
+        return images * in_an_image + self.pasted_objects * bool(self.copy_paste)
 
     @property
     def largest_zoom(self) -> float:
@@ -61,9 +82,11 @@ class Augmentation:
         by_cut = math.sqrt(2 / self.cut_area[0]) if self.cut else 1
         return self.scale[1] * by_cut / (self.iou_crop_sides[0] if self.iou_crop else 1)
 
-    def active_at(self, epoch: int, sample: int) -> "Augmentation":
+    def active_at(self, epoch: int, sample: int, share_of_run: float) -> "Augmentation":
         """These settings, with augmentations past their stop point switched off."""
-        changes: dict[str, Any] = {}
+        changes: dict[str, Any] = dict.fromkeys(
+            _STRONG if share_of_run >= self.strong_until else (), 0
+        )
         if _reached(epoch, self.stop_epoch) or _reached(sample, self.stop_sample):
             for name in self.stopped:
                 changes |= _WHEN_STOPPED[name]

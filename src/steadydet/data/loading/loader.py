@@ -1,7 +1,7 @@
 """Load samples ahead of their use, in order, with the queue bounded in bytes."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from steadydet.core.errors import DoesNotFitError
 from steadydet.core.reporter import Reporter
 from steadydet.data.loading.sample import NO_ROOM, Sample, SamplePlan, failed_sample, load_if_room
+from steadydet.data.loading.tiling import TILES_PER_VISIT
 from steadydet.data.pixels.embedded import ImageFile
 from steadydet.data.worker import Result, WorkerDiedError, WorkerFailedError, WorkerPool
 
@@ -25,26 +26,29 @@ class Loader:
         self._deaths: deque[str] = deque()  # Messages from the pool's threads, not yet reported.
 
     def stream(self, plans: Iterable[SamplePlan]) -> Generator[Sample, None, None]:
-        queue: deque[tuple[SamplePlan, Future[Sample]]] = deque()
+        queue: deque[tuple[int, Future[list[Sample]]]] = deque()  # Each job with its bytes.
         queued_bytes = 0
-        upcoming = iter(plans)
-        plan = next(upcoming, None)
+        upcoming = _jobs(plans)
+        job = next(upcoming, None)
         try:
-            while plan is not None or queue:
-                while plan is not None and self._has_room(len(queue), queued_bytes + plan.nbytes):
-                    queue.append((plan, self._pool.threads.submit(self._load_in_worker, plan)))
-                    queued_bytes += plan.nbytes
-                    plan = next(upcoming, None)
+            while job or queue:
+                while job:
+                    nbytes = sum(plan.nbytes for plan in job)
+                    if not self._has_room(len(queue), queued_bytes + nbytes):
+                        break
+                    queue.append((nbytes, self._pool.threads.submit(self._load_in_worker, job)))
+                    queued_bytes += nbytes
+                    job = next(upcoming, None)
                 if queue:
-                    oldest, future = queue.popleft()
-                    queued_bytes -= oldest.nbytes
-                    sample = future.result()
+                    nbytes, future = queue.popleft()
+                    queued_bytes -= nbytes
+                    samples = future.result()
                 else:
-                    assert plan is not None
-                    sample, plan = load_if_room(plan), next(upcoming, None)
+                    assert job
+                    samples, job = load_if_room(job), next(upcoming, None)
                 while self._deaths:
                     self._reporter.emit("worker", message=self._deaths.popleft())
-                yield sample
+                yield from samples
         finally:
             for _, future in queue:
                 future.cancel()
@@ -74,17 +78,18 @@ class Loader:
         fits = count == 0 or (count < _MAX_QUEUED and nbytes <= self._prefetch_bytes)
         return self._pool.size > 0 and fits
 
-    def _load_in_worker(self, plan: SamplePlan) -> Sample:
-        if not self._pool.size:  # The workers were given up after this plan was queued.
-            return load_if_room(plan)
+    def _load_in_worker(self, job: list[SamplePlan]) -> list[Sample]:
+        if not self._pool.size:  # The workers were given up after this job was queued.
+            return load_if_room(job)
+        path = job[0].first.path
         try:
-            return self._call(load_if_room, plan, plan.first.path, _TRIES)
+            return self._call(load_if_room, job, path, _TRIES)
         except OSError:  # There is no room for another process.
-            return failed_sample(plan, NO_ROOM)
+            return [failed_sample(plan, NO_ROOM) for plan in job]
         except WorkerDiedError as death:
             if death.crashed:
-                return failed_sample(plan, "it crashes the decoder")
-            cause = f"{_TRIES} workers in a row ended ({death}) while loading {plan.first.path}"
+                return [failed_sample(plan, "it crashes the decoder") for plan in job]
+            cause = f"{_TRIES} workers in a row ended ({death}) while loading {path}"
             if death.was_killed:
                 raise DoesNotFitError(
                     f"{cause}, as the system ends them when RAM runs out. Close other programs, "
@@ -104,3 +109,18 @@ class Loader:
                 self._deaths.append(f"A loader worker died ({error}) at {path}; replaced it.")
                 death = error
         raise death
+
+
+def _jobs(plans: Iterable[SamplePlan]) -> Iterator[list[SamplePlan]]:
+    """Each plan is a job, but for consecutive tiles of one image, which are decoded together."""
+    tiles: list[SamplePlan] = []
+    for plan in plans:
+        if tiles and (len(tiles) == TILES_PER_VISIT or plan.first.image != tiles[0].first.image):
+            yield tiles
+            tiles = []
+        if plan.first.is_tile:
+            tiles.append(plan)
+        else:
+            yield [plan]
+    if tiles:
+        yield tiles

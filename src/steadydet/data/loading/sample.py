@@ -1,26 +1,30 @@
 """Turn a plan into a sample: resized pixels, moved boxes, and a small mask for each box."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageFilter
 
-from steadydet.core.geometry.instances import Floats, Objects, to_xyxy
-from steadydet.core.geometry.masks import Mask
-from steadydet.data.box_check import MIN_VISIBLE_SHARE
+from steadydet.data.loading.targets import (
+    MASK_GRID,
+    Targets,
+    joined,
+    occluded,
+    rotated,
+    warp_objects,
+)
 from steadydet.data.pixels.colour import Colour
-from steadydet.data.pixels.decode import UnreadableImageError, decode
+from steadydet.data.pixels.decode import Decoded, UnreadableImageError, decode
 from steadydet.data.pixels.embedded import ImageFile
 from steadydet.data.pixels.pointwise import decode_pointwise
 from steadydet.data.pixels.warp import Warp
 from steadydet.data.store import shared_store
 
-MASK_GRID = 56  # Twice the mask head's 28, so that a loose proposal still gets a sharp target.
-_MIN_SIDE = 0.01  # In output pixels; a thinner box has no finite regression target.
 NO_ROOM = "no memory to load it"
-MOST_PLACEMENTS = 1  # In any training sample. The memory plan allows for the objects of all.
+_HALF_OPAQUE = 127
 _BYTES_PER_BOX = 32
 
 
@@ -35,14 +39,11 @@ class Placement(NamedTuple):
     corner: tuple[int, int] = (0, 0)  # Where the top left of the warp's output goes.
     objects: int = 0
     labelled_size: tuple[int, int] | None = None  # An image of another size has been replaced.
-
-    def decoded(self, warp: Warp) -> Image.Image:
-        if not warp.is_pointwise:
-            return decode(self.path, self.orientation, warp, self.colour, self.labelled_size)
-        pixels = decode_pointwise(
-            self.path, self.orientation, warp, self.labelled_size, exact=False
-        )
-        return self.colour.apply(Image.fromarray(pixels.round().astype(np.uint8)))
+    opacity: float = 1.0
+    cut_outs: tuple[
+        int, ...
+    ] = ()  # If any of the image's objects are listed, only they are pasted.
+    is_tile: bool = False  # If so, the sample's other placements are of the same image.
 
     def as_floats(self) -> NDArray[np.float32]:
         size = self.labelled_size
@@ -58,6 +59,8 @@ class SamplePlan(NamedTuple):
     store: Path | None = None  # Labels are loaded only when this is set.
     masks: bool = False
     seed: int = 0  # For the random choices that the model makes on this sample.
+    degrees: float = 0.0  # The finished sample is turned anticlockwise by this angle.
+    blur: float = 0.0  # The standard deviation of a Gaussian blur, in the sample's pixels.
 
     @property
     def first(self) -> Placement:
@@ -73,16 +76,6 @@ class SamplePlan(NamedTuple):
     def nbytes(self) -> int:
         objects = sum(placement.objects for placement in self.placements)
         return sample_bytes(self.size[0] * self.size[1], objects, self.masks, self.has_float_pixels)
-
-
-class Targets(NamedTuple):
-    """A sample's labels, in the sample's pixels. Each mask is a grid laid over its box."""
-
-    xyxy: NDArray[np.float32]
-    labels: NDArray[np.int64]
-    masks: NDArray[np.bool_]  # [objects, grid, grid]; the grid is 0 when masks are not asked for.
-    has_mask: NDArray[np.bool_]
-    ignored_xyxy: NDArray[np.float32]  # Crowds, and objects that the crop mostly removed.
 
 
 class Sample(NamedTuple):
@@ -105,89 +98,91 @@ def failed_sample(plan: SamplePlan, fault: str) -> Sample:
     return Sample(plan, np.zeros((0, 0, 3), np.uint8), None, fault)
 
 
-def load_if_room(plan: SamplePlan) -> Sample:
+def load_if_room(plans: Sequence[SamplePlan]) -> list[Sample]:
     """Running out of memory gives the fault NO_ROOM, so that the caller can make room and retry."""
     try:
-        return load_sample(plan)
+        source = _Source()
+        return [_load(plan, source) for plan in plans]
     except MemoryError:
-        return failed_sample(plan, NO_ROOM)
+        return [failed_sample(plan, NO_ROOM) for plan in plans]
 
 
 def load_sample(plan: SamplePlan) -> Sample:
+    return _load(plan, _Source())
+
+
+class _Source:
+    """Gives placements their pixels. The tiles of one image share its decoding."""
+
+    def __init__(self) -> None:
+        self._tiled: Decoded | None = None
+        self.latest: Placement | None = None  # The one to blame if decoding fails.
+
+    def pixels(self, placement: Placement, warp: Warp) -> Image.Image:
+        self.latest = placement
+        path, orientation, size = placement.path, placement.orientation, placement.labelled_size
+        if warp.is_pointwise:
+            pixels = decode_pointwise(path, orientation, warp, size, exact=False)
+            return placement.colour.apply(Image.fromarray(pixels.round().astype(np.uint8)))
+        if not placement.is_tile:
+            return decode(path, orientation, warp, placement.colour, size)
+        self._tiled = self._tiled or Decoded.of(path, orientation, 1, size)
+        return self._tiled.warped(warp, placement.colour)
+
+
+def _load(plan: SamplePlan, source: _Source) -> Sample:
     try:
-        image = plan.first.as_floats() if plan.has_float_pixels else _pixels(plan)
+        if plan.has_float_pixels:
+            return Sample(plan, plan.first.as_floats(), None)
+        image, targets = _composed(plan, source)
     except UnreadableImageError as error:
-        return failed_sample(plan, str(error))
-    return Sample(plan, np.asarray(image), _targets(plan, plan.store) if plan.store else None)
+        return failed_sample(plan._replace(placements=(source.latest or plan.first,)), str(error))
+    if plan.degrees:
+        image = image.rotate(plan.degrees, Image.Resampling.BILINEAR, fillcolor=plan.fill)
+        targets = targets and rotated(targets, plan.degrees, plan.size)
+    if plan.blur:
+        image = image.filter(ImageFilter.GaussianBlur(plan.blur))
+    return Sample(plan, np.asarray(image), targets)
 
 
-def _pixels(plan: SamplePlan) -> Image.Image:
+def _composed(plan: SamplePlan, source: _Source) -> tuple[Image.Image, Targets | None]:
     first, *others = plan.placements
     if not others and first.warp.size == plan.size and first.warp.image_box is None:
-        return first.decoded(first.warp)
+        image = source.pixels(first, first.warp)
+        return image, _targets(first, plan.store, plan.masks) if plan.store else None
     # A zoom-out pastes the shrunken image here, so its enlarged surround is never allocated.
-    canvas = Image.new("RGB", plan.size, plan.fill)
+    canvas, parts = Image.new("RGB", plan.size, plan.fill), list[Targets]()
     for placement in plan.placements:
         warp, (x, y) = placement.warp.covered_part()
-        if min(warp.size) > 0:
-            image = placement.decoded(warp)
-            canvas.paste(image, (placement.corner[0] + x, placement.corner[1] + y))
-    return canvas
+        if min(warp.size) <= 0:
+            parts += [_targets(placement, plan.store, plan.masks)] if plan.store else []
+            continue
+        x, y = placement.corner[0] + x, placement.corner[1] + y
+        opacity = Image.new("L", warp.size, round(255 * placement.opacity))
+        if plan.store and placement.cut_outs:
+            pasted = _targets(placement, plan.store, masks=True)
+            covered = _silhouettes(pasted, plan.size)
+            opacity = covered.crop((x, y, x + warp.width, y + warp.height))
+            pasted = pasted if plan.masks else pasted._replace(masks=pasted.masks[:, :0, :0])
+            parts = [occluded(joined(parts), np.asarray(covered) > _HALF_OPAQUE), pasted]
+        elif plan.store:
+            parts.append(_targets(placement, plan.store, plan.masks))
+        canvas.paste(source.pixels(placement, warp), (x, y), opacity)
+    return canvas, joined(parts) if parts else None
 
 
-def _targets(plan: SamplePlan, store: Path) -> Targets:
-    parts, grid = [], MASK_GRID if plan.masks else 0
-    for placement in plan.placements:
-        objects = shared_store(store).objects(placement.image, masks=plan.masks)
-        parts.append(warp_objects(objects, placement.warp, grid, placement.corner))
-    return Targets(*map(np.concatenate, zip(*parts, strict=True)))
+def _targets(placement: Placement, store: Path, masks: bool) -> Targets:
+    objects = shared_store(store).objects(placement.image, masks=masks, only=placement.cut_outs)
+    return warp_objects(objects, placement.warp, MASK_GRID if masks else 0, placement.corner)
 
 
-def warp_objects(objects: Objects, warp: Warp, grid: int, corner: tuple[int, int]) -> Targets:
-    whole = to_xyxy(objects.xywh)
-    boxes = warp.clip(whole)
-    masks = np.zeros((len(objects), grid, grid), bool)
-    present = _has_size(boxes, warp)
-    for row in np.flatnonzero(present & ~objects.crowd):
-        if (mask := objects.masks[row]) is not None:
-            cropped = np.abs(boxes[row] - whole[row]).max() > 1
-            boxes[row], masks[row] = _mask_in_box(mask, boxes[row], grid, tighten=cropped)
-    present &= _has_size(boxes, warp)
-    hidden = _area(boxes) < MIN_VISIBLE_SHARE * _area(whole)
-    if warp.by_centre:
-        centres = (whole[:, :2] + whole[:, 2:]) / 2
-        centred = ((warp.window[:2] < centres) & (centres < warp.window[2:])).all(axis=1)
-        present &= centred | objects.crowd
-        hidden[:] = False
-    ignored = present & (objects.crowd | hidden)
-    kept = present & ~ignored
-    moved = (warp.boxes(boxes) + np.tile(corner, 2)).astype(np.float32)
-    masks = masks.transpose(0, 2, 1) if warp.transposed else masks
-    flipped = masks[kept, :: -1 if warp.flip_y else 1, :: -1 if warp.flip_x else 1]
-    has_mask = np.array([mask is not None for mask in objects.masks], bool)
-    return Targets(
-        moved[kept], objects.labels[kept], flipped.copy(), has_mask[kept], moved[ignored]
-    )
-
-
-def _mask_in_box(
-    mask: Mask, box: Floats, grid: int, *, tighten: bool
-) -> tuple[Floats, NDArray[np.bool_]]:
-    cells = mask.sample(tuple(box.tolist()), grid, grid)
-    if not tighten:
-        return box, cells
-    # After a crop the shape may fill only a corner of its clipped box, so shrink the box to it.
-    rows, columns = np.flatnonzero(cells.any(axis=1)), np.flatnonzero(cells.any(axis=0))
-    if not len(rows):
-        return np.zeros(4), cells
-    edges = np.array([columns[0], rows[0], columns[-1] + 1, rows[-1] + 1]) / grid
-    tight = np.tile(box[:2], 2) + edges * np.tile(box[2:] - box[:2], 2)
-    return _mask_in_box(mask, tight, grid, tighten=False)
-
-
-def _has_size(xyxy: Floats, warp: Warp) -> NDArray[np.bool_]:
-    return ((xyxy[:, 2:] - xyxy[:, :2]) * warp.scale).min(axis=1) > _MIN_SIDE
-
-
-def _area(xyxy: Floats) -> Floats:
-    return (xyxy[:, 2:] - xyxy[:, :2]).prod(axis=1)
+def _silhouettes(targets: Targets, size: tuple[int, int]) -> Image.Image:
+    """White where the objects are. One with no mask fills its box."""
+    covered = Image.new("L", size)
+    for row, (x0, y0, x1, y1) in enumerate(targets.xyxy.round().astype(int).tolist()):
+        if x1 > x0 and y1 > y0:
+            shape = Image.fromarray(targets.shape(row)).convert("L")
+            covered.paste(
+                255, (x0, y0), shape.resize((x1 - x0, y1 - y0), Image.Resampling.BILINEAR)
+            )
+    return covered

@@ -97,28 +97,46 @@ def decode(
     size: tuple[int, int] | None = None,
 ) -> Image.Image:
     """Resample the warp's window once, as RGB. The window and `size` refer to the turned image."""
-    with open_image(path) as stored:
-        width, height = stored.size
-        if size:
-            refuse_resized(stored, size[::-1] if orientation >= 5 else size)
-        shrink = load_scaled(stored, max(warp.scale))
-        image = as_rgb(stored)
+    return Decoded.of(path, orientation, max(warp.scale), size).warped(warp, colour)
+
+
+class Decoded(NamedTuple):
+    """An image in RGB, not yet turned, from which any number of windows can be resampled."""
+
+    image: Image.Image
+    stored_size: tuple[int, int]
+    shrink: float  # How many times smaller than `stored_size` it was decoded.
+    orientation: int
+
+    @classmethod
+    def of(
+        cls, path: ImageFile, orientation: int, scale: float, size: tuple[int, int] | None
+    ) -> "Decoded":
+        with open_image(path) as stored:
+            stored_size = stored.size
+            if size:
+                refuse_resized(stored, size[::-1] if orientation >= 5 else size)
+            shrink = load_scaled(stored, scale)
+            return cls(as_rgb(stored), stored_size, shrink, orientation)
+
+    def warped(self, warp: Warp, colour: Colour) -> Image.Image:
+        image, orientation = self.image, self.orientation
         # Turn last: a draft's final pixel is partly padding, and a turn could move it to the front.
-        window = np.divide(stored_window(warp.window, orientation, width, height), shrink)
+        window = np.divide(stored_window(warp.window, orientation, *self.stored_size), self.shrink)
         window = window.clip(0, image.size * 2)
         size = warp.untransposed_size[::-1] if orientation >= 5 else warp.untransposed_size
         if image.width * image.height < warp.width * warp.height:  # Recolour the smaller one.
             image, colour = colour.apply(image), _UNCHANGED
         image = colour.apply(image.resize(size, Image.Resampling.BILINEAR, tuple(window.tolist())))
-    if orientation != 1:
-        image = image.transpose(UPRIGHT[orientation])
-    if warp.transposed:
-        image = image.transpose(Image.Transpose.TRANSPOSE)
-    if warp.flip_x:
-        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    if warp.flip_y:
-        image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
-    return image
+        if orientation != 1:
+            image = image.transpose(UPRIGHT[orientation])
+        if warp.transposed:
+            image = image.transpose(Image.Transpose.TRANSPOSE)
+        if warp.flip_x:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        if warp.flip_y:
+            image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+        return image
 
 
 def refuse_resized(image: Image.Image, expected: tuple[int, int]) -> None:

@@ -43,6 +43,25 @@ class Warp(NamedTuple):
         (x0, y0, x1, y1), (width, height) = self.window, self.untransposed_size
         return width / (x1 - x0), height / (y1 - y0)
 
+    def shifted(self, x: int, y: int) -> "Warp":
+        """The same warp, of a source whose top left corner is at (x, y) in a larger image."""
+
+        def moved(box: Box) -> Box:
+            return box[0] + x, box[1] + y, box[2] + x, box[3] + y
+
+        image_box = self.image_box and moved(self.image_box)
+        return self._replace(window=moved(self.window), image_box=image_box)
+
+    def shrunk(self, zoom: float, room: tuple[int, int], offsets: Floats) -> "Warp":
+        """The output times `zoom`, cut to `room`. `offsets`, from 0 to 1, say which part stays."""
+        zoomed = np.multiply(self.size, zoom)
+        width, height = size = np.minimum(zoomed.round(), room).clip(1).astype(int).tolist()
+        start, end = np.reshape(self.window, (2, 2))
+        extent = (end - start) * np.minimum(size / zoomed, 1)[:: -1 if self.transposed else 1]
+        start = start + offsets * (end - start - extent)
+        window = (*start.tolist(), *(start + extent).tolist())
+        return self._replace(window=window, width=width, height=height, by_centre=False)
+
     def clip(self, xyxy: Floats) -> Floats:
         """Source boxes cut to the window, still in source pixels."""
         for x0, y0, x1, y1 in filter(None, (self.image_box, self.window)):

@@ -87,4 +87,4 @@ class Denoising:
             layer, group, place = np.indices((layers, self._groups, len(rows))).reshape(3, -1)
             query = 2 * self._width * group + place
             parts.append(np.stack([layer, np.full_like(layer, image), query, rows[place]]))
-        return Pairs.of(parts, truth)
+        return Pairs.of(np.concatenate(parts, axis=1), truth)

@@ -18,10 +18,13 @@ from steadydet.models import host
 from steadydet.models.batch import BatchTargets
 from steadydet.models.boxes import PaddedBoxes, paired_overlaps
 from steadydet.models.matching import BACKGROUND, IGNORED, ignore_crowds
+from steadydet.models.recompute import recomputed
 from steadydet.models.scratch import items_at_once
 from steadydet.models.spec import ModelSpec
 
 _BYTES_PER_COST, _BYTES_TO_MAKE_A_COST = 4, 128
+_BYTES_PER_LOGIT = 32
+_LOWEST_WANTED = 0.01
 _UNUSABLE_COST = 1e9  # In place of NaN, so that the loss reports it and not the matcher.
 
 
@@ -60,32 +63,44 @@ class Pairs(NamedTuple):
     labels: Tensor
 
     @classmethod
-    def of(cls, rows: list[np.ndarray], truth: Truth) -> "Pairs":
-        """Each array's four rows are layers, images, queries, and objects of those images."""
-        columns = np.concatenate([np.zeros((4, 0), np.int64), *rows], axis=1)
-        layer, image, query, row = host.send(columns, truth.boxes.device)
+    def of(cls, rows: np.ndarray, truth: Truth) -> "Pairs":
+        """`rows` are as `matches` gives them."""
+        layer, image, query, row = host.send(rows, truth.boxes.device)
         return cls((layer, image, query), truth.boxes[image, row], truth.labels[image, row])
 
 
-@torch.no_grad()
 def match(guesses: Guesses, truth: Truth, spec: ModelSpec) -> Pairs:
-    """The costs come to the host in one copy, unless they are too many for the scratch memory."""
+    return Pairs.of(matches(guesses, truth, spec), truth)
+
+
+@torch.no_grad()
+def matches(
+    guesses: Guesses, truth: Truth, spec: ModelSpec, more_costs: Tensor | None = None
+) -> np.ndarray:
+    """Four rows: layers, images, queries, and objects of those images.
+
+    `more_costs` is [layers, images, objects, queries]. The costs come to the host in one copy,
+    unless they are too many for the scratch memory.
+    """
     logits, (layers, images, queries, _) = guesses.logits, guesses.boxes.shape
-    chances = logits.sigmoid() if spec.parsed_name.is_rtdetr else logits.softmax(dim=-1)
+    chances = logits.softmax(dim=-1) if _has_background(spec) else logits.sigmoid()
     rows_in_a_copy = items_at_once(queries * _BYTES_PER_COST, images, logits)
     rows_at_once = items_at_once(queries * _BYTES_TO_MAKE_A_COST, images, logits)
-    rows = []
+    rows = [np.zeros((4, 0), np.int64)]
     for problems in _grouped_problems(layers, truth.counts, rows_in_a_copy):
         layer, image, objects = np.array(problems, np.int64).T
         starts = objects.cumsum() - objects
         places = np.stack([layer, image, -starts]).repeat(objects, axis=1)
         places[2] += np.arange(objects.sum())
-        pieces = host.send(places, logits.device).split(rows_at_once, dim=1)
+        sent = host.send(places, logits.device)
+        pieces = sent.split(rows_at_once, dim=1)
         table = torch.cat([_costs(chances, guesses.boxes, truth, piece, spec) for piece in pieces])
+        if more_costs is not None:
+            table += more_costs[tuple(sent)].nan_to_num_(*[_UNUSABLE_COST] * 3)
         for problem, costs in zip(problems, np.split(table.cpu().numpy(), starts[1:]), strict=True):
             query, row = linear_sum_assignment(costs.T)
             rows.append(np.stack(np.broadcast_arrays(problem.layer, problem.image, query, row)))
-    return Pairs.of(rows, truth)
+    return np.concatenate(rows, axis=1)
 
 
 def box_losses(guesses: Guesses, pairs: Pairs, spec: ModelSpec) -> tuple[Tensor, Tensor]:
@@ -107,6 +122,28 @@ def varifocal_loss(guesses: Guesses, pairs: Pairs, spec: ModelSpec) -> Tensor:
         )
     losses = functional.binary_cross_entropy_with_logits(logits, wanted, weight, reduction="none")
     return spec.class_weight * losses.sum(dim=-1)
+
+
+def iou_aware_loss(guesses: Guesses, pairs: Pairs, spec: ModelSpec) -> Tensor:
+    """RF-DETR's class loss for each query: its object's score should near its box's IoU."""
+
+    def as_background(logits: Tensor) -> Tensor:
+        return logits.sigmoid().square() * functional.softplus(logits)
+
+    matched, alpha = guesses.logits[(*pairs.where, pairs.labels)], spec.detr.focal_alpha
+    with torch.no_grad():
+        quality = _overlaps(guesses.boxes[pairs.where], pairs.boxes)[0]
+        wanted = (matched.sigmoid() ** alpha * quality ** (1 - alpha)).clamp(min=_LOWEST_WANTED)
+    as_object = functional.binary_cross_entropy_with_logits(matched, wanted, reduction="none")
+    logits = guesses.logits
+    at_once = items_at_once(_BYTES_PER_LOGIT * logits[0].numel(), logits.shape[1], logits)
+    sums = [
+        recomputed(lambda layers: as_background(layers).sum(dim=-1), part, when=True)
+        for part in logits.split(at_once)
+    ]
+    changes = logits.new_zeros(logits.shape[:-1])
+    changes.index_put_(pairs.where, as_object - as_background(matched))
+    return spec.class_weight * (torch.cat(sums) + changes)
 
 
 def softmax_loss(guesses: Guesses, pairs: Pairs, spec: ModelSpec) -> Tensor:
@@ -135,6 +172,11 @@ def corners(boxes: Tensor) -> Tensor:
     return torch.cat([centre - half, centre + half], dim=-1)
 
 
+def _has_background(spec: ModelSpec) -> bool:
+    """DETR scores by softmax, with a slot for "no object". The others score each class alone."""
+    return spec.parsed_name.accepts("background_weight")
+
+
 def _grouped_problems(
     layers: int, counts: tuple[int, ...], most_objects: int
 ) -> Iterator[list[_Problem]]:
@@ -155,7 +197,7 @@ def _costs(chances: Tensor, boxes: Tensor, truth: Truth, places: Tensor, spec: M
     """[places, queries]. A place is a layer, an image and one of its objects."""
     layer, image, row = places
     chance = chances[layer, image, :, truth.labels[image, row]]
-    if spec.parsed_name.is_rtdetr:
+    if not _has_background(spec):
         alpha, gamma = spec.detr.cost_alpha, spec.detr.cost_gamma
         if_wrong = (1 - alpha) * chance**gamma * (1 - chance + 1e-8).log()
         costs = if_wrong - alpha * (1 - chance) ** gamma * (chance + 1e-8).log()

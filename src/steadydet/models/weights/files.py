@@ -1,5 +1,6 @@
 """Find, download and read weight files. Nothing here unpickles code."""
 
+import argparse
 import hashlib
 import pickle
 import zipfile
@@ -22,12 +23,13 @@ from steadydet.families.family import ModelName
 from steadydet.families.names import COCO_MODELS, coco_source
 from steadydet.models.backbone import timm_settings
 from steadydet.models.spec import SPEC_KEY, ModelSpec, stored_spec
-from steadydet.models.weights import rtdetr_files
+from steadydet.models.weights import rfdetr_files, rtdetr_files
 from steadydet.models.weights.download import download
 from steadydet.models.weights.hub import DownloadError, hub_file
 from steadydet.models.weights.tensor_file import write_tensors
 from steadydet.models.weights.transformers_config import (
     RESNETS,
+    config_beside,
     preprocessing_caveat,
     transformers_spec,
 )
@@ -50,6 +52,8 @@ def imagenet_file(name: ModelName, reporter: Reporter) -> Path:
             f"{name.text} starts from a TensorFlow checkpoint. Name one with --weights, or train "
             "from scratch with --weights none."
         )
+    if repository := name.family.backbone_weights:
+        return hub_file(repository, reporter, " Or train from scratch, with --weights none.")
     if name.is_rtdetr and name.backbone in RESNETS:
         deep = timm_settings(name._replace(backbone=f"{name.backbone}d")).hf_hub_id
         try:
@@ -103,7 +107,8 @@ def read_weights(path: Path) -> Weights:
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
-        return _described(path, load_file(path) if is_safetensors else _read_torch(path))
+        tensors, stated = (load_file(path), {}) if is_safetensors else _read_torch(path)
+        return _described(path, tensors, stated)
     except OSError as error:
         cause = error.strerror or first_line(error)
     except pickle.UnpicklingError:
@@ -145,9 +150,18 @@ def write_weights(
     return write_tensors(path, tensors, {SPEC_KEY: spec.model_dump_json(), **(notes or {})})
 
 
-def _described(path: Path, tensors: dict[str, Tensor]) -> Weights:
+def _described(path: Path, tensors: dict[str, Tensor], stated: Mapping[str, Any]) -> Weights:
     if spec := stored_spec(path):
         return Weights(path, tensors, spec)
+    if rfdetr_files.is_rfdetr(tensors):
+        shapes = {key: tensor.shape for key, tensor in tensors.items()}
+        try:
+            spec = rfdetr_files.rfdetr_spec(shapes, stated or config_beside(path))
+        except ValueError as error:
+            raise InputError(
+                f"{path} holds an RF-DETR that cannot be built here: {first_line(error)}."
+            ) from None
+        return Weights(path, rfdetr_files.from_rfdetr(tensors, spec), spec)
     if rtdetr_files.is_upstream(tensors):
         try:
             spec = rtdetr_files.upstream_spec(tensors)
@@ -168,14 +182,20 @@ def _described(path: Path, tensors: dict[str, Tensor]) -> Weights:
     return Weights(path, rtdetr_files.from_transformers(tensors), spec, caveat=caveat)
 
 
-def _read_torch(path: Path) -> dict[str, Tensor]:
-    stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+def _read_torch(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors, and the settings that the rfdetr package saves beside them."""
+    with torch.serialization.safe_globals([argparse.Namespace]):  # It only holds values.
+        stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    stated: dict[str, Any] = {}
+    for key in ("args", "model_config") if isinstance(stored, Mapping) else ():
+        settings = vars(part) if isinstance(part := stored.get(key), argparse.Namespace) else part
+        stated |= settings if isinstance(settings, dict) else {}
     for key in _WRAPPER_KEYS:
         if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
             stored = stored[key]
     if not isinstance(stored, Mapping) or not all(map(torch.is_tensor, stored.values())):
         raise ValueError("it is not a state dict")
-    return {str(name).removeprefix("module."): value for name, value in stored.items()}
+    return {str(name).removeprefix("module."): value for name, value in stored.items()}, stated
 
 
 def _cached(file: str) -> Path:

@@ -32,7 +32,7 @@ def hub_file(repository: str, reporter: Reporter, other_way: str = "") -> Path:
     """Download a model's weights, and for a transformers model also its two config files."""
     weights = _fetched(repository, WEIGHTS_FILE, reporter, other_way)
     with weights.open("rb") as file:
-        is_transformers = b'"model.decoder.layers.' in file.read(1 << 18)
+        is_transformers = b".decoder.layers." in file.read(1 << 18)
     if is_transformers:
         _fetched(repository, CONFIG_FILE, SILENT, other_way)
         with suppress(DownloadError):  # Many repositories have none, and mean the usual one.

@@ -5,20 +5,19 @@ Imports no torch.
 
 from __future__ import annotations
 
-import pickletools
 import re
-import zipfile
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from steadydet.core.classes import Category
 from steadydet.core.coco_classes import COCO_CLASSES
-from steadydet.core.sizes import MIB
 from steadydet.families.family import ModelName
 from steadydet.families.names import name_for
 from steadydet.models.spec import ModelSpec
+from steadydet.models.weights.stored_shapes import stored_shapes
 from steadydet.models.weights.transformers_config import HGNETS, RESNETS
 
 if TYPE_CHECKING:
@@ -85,16 +84,11 @@ def is_upstream_backbone(tensors: Tensors) -> bool:
 
 
 def stored_name(path: Path) -> str | None:
-    """The model in a `.pth` file of RT-DETR's, by the texts in its pickle, which is not loaded."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            (index,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-            with archive.open(index) as stream:
-                codes = pickletools.genops(stream.read(16 * MIB))
-        keys = {text.removeprefix("module.") for _, text, _ in codes if isinstance(text, str)}
+    """The model in a `.pth` file of RT-DETR's."""
+    keys = set(stored_shapes(path))
+    with suppress(ValueError):  # It is reported when the tensors are read.
         return _name(keys).text if is_upstream(keys) else None
-    except Exception:  # Whatever is wrong with it is reported when its tensors are read.
-        return None
+    return None
 
 
 def from_upstream(tensors: Tensors) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,11 @@ from steadydet.core.sizes import MIB
 from steadydet.families.family import ModelName
 from steadydet.families.names import name_for
 from steadydet.models.spec import WEIGHTS_FILE, ModelSpec, stored_spec
+from steadydet.models.weights.rfdetr_files import is_rfdetr, rfdetr_spec
+from steadydet.models.weights.stored_shapes import stored_shapes
 
 CONFIG_FILE, PREPROCESSOR_FILE = "config.json", "preprocessor_config.json"
+_THEIR_FILES = (WEIGHTS_FILE, "pytorch_model.bin")
 _TYPES = {"detr": "detr", "rtdetr": "rt_detr", "rtdetrv2": "rt_detr_v2"}
 _CLASS_NAMES = {"detr": "Detr", "rtdetr": "RTDetr", "rtdetrv2": "RTDetrV2"}
 _SHARED_KEYS = {  # Ours, and transformers'.
@@ -106,9 +110,17 @@ def preprocessor_config(spec: ModelSpec) -> dict[str, Any]:
 
 
 def described_spec(weights: Path) -> ModelSpec | None:
-    """The file's spec, if its metadata or its config.json states one. No tensor is read."""
-    is_theirs = weights.name in (WEIGHTS_FILE, "pytorch_model.bin")
-    return stored_spec(weights) or (transformers_spec(weights.parent) if is_theirs else None)
+    """The file's spec, if its metadata, shapes or config.json give one. No tensor is read."""
+    if spec := stored_spec(weights):
+        return spec
+    if is_rfdetr(shapes := stored_shapes(weights)):
+        with suppress(ValueError):  # It is reported when the tensors are read.
+            return rfdetr_spec(shapes, config_beside(weights))
+    return transformers_spec(weights.parent) if weights.name in _THEIR_FILES else None
+
+
+def config_beside(weights: Path) -> dict[str, Any]:
+    return _read(weights.parent / CONFIG_FILE) if weights.name in _THEIR_FILES else {}
 
 
 def transformers_spec(folder: Path) -> ModelSpec | None:

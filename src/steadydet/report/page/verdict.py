@@ -1,4 +1,4 @@
-"""A run in a few plain sentences: its score, its memory, its time, and what would speed it up."""
+"""A run in a few plain sentences: its score, its memory, its time, and what would improve it."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ import numpy as np
 from steadydet.core.errors import plural
 from steadydet.core.sizes import MIB, format_bytes
 from steadydet.report.history import History, Stretch
+from steadydet.report.page.accuracy import best_remedy
 from steadydet.report.text import IOU_LABELS, capitalised, duration, figure, headline
 
 PHASES = {
@@ -54,6 +55,7 @@ def verdict(history: History, summary: Mapping[str, Any], status: str) -> list[F
         _growth(history),
         _time(seconds),
         _advice(history, seconds),
+        Finding("To raise AP", *best_remedy(history)[1:]),
     ]
 
 

@@ -1,0 +1,1 @@
+"""RF-DETR and RF-DETR-Seg, on the layers of transformers."""
