@@ -21,6 +21,9 @@ GROUPS = {
         "tensorflow-projects",
         "as-written",
         "detr",
+        "rfdetr",
+        "sampling",
+        "model-accuracy",
     ],
     "data": ["labels", "readers", "real-sets", "data-tools", "ledger", "own-loop", "fuzz"],
     "results": [

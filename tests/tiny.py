@@ -30,7 +30,7 @@ _DETRS_OWN = {"backbone_norm": "frozen", "encoder_layers": 5, "encoder_ffn": 409
 _SMALL_RFDETR = {"channels": 32, "queries": 16, "groups": 3, "decoder_layers": 2, "decoder_ffn": 32}
 _SMALL_RFDETR |= {
     "decoder_heads": 1,
-    "encoder_layers": 4,
+    "encoder_layers": 12,
     "encoder_channels": 64,
     "encoder_heads": 1,
 }

@@ -4,5 +4,6 @@ from benchmarks.tools.outside import module_command
 
 STOCK = module_command("benchmarks.peers.stock")
 STOCK_RTDETR = module_command("benchmarks.peers.stock_rtdetr")
+RFDETR = module_command("benchmarks.peers.rfdetr_steps")
 YOLO = module_command("benchmarks.peers.yolo")
 EVALUATORS = module_command("benchmarks.peers.evaluators")

@@ -102,10 +102,14 @@ def train(model, dataset, args):
     device = next(model.parameters()).device
     parameters = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.SGD(parameters, 0.005, momentum=0.9, weight_decay=5e-4)
-    warmup = max(args.steps // 10, 1)
+    start = time.perf_counter()
+
+    def share_done(step):
+        return (time.perf_counter() - start) / args.seconds if args.seconds else step / args.steps
+
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer,
-        lambda step: min((step + 1) / warmup, 1) * (0.1 if step >= 0.8 * args.steps else 1),
+        lambda step: min(10 * share_done(step + 1), 1) * (0.1 if share_done(step) >= 0.8 else 1),
     )
     loader = torch.utils.data.DataLoader(
         dataset,
@@ -120,7 +124,7 @@ def train(model, dataset, args):
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     model.train()
     log = StepLog()
-    for step, batch in enumerate(itertools.islice(batches, args.steps), 1):
+    for step, batch in enumerate(batches, 1):
         _, images, targets = zip(*batch, strict=True)
         images = [image.to(device, non_blocking=True) for image in images]
         targets = [to_device(target, device) for target in targets]
@@ -135,6 +139,8 @@ def train(model, dataset, args):
         log.note(loss)
         if step % 10 == 0:
             print(f"step {step}: loss {loss.item():.3f}", flush=True)
+        if share_done(step) >= 1:
+            break
     return log.report()
 
 
@@ -190,6 +196,7 @@ def parse(arguments=None):
     )
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--seconds", type=float, help="train for this long, in place of --steps")
     parser.add_argument("--clip", type=float, help="a limit on the gradient's norm")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--workers", type=int, default=0)

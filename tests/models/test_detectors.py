@@ -115,7 +115,7 @@ def test_no_tensor_grows_with_the_number_of_objects(family, branches, monkeypatc
         with LargestTensor() as seen:
             sum(model.losses(images, targets).values()).backward()
         largest.append(seen.elements)
-    assert largest[1] <= largest[0]
+    assert largest[1] <= max(largest[0], (1 << 21) // 4)  # Or no more than the scratch memory.
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from simulated_gpu import CONTEXT, SimulatedCuda, SimulatedDevice, simulated_gpu
 
 import steadydet
 from steadydet.config.schema import Resources
+from steadydet.core.classes import Category
 from steadydet.core.geometry.instances import Detections
 from steadydet.core.geometry.resize import Resize
 from steadydet.core.reporter import SILENT
@@ -25,13 +26,13 @@ from steadydet.memory.budget import Budget
 from steadydet.memory.machine import Limit
 from steadydet.metrics.diagnosis import Diagnosis
 from steadydet.metrics.scorer import Scorer
-from steadydet.models.weights.files import Weights
+from steadydet.models.weights.files import Weights, write_weights
 from steadydet.models.weights.transfer import transfer
 from steadydet.report.events import Events
 from steadydet.runtime import governor as governor_module
 from steadydet.runtime import heap
 from steadydet.runtime.devices import Device
-from steadydet.runtime.forecast import Forecast, Workload, measure_workload
+from steadydet.runtime.forecast import Forecast, Workload, measure_workload, too_little_vram
 from steadydet.runtime.governor import Governor, Phase
 from steadydet.runtime.out_of_memory import Exhausted, attempt, exhausted_memory
 from steadydet.runtime.pace import Pace
@@ -77,7 +78,9 @@ def test_checkpointing_is_the_last_resort_and_then_the_advice_works(family, shap
     assert tight["activation_checkpointing"]
     assert tight["vram_parts"]["activations"] < 0.9 * roomy["vram_parts"]["activations"]
 
-    too_small = options | {"vram": RESERVED + (40 if family == "tf-ssd" else 75) * MIB}
+    too_small = options | {
+        "vram": RESERVED + (40 if family in ("tf-ssd", "rfdetr", "rfdetr-seg") else 75) * MIB
+    }
     with pytest.raises(steadydet.DoesNotFitError, match=r"GPU memory.*context.*weights") as refusal:
         on_gpu(steadydet.plan, 8 * GIB, too_small)
     vram, size = re.search(r"--vram (\w+), or --size (\d+,\d+)", str(refusal.value)).groups()
@@ -336,3 +339,20 @@ def test_strided_layers_see_no_single_column_in_bfloat16_on_a_cpu():
         model.backbone(torch.ones(1, 3, 96, 64)), expected, atol=1e-3, rtol=1e-3
     )
     assert min(widths) == 2 and expected[-2].shape[-1] == 1
+
+
+def test_a_refusal_counts_the_weights_of_many_classes(tmp_path):
+    classes = [Category(number, None) for number in range(1500)]
+    model, file = tiny.model("ssdlite", "ssd-test_resnet", classes), tmp_path / "model.safetensors"
+    write_weights(file, model.state_dict(), model.spec)
+    assert file.stat().st_size > 50 * MIB
+    load = {"model": file, "vram": RESERVED + 20 * MIB, "max_dets": 5}
+    with pytest.raises(steadydet.DoesNotFitError) as refusal:
+        on_gpu(steadydet.load, 8 * GIB, load)
+    assert f"weights {file.stat().st_size / MIB:.0f} MiB" in str(refusal.value)
+
+
+def test_an_estimate_that_would_have_fitted_is_not_the_advice():
+    refusal = too_little_vram(GIB, {"weights": 100 * MIB}, None, "")
+    assert "more than was estimated" in str(refusal)
+    assert refusal.facts["suggested_vram_bytes"] > 1.4 * GIB

@@ -64,7 +64,7 @@ def undisturbed(request, shapes, tmp_path_factory):
         pytest.param(Learner, "backward", {2, 4}, CUDA_OOM, True, id="backward"),
         pytest.param(torch, "_fused_sgd_", {3}, CUDA_OOM, False, id="optimizer"),
         pytest.param(torch, "_foreach_lerp_", {2}, CUDA_OOM, False, id="ema"),
-        pytest.param(sample, "_pixels", {3}, MemoryError(), False, id="loading"),
+        pytest.param(sample, "_composed", {3}, MemoryError(), False, id="loading"),
         pytest.param(training, "gives_finite_losses", {1}, CUDA_OOM, False, id="saving"),
         pytest.param(batching, "predict_batch", {2}, MemoryError(), False, id="evaluation"),
     ],

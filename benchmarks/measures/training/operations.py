@@ -20,6 +20,7 @@ from steadydet.training.loop import Training
 # The most operations that a step may take at batch 16. None means that there is no target.
 MODELS = {"mask-rcnn-nano": 1700, "mask-rcnn-r50": 1700, "retinanet-r50": 1500, "rtdetr-r18": 2600}
 MODELS |= dict.fromkeys(["faster-rcnn-r18", "fcos-r18", "ssdlite-mobilenetv3", "detr-r18"])
+MODELS |= dict.fromkeys(["rfdetr-n", "rfdetr-seg-n"])
 _NO_KERNEL = {"empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view", "scalar_tensor"}
 
 

@@ -17,10 +17,10 @@ from benchmarks.tools.outside import MIB, measure, steadydet
 from benchmarks.tools.targets import argument_parser, verdict
 from benchmarks.workloads.images import both_splits
 
-MODELS = (
+MODELS = 4 * (
     *("mask-rcnn-nano", "faster-rcnn-nano", "retinanet-r18", "fcos-r18", "ssdlite-mobilenetv3"),
     *("rtdetr-r18", "mask-rcnn-r18", "ssd-r18", "rtdetrv2-r18", "detr-r18"),
-)
+) + 2 * ("rfdetr-n", "rfdetr-seg-s")
 _BARELY_TORCH_MIB = 540
 _MOST_ATTEMPTS = 6
 
@@ -102,7 +102,7 @@ def case(seed):
 
 def main():
     parser = argument_parser(__doc__)
-    parser.add_argument("seeds", nargs="*", type=int, default=range(40), help="default: 0 to 39")
+    parser.add_argument("seeds", nargs="*", type=int, default=range(44), help="default: 0 to 43")
     parser.add_argument("--jobs", type=int, default=1, help="cases to run at the same time")
     arguments = parser.parse_args()
     with ThreadPoolExecutor(arguments.jobs) as threads:

@@ -96,6 +96,8 @@ class Planner:
     ) -> tuple[Detector, Forecast]:
         """Build the model, and plan evaluation or prediction. Only the leader needs `weights`."""
         place = self._place
+        if weights:  # The family's estimate knows nothing of the classes, or of other settings.
+            self._static["weights"] = weights.nbytes
         model = self.build(lambda: place.device.hold(build(self._spec, weights, 0, place.events)))
         if weights:
             weights.tensors.clear()  # An old-style file is not mapped, so its tensors take RAM.

@@ -9,14 +9,14 @@ _ONNX_BYTES = 150 * MIB
 _WEIGHT_COPIES = 4  # The model, its graph, the graph's bytes; or onnxruntime's, as it repacks them.
 
 
-def rough_needs(spec: ModelSpec, runtime: int | None = None) -> dict[str, int]:
-    """Without `runtime`, the child process that exports has yet to start."""
+def rough_needs(spec: ModelSpec, runtime: int | None = None, weights: int = 0) -> dict[str, int]:
+    """Without `runtime`, the child process that exports has yet to start and read `weights`."""
     name = spec.parsed_name
     width, height = spec.resizing.canvas([spec.resizing.fitted(*spec.size)])
     model = name.family.estimate(name, width * height)
     return {
         "runtime": runtime or held_bytes() + import_bytes(name) + _ONNX_BYTES,
-        "weights": _WEIGHT_COPIES * model.weights,
+        "weights": _WEIGHT_COPIES * (weights or model.weights),
         "activations": model.activations + _region_bytes(spec),
     }
 

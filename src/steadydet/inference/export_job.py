@@ -63,7 +63,7 @@ def _prepared(
             f"Warning: this model was trained on tiles of {spec.tile:,} pixels, and the file does "
             "not cut them. Give it one tile at a time."
         )
-    rough = export_budget.rough_needs(spec, parent_bytes + place.watch.sample())
+    rough = export_budget.rough_needs(spec, parent_bytes + place.watch.sample(), weights.nbytes)
     try:
         model = place.guarded(lambda: build(spec, weights, 0, place.events))
         weights.tensors.clear()

@@ -46,9 +46,9 @@ def spec_of(weights: Weights) -> ModelSpec:
     if spec := weights.spec or stock_spec(weights.tensors):
         return spec
     raise InputError(
-        f"{weights.path} is neither a steadydet checkpoint, a DETR, RT-DETR or RF-DETR, nor the state "
-        "dict of torchvision's Faster R-CNN, Mask R-CNN, RetinaNet or FCOS on a ResNet, or of its "
-        "SSD or SSDLite."
+        f"{weights.path} is neither a steadydet checkpoint, a DETR, RT-DETR or RF-DETR, nor the "
+        "state dict of torchvision's Faster R-CNN, Mask R-CNN, RetinaNet or FCOS on a ResNet, or "
+        "of its SSD or SSDLite."
     )
 
 

@@ -28,6 +28,7 @@ _METRIC_BYTES_PER_CLASS = 8 * 1024  # Its scores, its diagnostics, and their cop
 _METRIC_BYTES_PER_OBJECT = 32
 _BYTES_PER_DETECTION = 56  # A box, a label and a score, as fetched and as kept.
 _BATCHES_IN_REACH = 4
+_TOO_LOW_SHARE, _RAISE_BY = 0.85, 1.3
 
 
 @dataclass(frozen=True)
@@ -239,10 +240,13 @@ def _does_not_fit(
     size: tuple[int, int] | None,
 ) -> DoesNotFitError:
     need = sum(parts.values())
+    amount = f"It needs about {format_bytes(need)}"
+    if need < _TOO_LOW_SHARE * budget:  # The estimate would have fitted, so it says little.
+        need, amount = int(_RAISE_BY * budget), "It needs more than was estimated"
     enough = sufficient_budget(need, budget)
     smaller = f", or --size {size[0]},{size[1]}" if size else ""
     return DoesNotFitError(
-        f"Not enough {cause}, even one image at a time. It needs about {format_bytes(need)}: "
-        f"{holders(parts)}. {fix} --{option} {enough // MIB}M{smaller}.",
+        f"Not enough {cause}, even one image at a time. {amount}: {holders(parts)}. "
+        f"{fix} --{option} {enough // MIB}M{smaller}.",
         {f"{option}_bytes": need, f"suggested_{option}_bytes": enough},
     )

@@ -59,9 +59,8 @@ def report_tiny_objects(
     training: Split, resize: Resize, tile: int | None, reporter: Reporter
 ) -> None:
     store, tiny = training.store, np.zeros(len(training.store), np.int64)
-    sizes, kinds = np.unique(
-        training.frames[:, :2].clip(max=tile or None), axis=0, return_inverse=True
-    )
+    seen = training.frames[:, :2].clip(max=tile) if tile else training.frames[:, :2]
+    sizes, kinds = np.unique(seen, axis=0, return_inverse=True)
     scales = np.array([resize.fitted(*size) for size in sizes.tolist()]) / sizes
     counts = store.objects_per_image()
     for first in range(0, len(store), _IMAGES_AT_ONCE):

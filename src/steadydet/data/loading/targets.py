@@ -36,8 +36,7 @@ class Targets(NamedTuple):
     def ignoring(self, hidden: Flags) -> "Targets":
         """The `hidden` objects become regions that are neither object nor background."""
         ignored = np.concatenate([self.ignored_xyxy, self.xyxy[hidden]])
-        xyxy, labels, masks, has_mask = (column[~hidden] for column in self[:4])
-        return Targets(xyxy, labels, masks, has_mask, ignored)
+        return self._make([*(column[~hidden] for column in self[:4]), ignored])
 
 
 def joined(parts: Iterable[Targets]) -> Targets:

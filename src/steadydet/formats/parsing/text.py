@@ -14,8 +14,10 @@ from steadydet.core.text import encoding_of, file_head
 
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 LARGEST_LIKELY_SIDE = 20_000
-_SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")
-_SPREADSHEET_ERRORS += ("#SPILL!", "#CALC!", "#ERROR!")
+_SPREADSHEET_ERRORS = (
+    *("#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!", "#CALC!"),
+    "#ERROR!",
+)
 
 
 def head(path: Path, count: int = 4096) -> str:

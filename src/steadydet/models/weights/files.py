@@ -45,6 +45,11 @@ class Weights(NamedTuple):
     caveat: str | None = None  # A warning to show when these weights are used.
     untrained: tuple[str, ...] = ()  # The keys of the model's tensors that these do not fill.
 
+    @property
+    def nbytes(self) -> int:
+        """Their size in a model, where every number takes four bytes."""
+        return 4 * sum(tensor.numel() for tensor in self.tensors.values())
+
 
 def imagenet_file(name: ModelName, reporter: Reporter) -> Path:
     if name.is_tensorflows:

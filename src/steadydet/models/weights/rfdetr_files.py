@@ -92,7 +92,7 @@ def rfdetr_spec(shapes: Mapping[str, Sequence[int]], stated: Mapping[str, Any]) 
 
 def from_rfdetr(tensors: Mapping[str, Tensor], spec: ModelSpec) -> dict[str, Tensor]:
     """The tensors under our names, without the rows of class slots that are never trained."""
-    renamed, rows = {}, [int(category.id) for category in spec.classes]
+    renamed, rows = dict[str, "Tensor"](), [int(category.id) for category in spec.classes]
     for key, tensor in tensors.items():
         name = _renamed(key)
         owner, is_joined, leaf = name.partition("in_proj_")

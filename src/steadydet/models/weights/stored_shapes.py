@@ -31,7 +31,8 @@ def _pickled_shapes(path: Path) -> Shapes:
         with archive.open(index) as stream:
             codes = pickletools.genops(stream.read(16 * MIB))
     shapes: Shapes = {}
-    name, numbers = "", None
+    name = ""
+    numbers: list[int] | None = None
     for code, value, _ in codes:
         if code.name == "BINUNICODE" and "." in str(value):
             name = str(value).removeprefix("module.")
