@@ -4,6 +4,7 @@ import gc
 import json
 import re
 import subprocess
+import sys
 import tracemalloc
 from types import SimpleNamespace
 
@@ -341,15 +342,14 @@ def test_strided_layers_see_no_single_column_in_bfloat16_on_a_cpu():
     assert min(widths) == 2 and expected[-2].shape[-1] == 1
 
 
-def test_a_refusal_counts_the_weights_of_many_classes(tmp_path):
-    classes = [Category(number, None) for number in range(1500)]
+def test_a_refusal_counts_the_weights_of_many_classes(shapes, tmp_path):
+    classes = [Category(number, None) for number in range(5000)]
     model, file = tiny.model("ssdlite", "ssd-test_resnet", classes), tmp_path / "model.safetensors"
     write_weights(file, model.state_dict(), model.spec)
-    assert file.stat().st_size > 50 * MIB
-    load = {"model": file, "vram": RESERVED + 20 * MIB, "max_dets": 5}
-    with pytest.raises(steadydet.DoesNotFitError) as refusal:
-        on_gpu(steadydet.load, 8 * GIB, load)
-    assert f"weights {file.stat().st_size / MIB:.0f} MiB" in str(refusal.value)
+    command = [sys.executable, "-m", "steadydet", "predict", file, shapes / "valid", "--ram=520M"]
+    refused = subprocess.run([*command, "--out", tmp_path / "out"], capture_output=True, text=True)
+    assert refused.returncode == 3
+    assert f"weights {file.stat().st_size / MIB:.0f} MiB" in refused.stderr
 
 
 def test_an_estimate_that_would_have_fitted_is_not_the_advice():

@@ -36,7 +36,10 @@ class Targets(NamedTuple):
     def ignoring(self, hidden: Flags) -> "Targets":
         """The `hidden` objects become regions that are neither object nor background."""
         ignored = np.concatenate([self.ignored_xyxy, self.xyxy[hidden]])
-        return self._make([*(column[~hidden] for column in self[:4]), ignored])
+        kept = ~hidden
+        return Targets(
+            self.xyxy[kept], self.labels[kept], self.masks[kept], self.has_mask[kept], ignored
+        )
 
 
 def joined(parts: Iterable[Targets]) -> Targets:

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.random import Generator
 
 from steadydet.core.geometry.instances import Floats, to_xyxy
+from steadydet.core.geometry.tiles import OVERLAP
 from steadydet.data.dataset import Split
 
 TILES_PER_VISIT = 4  # Consecutive tiles of one image, which is decoded once for them all.
@@ -44,8 +45,8 @@ def most_in_a_tile(split: Split, tile: int | None) -> int:
 
 
 def _needs_overview(xyxy: Floats, tile: int) -> bool:
-    """Prediction also looks at the whole image, and finds objects larger than a tile there."""
-    return bool((xyxy[:, 2:] - xyxy[:, :2] > tile).any())
+    """Prediction also looks at the whole image, for objects that nearly fill a tile."""
+    return bool((xyxy[:, 2:] - xyxy[:, :2] > (1 - OVERLAP) * tile).any())
 
 
 def _densest(xyxy: Floats, size: Pair, tile: int) -> int:
