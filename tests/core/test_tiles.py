@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw
 from pycocotools import mask as mask_api
 
 from steadydet.core.geometry.paste import SoftDetections
-from steadydet.core.geometry.tiles import OVERLAP, Mosaic
+from steadydet.core.geometry.tiles import OVERLAP, Tiling
 
 GRID = 28
 
@@ -42,12 +42,12 @@ def seen(bitmaps, labels, window, masks=True, score=0.9):
 
 
 def merged(size, tile, bitmaps, labels, masks=True, overview=False):
-    mosaic = Mosaic(size, tile)
-    for window in mosaic.windows:
-        mosaic.add(seen(bitmaps, labels, window, masks))
+    tiling = Tiling(size, tile)
+    for window in tiling.windows:
+        tiling.add(seen(bitmaps, labels, window, masks))
     if overview:
-        mosaic.add_overview(seen(bitmaps, labels, (0, 0, *size), masks, 0.8))
-    return mosaic.merged()
+        tiling.add_overview(seen(bitmaps, labels, (0, 0, *size), masks, 0.8))
+    return tiling.merged()
 
 
 def assert_is_the_scene(found, bitmaps, labels, least_iou=0.85):
@@ -64,7 +64,7 @@ def assert_is_the_scene(found, bitmaps, labels, least_iou=0.85):
 def test_tiles_are_alike_and_cover_the_image_with_overlap(seed):
     rng = np.random.default_rng(seed)
     size, tile = rng.integers(1, 900, 2).tolist(), int(rng.integers(32, 400))
-    windows = np.array(Mosaic(size, tile).windows)
+    windows = np.array(Tiling(size, tile).windows)
     assert (windows[:, 2:] - windows[:, :2] == np.minimum(size, tile)).all()
     for axis in (0, 1):
         starts, ends = np.unique(windows[:, axis]), np.unique(windows[:, axis + 2])
@@ -104,17 +104,17 @@ def test_the_overview_adds_only_what_is_too_large_for_a_tile():
     large, small = (
         drawn((300, 300), "ellipse", box) for box in ((0, 0, 200, 200), (250,) * 2 + (270,) * 2)
     )
-    mosaic = Mosaic((300, 300), 100)
-    for window in mosaic.windows:
-        mosaic.add(seen([], [], window))
-    mosaic.add_overview(seen([large, small], [0, 0], (0, 0, 300, 300)))
-    assert_is_the_scene(mosaic.merged(), [large], [0])
+    tiling = Tiling((300, 300), 100)
+    for window in tiling.windows:
+        tiling.add(seen([], [], window))
+    tiling.add_overview(seen([large, small], [0, 0], (0, 0, 300, 300)))
+    assert_is_the_scene(tiling.merged(), [large], [0])
 
 
 def test_a_piece_under_the_threshold_still_completes_its_object():
     bar = drawn((170, 100), "rectangle", (10, 40, 160, 60))
     for least, count in ((0.5, 1), (0.95, 0)):
-        mosaic = Mosaic((170, 100), 100, least)
-        for window, score in zip(mosaic.windows, (0.9, 0.4), strict=True):
-            mosaic.add(seen([bar], [0], window, score=score))
-        assert_is_the_scene(mosaic.merged(), [bar] * count, [0] * count)
+        tiling = Tiling((170, 100), 100, least)
+        for window, score in zip(tiling.windows, (0.9, 0.4), strict=True):
+            tiling.add(seen([bar], [0], window, score=score))
+        assert_is_the_scene(tiling.merged(), [bar] * count, [0] * count)

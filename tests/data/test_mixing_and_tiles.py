@@ -141,9 +141,11 @@ def test_tiles_are_at_full_resolution_and_mostly_around_objects(large):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_four_tiles_share_a_decoding(workers, large, monkeypatch):
-    planned, calls, decode = plans(large, STRONG, 8, tile=128), [], sample_module.Decoded.of
+    planned, calls, decode = plans(large, STRONG, 8, tile=128), [], sample_module.LoadedImage.of
     expected = [load_sample(plan).pixels for plan in planned]
-    monkeypatch.setattr(sample_module.Decoded, "of", lambda *a: (calls.append(a), decode(*a))[1])
+    monkeypatch.setattr(
+        sample_module.LoadedImage, "of", lambda *a: (calls.append(a), decode(*a))[1]
+    )
     with closing(Loader(workers, 1 << 20, SILENT)) as loader:
         loaded = [sample.pixels for sample in loader.stream(planned)]
     assert len(loaded) == 16 and all(map(np.array_equal, loaded, expected))
@@ -153,6 +155,15 @@ def test_four_tiles_share_a_decoding(workers, large, monkeypatch):
 def test_an_object_larger_than_a_tile_is_also_seen_in_the_whole_image(letters):
     windows = {plan.first.warp.window for plan in plans(letters, Augmentation(), 60, tile=64)}
     assert (0, 0, 200, 150) in windows
+
+
+def test_the_whole_image_is_shown_without_its_small_objects(tmp_path):
+    shapes = [(0, 0, 0, 120), *((1, x, 300, 6) for x in range(0, 1000, 100))]
+    data = painted(tmp_path, [((1000, 400), shapes)])
+    wholes = [plan for plan in plans(data, Augmentation(), 30, tile=128) if plan.first.smallest]
+    targets = load_sample(wholes[0]).targets
+    assert (len(targets.xyxy), len(targets.ignored_xyxy)) == (1, 10)
+    assert tiling.most_in_a_tile(data, 128) == 2
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -179,6 +190,7 @@ def test_balance_repeats_rare_classes_by_the_root_of_their_rarity(tmp_path):
     [
         ((640, 480), 40, None),
         ((640, 480), 8, "Try --size 960,1280."),
+        ((200, 200), 2, "Try images with more detail."),
         ((4000, 3000), 16, "Try --tile 512."),
         ((6000, 600), 40, "Try --tile 1280 --size 512."),
     ],

@@ -165,6 +165,7 @@ def test_more_ram_is_advised_only_where_loading_was_cut_back(pace, advice, tmp_p
     ("scores", "small", "rare", "change"),
     [
         ([0.2, 0.35, 0.5], 0.5, 0.5, "Train longer"),
+        ([0.0, 0.0, 0.0], -1, 0.5, "Train longer"),
         ([0.6, 0.55, 0.5], 0.5, 0.5, "Augment more, or add images"),
         ([0.49, 0.49, 0.5], 0.1, 0.5, "Show small objects larger"),
         ([0.49, 0.49, 0.5], 0.5, 0.1, "Show rare classes more"),

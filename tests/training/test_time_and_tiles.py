@@ -29,7 +29,7 @@ def test_a_doubtful_time_is_refused(given, cause):
         load_config(None, {"data": "."} | given)
 
 
-@pytest.mark.parametrize("planned_seconds", [4, 40])
+@pytest.mark.parametrize("planned_seconds", [4, 40, 120])
 def test_a_run_fills_its_time_and_completes_its_schedule(
     planned_seconds, shapes, tmp_path, monkeypatch
 ):
@@ -46,11 +46,14 @@ def test_a_run_fills_its_time_and_completes_its_schedule(
     monkeypatch.setattr(loop, "train_step", slow_step)
     monkeypatch.setattr(startup, "_steps_in_time", lambda a, _, *b: fit(a, planned_seconds, *b))
     options = tiny.options(shapes, tmp_path, "fcos", steps=None, batch=1, time="6m")
+    options["schedule"] = {"warmup_steps": 2000}
     summary = steadydet.train(**options)
     rates = [event["lr"] for event in tiny.events(tmp_path, "step")]
     assert summary["status"] == "completed" and 33 <= summary["steps"] <= 37
     assert rates[-1] == pytest.approx(max(rates) / 100)
     assert steadydet.train(**options)["weights_sha256"] == summary["weights_sha256"]
+    if planned_seconds == 40:  # A little more time is filled too, however long the run has been.
+        assert 47 <= steadydet.train(**options | {"time": "500s"})["steps"] <= 51
 
 
 def test_a_tiled_run_is_scored_and_predicts_in_tiles(shapes, tmp_path, capsys):

@@ -37,6 +37,8 @@ def size_advice(split: Split, resize: Resize) -> str | None:
             remedy = f"--tile {_ADVISED_TILE}"
         elif 2 * tile <= np.median(long_sides):
             remedy = f"--tile {tile} --size {_ADVISED_TILE}"
+        elif long > 2 * np.median(long_sides):
+            remedy = "images with more detail"
     return (
         f"At --size {resize.size[0]},{resize.size[1]}, a quarter of the objects are at most "
         f"{seen:.1f} pixels across, which is hard to learn. Try {remedy}."
@@ -46,9 +48,9 @@ def size_advice(split: Split, resize: Resize) -> str | None:
 def crowding_advice(objects: int, model: str, queries: int, *, tiled: bool = False) -> str | None:
     if objects <= queries:
         return None
+    in_yaml = " (in RT-DETR's YAML, num_queries)" * model.startswith("rtdetr")
     return (
         f"Warning: {'a tile' if tiled else 'an image'} holds more objects (up to {objects:,}) than "
         f"{model} has queries ({queries:,}), so it can never find them all. Use "
-        f"{'a smaller ' * tiled}--tile, or --set detr.queries={round_up(objects, 100)} (in "
-        "RT-DETR's YAML, num_queries)."
+        f"{'a smaller ' * tiled}--tile, or --set detr.queries={round_up(objects, 100)}{in_yaml}."
     )

@@ -12,7 +12,7 @@ import numpy as np
 
 from steadydet.core.geometry.paste import SoftDetections
 from steadydet.core.geometry.resize import Resize
-from steadydet.core.geometry.tiles import Mosaic
+from steadydet.core.geometry.tiles import Tiling
 from steadydet.data.loading.sample import Placement, Sample, SamplePlan, sample_bytes
 from steadydet.data.pixels.photo import Photo, Pixels
 from steadydet.data.pixels.warp import Warp
@@ -36,7 +36,7 @@ class ViewDetections(NamedTuple):
     """A photo's detections in its whole view and in its tiles, before they are merged."""
 
     whole: SoftDetections
-    mosaic: Mosaic | None
+    tiling: Tiling | None
     capped: bool  # Some view reached `max_dets`, so objects may be missing.
     has_more_frames: bool
 
@@ -80,8 +80,8 @@ class Finder:
         return next(self.detect([decoded], batched=batched))
 
     def need(self, photo: Photo) -> Need:
-        spec, mosaic = self.context.model.spec, self._mosaic(photo.size)
-        resize, tiles = spec.resizing, len(mosaic.windows) if mosaic else 0
+        spec, tiling = self.context.model.spec, self._tiling(photo.size)
+        resize, tiles = spec.resizing, len(tiling.windows) if tiling else 0
         scale = needed_scale(photo.size, self.tile, resize)
         pixel_bytes = sample_bytes(1, 0, masks=False, floats=resize.is_pointwise)
         held = (1 + _UPLOAD_COPIES) * pixel_bytes * math.prod(view_canvas(photo.size, None, resize))
@@ -106,38 +106,38 @@ class Finder:
         """Yields in the images' order. Unless `batched`, tiles are cut and held one at a time."""
         wholes = predict_each(self.context, [image.whole for image in images])
         for image in images:
-            mosaic, capped = self._mosaic(image.size), False
-            if mosaic:
+            tiling, capped = self._tiling(image.size), False
+            if tiling:
                 assert image.pixels
-                capped = self._fill(mosaic, image.pixels, batched)
+                capped = self._fill(tiling, image.pixels, batched)
                 image.pixels = None
             whole = next(wholes)
             yield ViewDetections(
-                whole, mosaic, capped or self._is_capped(whole), image.has_more_frames
+                whole, tiling, capped or self._is_capped(whole), image.has_more_frames
             )
 
     def objects(self, views: ViewDetections) -> SoftDetections:
-        if not views.mosaic:
+        if not views.tiling:
             return views.whole.select(np.flatnonzero(views.whole.scores >= self.threshold))
-        views.mosaic.add_overview(views.whole)
-        return views.mosaic.merged()
+        views.tiling.add_overview(views.whole)
+        return views.tiling.merged()
 
-    def _fill(self, mosaic: Mosaic, pixels: Pixels, batched: bool) -> bool:
-        """Add each tile's detections to `mosaic`. Returns whether a tile reached `max_dets`."""
+    def _fill(self, tiling: Tiling, pixels: Pixels, batched: bool) -> bool:
+        """Add each tile's detections to `tiling`. Returns whether a tile reached `max_dets`."""
         governor, resize = self.context.governor, self.context.model.spec.resizing
         size, done, capped = governor.pace.eval_batch if batched else 1, 0, False
-        for samples in _tile_batches(pixels, mosaic.windows, resize, size):
+        for samples in _tile_batches(pixels, tiling.windows, resize, size):
             for detections in predict_each(self.context, samples):
-                mosaic.add(detections)
+                tiling.add(detections)
                 capped |= self._is_capped(detections)
             done += len(samples)
             governor.review(Phase.EVALUATION)
-            self.progress(f"tile {done:,}/{len(mosaic.windows):,}")
+            self.progress(f"tile {done:,}/{len(tiling.windows):,}")
         return capped
 
-    def _mosaic(self, size: tuple[int, int]) -> Mosaic | None:
+    def _tiling(self, size: tuple[int, int]) -> Tiling | None:
         tile = self.tile
-        return Mosaic(size, tile, self.threshold) if tile and max(size) > tile else None
+        return Tiling(size, tile, self.threshold) if tile and max(size) > tile else None
 
     def _is_capped(self, detections: SoftDetections) -> bool:
         return bool((detections.scores >= self.threshold).sum() >= self.context.model.spec.max_dets)

@@ -35,7 +35,9 @@ class Detections:
     def mask(self, row: int) -> NDArray[np.bool_]:
         """One object's mask, as a (height, width) array."""
         if self.masks is None:
-            raise InputError("This model finds boxes only. Masks need a mask-rcnn model.")
+            raise InputError(
+                "This model finds boxes only. Masks need a mask-rcnn or rfdetr-seg model."
+            )
         width, height = self.size
         runs = Rle(height, width, self.masks[row]["counts"].encode()).runs()
         return np.repeat(np.arange(len(runs)) & 1 == 1, runs).reshape(width, height).T

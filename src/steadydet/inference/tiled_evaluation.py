@@ -9,7 +9,7 @@ import numpy as np
 from steadydet.core.geometry.instances import Ints
 from steadydet.core.geometry.paste import SoftDetections
 from steadydet.core.geometry.resize import Resize
-from steadydet.core.geometry.tiles import Mosaic
+from steadydet.core.geometry.tiles import Tiling
 from steadydet.core.reporter import Reporter
 from steadydet.data.dataset import Split
 from steadydet.data.pixels.decode import Header, UnreadableImageError
@@ -40,10 +40,13 @@ def detect_in_tiles(
 
 
 def with_tiles(workload: Workload, split: Split, tile: int, resize: Resize) -> Workload:
-    """With tiles, the main process holds a whole decoded image, and the workers decode nothing."""
+    """With tiles, the main process holds a decoded image and every tile's detections, and the
+    workers decode nothing.
+    """
     firsts = np.unique(split.frames[split.images], axis=0, return_index=True)[1]
     photos = [_photo(split, image) for image in split.images[firsts].tolist()]
     held = max(photo.decoding_bytes(needed_scale(photo.size, tile, resize)) for photo in photos)
+    held += max(_tile_count(photo.size, tile) for photo in photos) * workload.detections_bytes
     canvases = [view_canvas(photo.size, tile, resize) for photo in photos]
     canvas = max([workload.canvas, *canvases], key=lambda sides: sides[0] * sides[1])
     return replace(
@@ -60,8 +63,12 @@ def count_views(split: Split, tile: int | None) -> int:
     if not tile:
         return len(split)
     sizes, counts = np.unique(split.frames[split.images, :2], axis=0, return_counts=True)
-    tiles = [len(Mosaic((w, h), tile).windows) * (max(w, h) > tile) for w, h in sizes.tolist()]
+    tiles = [_tile_count(size, tile) for size in sizes.tolist()]
     return len(split) + int(counts @ tiles)
+
+
+def _tile_count(size: tuple[int, int], tile: int) -> int:
+    return len(Tiling(size, tile).windows) if max(size) > tile else 0
 
 
 def _photo(split: Split, image: int) -> Photo:

@@ -107,6 +107,7 @@ class DetrSpec(BaseModel, frozen=True):
 
 
 _HEADS: dict[str, type[BaseModel]] = {"rcnn": RcnnSpec, "one_stage": OneStageSpec, "detr": DetrSpec}
+_RFDETR_KEYS = ("groups", "patch", "windows", "position_grid", "mask_weight", "dice_weight")
 _HEAD_KEYS = {key for head in _HEADS.values() for key in head.model_fields}
 
 
@@ -160,6 +161,8 @@ class ModelSpec(BaseModel, frozen=True, extra="forbid"):
         for key in ("tensorflow", "tile"):  # Other models' files stay as they were.
             if not getattr(self, key):
                 fields.pop(key, None)
+        if isinstance(self.head, DetrSpec) and not self.parsed_name.accepts("groups"):
+            head = {key: value for key, value in head.items() if key not in _RFDETR_KEYS}
         return fields | head
 
     # These three give `head` its exact type, for the families that have such a head.

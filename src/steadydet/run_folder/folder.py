@@ -56,6 +56,7 @@ class Record(BaseModel):
     micro_batch: int | None = None  # Less than planned while memory is short.
     time_budget: float | None = None  # In seconds, with `timed_steps` the steps that fill it.
     timed_steps: int | None = None
+    timed_from: int = 0  # The step at which that budget was given.
     step: int = 0
     kept: list[int] = []  # The steps that have a checkpoint, oldest first.
     weights_sha256: str | None = None

@@ -75,11 +75,14 @@ class Assignment:
         """The schedule, with its lengths counted in steps."""
         stated = self.config.schedule
         unit = self.steps_per_epoch if stated.in_epochs else 1
-        total = None if self.config.time else stated.total_steps
+        total, warmup = stated.total_steps, stated.warmup_steps
+        if self.config.time and not self.config.first_step:  # Shorten a config's own schedule.
+            total, warmup = None, warmup and min(warmup, self.steps // 10)
         return stated.model_copy(
             update={
                 "boundaries": tuple(unit * boundary for boundary in stated.boundaries),
                 "total_steps": total and unit * total,
+                "warmup_steps": warmup,
                 "decay_steps": unit * stated.decay_steps,
             }
         )
@@ -234,11 +237,8 @@ def read_assignment(
     report_tiny_objects(training, assignment.resizing, config.tile, reporter)
     if advice := assignment.size_advice:
         reporter.note(advice)
-    if config.time and config.schedule.name in ("manual", "exponential"):
-        reporter.note(
-            f"The {config.schedule.name} schedule counts its own steps, so --time may end before "
-            "it does. --set schedule.name=cosine follows the run's length."
-        )
+    if config.time:
+        _report_timed_schedule(config, reporter)
     report_class_count(config.detr, training.store.classes, training.source, reporter)
     if (config.schedule.warmup_steps or 0) >= assignment.steps > 1 and not config.time:
         reporter.note(
@@ -247,6 +247,25 @@ def read_assignment(
             "--set schedule.warmup_steps=N shortens it."
         )
     return assignment
+
+
+def _report_timed_schedule(config: Config, reporter: Reporter) -> None:
+    schedule, augment = config.schedule, config.augment
+    if config.first_step:
+        reporter.note("A continued run keeps its config's schedule, which --time may not complete.")
+        return
+    if schedule.name in ("manual", "exponential"):
+        reporter.note(
+            f"The {schedule.name} schedule counts its own steps, so --time may end before it "
+            "does. --set schedule.name=cosine follows the run's length."
+        )
+    if schedule.warmup_steps or schedule.total_steps:
+        reporter.note(
+            "With --time, the warm-up lasts at most a tenth of the run, and schedule.total_steps "
+            "is the run's length."
+        )
+    if augment.stop_epoch or augment.stop_sample:
+        reporter.note("--time may end before the point where the config stops augmenting.")
 
 
 def refuse_unlike_ranks(assignment: Assignment) -> None:

@@ -259,7 +259,8 @@ class Training:
         """Batches depend on the run's length, so those that were loaded ahead are dropped."""
         self._steps = self._record.timed_steps = self._ranks.from_leader(self._timetable.steps)
         self._timetable.steps = self._steps
-        self._batches = replace(self._assignment, timed_steps=self._steps).batches()
+        refitted = replace(self._assignment, timed_steps=self._steps)
+        self._batches, self._schedule = refitted.batches(), refitted.schedule
         self._feed.close()
         self._feed = Feed(self._batches, range(self._record.step, self._steps), self._governor)
 
@@ -391,6 +392,8 @@ def _opening_record(ready: Ready, place: Workplace) -> Record:
         counted_step=assignment.config.first_step,
     )
     record.model, record.status, record.non_finite_streak = ready.learner.model.spec, "running", 0
+    if record.time_budget != assignment.config.time:
+        record.timed_from = record.step
     record.time_budget, record.timed_steps = assignment.config.time, assignment.timed_steps
     record.planned_micro_batch = ready.forecast.pace.micro_batch
     record.yardstick = ready.evaluator.yardstick if ready.evaluator else record.yardstick

@@ -9,6 +9,7 @@ from typing import Any
 from steadydet.config.schema import OptimizerConfig
 from steadydet.core.errors import plural
 from steadydet.core.reporter import Reporter
+from steadydet.core.sizes import round_up
 from steadydet.data.loading.tiling import most_in_a_tile
 from steadydet.data.size_advice import crowding_advice
 from steadydet.engine.learner import Learner
@@ -150,8 +151,22 @@ def _report_crowded_images(assignment: Assignment, spec: ModelSpec, reporter: Re
     if not isinstance(head := spec.head, DetrSpec):
         return
     most = most_in_a_tile(assignment.training, spec.tile)
+    patches = math.inf
+    if spec.parsed_name.accepts("groups"):  # Each of RF-DETR's queries starts from its own patch.
+        sides = (round_up(side, head.patch * head.windows) for side in spec.size)
+        patches = math.prod(sides) // head.patch**2
+    if most > patches:
+        reporter.note(
+            f"Warning: at this size {spec.name} has {patches:,} patches, and finds at most one "
+            f"object for each. The data has up to {most:,} at once. Raise --size, or use --tile."
+        )
     if advice := crowding_advice(most, spec.name, head.queries, tiled=bool(spec.tile)):
         reporter.note(advice)
+    elif most <= min(head.queries, patches) < assignment.augmentation.most_objects(most):
+        reporter.note(
+            f"A mixed sample can hold more objects than {spec.name} has queries. In that step the "
+            "others get no match."
+        )
     if head.denoising and most > head.most_denoised:
         reporter.note(
             f"Denoising takes a random {head.most_denoised:,} objects of an image that has more."
@@ -194,7 +209,8 @@ def _steps_in_time(
     if not more:
         reporter.note(
             f"Warning: --time {duration(config.time or 0)} has no room for a step after "
-            f"{duration(spent)} spent, and {duration(eval_seconds)} for an evaluation. Raise it."
+            f"{duration(spent)} spent, and {duration(eval_seconds)} for an evaluation. Raise it, "
+            "or shorten the evaluation with --eval-subset."
         )
     return saved.step + more if saved else config.first_step + max(more, 1)
 
@@ -229,6 +245,8 @@ def _describe(
         "prefetch_bytes": pace.prefetch,
         "activation_checkpointing": pace.frugal,
         "cuda_graphs": bool(place.device.graphs),
+        "tile": config.tile or None,
+        "balance": config.balance,
         "size_advice": assignment.size_advice,
         "step_seconds": forecast.step_seconds,
         "eval_seconds": evaluation,

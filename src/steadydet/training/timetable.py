@@ -64,10 +64,10 @@ class Timetable:
     def next_task(self) -> Task:
         record, standings = self._record, self._standings
         standings.hear_watcher()
-        if record.step >= self.steps or standings.out_of_patience:
-            return self._closing_task()
         if self._refit():
             return Task.REFIT
+        if record.step >= self.steps or standings.out_of_patience:
+            return self._closing_task()
         if record.step == record.evaluated_step or record.non_finite_streak:
             return Task.STEP
         if standings.watched:
@@ -108,16 +108,23 @@ class Timetable:
     def _refit(self) -> bool:
         """The plan timed a worst case, so correct its number of steps by the measured pace."""
         record, budget, now = self._record, self._config.time, time.perf_counter()
-        is_open = self._first_step + _STEPS_BEFORE_REFIT <= record.step <= _LAST_REFIT * self.steps
-        if not (budget and is_open):
+        done, planned = record.step - record.timed_from, self.steps - record.timed_from
+        if not budget or record.step == self._first_step or self._standings.out_of_patience:
             return False
-        is_last_chance = record.step + 1 > _LAST_REFIT * self.steps
-        if now - self._refitted_at < _REFIT_PAUSE * budget and not is_last_chance:
+        if done >= planned:  # The plan was too short to be corrected on the way.
+            is_due = now - self._started < _LAST_REFIT * budget
+        else:
+            is_timed = record.step >= self._first_step + _STEPS_BEFORE_REFIT
+            is_rested = now - self._refitted_at >= _REFIT_PAUSE * budget
+            is_last_chance = done + 1 > _LAST_REFIT * planned
+            is_due = is_timed and done <= _LAST_REFIT * planned and (is_rested or is_last_chance)
+        if not is_due:
             return False
         since = min(record.step - record.evaluated_step, self.interval())
         seconds = budget - (now - self._started) + since * self.step_seconds
         more = steps_within(seconds, self.step_seconds, self.eval_seconds, self.interval()) - since
-        steps = max(record.step + more, math.ceil(record.step / _LAST_REFIT))
+        fewest = min(record.timed_from + math.ceil(done / _LAST_REFIT), self.steps)
+        steps = max(record.step + more, fewest)
         if abs(steps - self.steps) * self.step_seconds < _REFIT_ERROR * budget:
             return False
         self._reporter.note(f"At the measured pace, {steps:,} steps fill --time.")

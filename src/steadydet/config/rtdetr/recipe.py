@@ -52,9 +52,9 @@ def translate_rtdetr(
 
 
 def _translate_run(root: Block) -> None:
-    if root.has("epoches") and "steps" not in root.overrides:
+    if root.has("epoches") and not root.overrides.keys() & {"steps", "time"}:
         root.carry("epoches", "epochs", 72)
-    root.mark("not-needed", "an option sets steps.", "epoches")
+    root.mark("not-needed", "an option sets the length.", "epoches")
     if root.has("epochs"):
         root.mark("unsupported", "RT-DETR ignores this key too. Its spelling is epoches.", "epochs")
     for key, setting in (("output_dir", "out"), ("device", "device")):

@@ -116,7 +116,9 @@ def _translate_schedule(block: Block, stock_recipe: bool) -> None:
         shape[key] = [member / peak for member in rate] if isinstance(rate, list) else rate / peak
     block.settings.update({f"schedule.{key}": value for key, value in shape.items()})
     total, steps, notes = shape.get("total_steps"), block.setting("steps"), block.translation.notes
-    if "epochs" in block.overrides:
+    if "time" in block.overrides:
+        block.mark("substituted", "--time sets where the schedule ends.", "total_steps")
+    elif "epochs" in block.overrides:
         notes += [f"The rate is 0 after step {total:,} (total_steps)."] if total else []
     elif total and steps and steps > total:
         notes.append(f"The rate is 0 after step {total:,} (total_steps), before the run ends.")

@@ -90,7 +90,9 @@ def translate_trained_model(file: Path) -> tuple[Translation, list[Path]]:
 
 def _translate_training(training: Block) -> None:
     training.carry("batch_size", "batch", 32)
-    if training.get("num_steps", 0):
+    if "time" in training.overrides:
+        training.mark("not-needed", "--time sets the length.", "num_steps")
+    elif training.get("num_steps", 0):
         training.carry("num_steps", "steps", 0)
     note = "a run cannot be endless, so it lasts the reader's num_epochs or the default length."
     training.mark("substituted", note, "num_steps")

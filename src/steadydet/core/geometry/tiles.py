@@ -62,7 +62,7 @@ class _Piece(NamedTuple):
         return down @ grid @ across.T
 
 
-class Mosaic:
+class Tiling:
     """Call `add` for each of `windows`, in order. Objects under `min_score` are dropped."""
 
     def __init__(self, size: tuple[int, int], tile: int, min_score: float = 0.0) -> None:

@@ -14,7 +14,7 @@ from steadydet.data.loading.augment import Augmentation
 from steadydet.data.loading.epochs import Epochs
 from steadydet.data.loading.mixing import strengthened
 from steadydet.data.loading.sample import Placement, SamplePlan
-from steadydet.data.loading.tiling import draw_tile
+from steadydet.data.loading.tiling import draw_tile, smallest_in_overview
 from steadydet.data.pixels.warp import Warp
 
 _ORDER, _AUGMENT, _TURN, _SCALE, _STRONG = range(5)  # Separate random streams of one seed.
@@ -98,7 +98,7 @@ class TrainingBatches:
     ) -> tuple[Placement, tuple[int, int]]:
         """The placement, and the size that it would have with no crop or zoom."""
         split, boxes, corner = self.split, np.zeros((0, 4)), (0, 0)
-        size = split.size(image)
+        size, smallest = split.size(image), 0.0
         if settings.cut or settings.iou_crop or self._tile:
             objects = split.store.objects(image, masks=False)
             boxes = to_xyxy(objects.xywh)
@@ -107,12 +107,14 @@ class TrainingBatches:
             corner, size = draw_tile(
                 size, self._tile, boxes, weights, settings.tile_background, rng
             )
-            boxes = boxes - np.tile(corner, 2)
+            smallest = smallest_in_overview(size) if max(size) > self._tile else 0.0
+            boxes = boxes[objects.xywh[:, 2:].max(axis=1) >= smallest] - np.tile(corner, 2)
             boxes = boxes[((boxes[:, 2:] > 0) & (boxes[:, :2] < size)).all(axis=1)]
         placement = plain_plan(split, image, resize).first._replace(
             warp=settings.warp(size, boxes, resize, turn, rng).shifted(*corner),
             colour=settings.colour(rng),
             objects=len(boxes) if self._tile else int(self._object_counts[image]),
+            smallest=smallest,
             is_tile=bool(self._tile),
         )
         return placement, resize.fitted(*size[:: -1 if turn else 1])

@@ -21,10 +21,12 @@ class Epochs:
         self.split, self.tile, self.balance, self._batch = split, tile, balance, batch
         self.class_repeats = np.ones(len(split.store.classes))
         self._visits = np.ones(len(split))  # For each image. A fraction is a chance.
+        self._tiles_per_visit = np.ones(len(split), np.int64)
         if tile:  # Enough tiles to cover an image, or else one for each of its few objects.
             covering = np.ceil(split.frames[split.images, :2] / tile).prod(axis=1)
             tiles = np.minimum(covering, split.object_counts() + 1)
             self._visits = np.ceil(tiles / TILES_PER_VISIT)
+            self._tiles_per_visit = np.minimum(covering, TILES_PER_VISIT).astype(np.int64)
         if balance:
             self.class_repeats = _class_repeats(split)
             self._visits *= [
@@ -32,18 +34,20 @@ class Epochs:
                 for image in split.images
             ]
         self._length = math.ceil(self._visits.sum() - 1e-6)
-        self.steps = math.ceil(self._length * (TILES_PER_VISIT if tile else 1) / batch)
+        self.steps = math.ceil(self._visits @ self._tiles_per_visit / batch - 1e-6)
 
     def order(self, rng: Generator) -> Ints:
         """[steps, batch]"""
-        images, shape = self.split.images, (self.steps, self._batch)
+        rows, shape = np.arange(len(self.split)), (self.steps, self._batch)
         if self.tile or self.balance:  # Evenly spaced draws round each image's visits up or down.
             ends = self._visits.cumsum()
             draws = (np.arange(self._length) + rng.random()) * ends[-1] / self._length
-            images = images[ends[:-1].searchsorted(draws, side="right")]
-        if self.tile:
-            return np.resize(rng.permutation(images).repeat(TILES_PER_VISIT), shape)
-        images = np.resize(rng.permutation(images), math.prod(shape))
+            rows = ends[:-1].searchsorted(draws, side="right")
+        rows = rng.permutation(rows)
+        images = np.resize(self.split.images[rows.repeat(self._tiles_per_visit[rows])], shape)
+        if self.tile:  # An image's tiles must stay together.
+            return images
+        images = images.ravel()
         # Portrait and landscape images go in separate batches, so that they need little padding.
         portrait = self.split.frames[images, 1] > self.split.frames[images, 0]
         return rng.permutation(images[np.argsort(portrait, kind="stable")].reshape(shape))
@@ -54,7 +58,7 @@ def _class_repeats(split: Split) -> Floats:
     images_with = np.zeros(len(split.store.classes))
     for image in split.images:
         images_with[_classes_in(split, image)] += 1
-    repeats = np.sqrt(images_with.max() / images_with.clip(1)).clip(1, _MOST_REPEATS)
+    repeats = np.sqrt(images_with.max(initial=0) / images_with.clip(1)).clip(1, _MOST_REPEATS)
     return np.where(images_with > 0, repeats, 1)
 
 

@@ -88,7 +88,7 @@ class Loader:
             return [failed_sample(plan, NO_ROOM) for plan in job]
         except WorkerDiedError as death:
             if death.crashed:
-                return [failed_sample(plan, "it crashes the decoder") for plan in job]
+                return [failed_sample(plan, _crash_cause(plan)) for plan in job]
             cause = f"{_TRIES} workers in a row ended ({death}) while loading {path}"
             if death.was_killed:
                 raise DoesNotFitError(
@@ -109,6 +109,13 @@ class Loader:
                 self._deaths.append(f"A loader worker died ({error}) at {path}; replaced it.")
                 death = error
         raise death
+
+
+def _crash_cause(plan: SamplePlan) -> str:
+    """A crash does not say which of a sample's images caused it."""
+    others = {str(each.path) for each in plan.placements} - {str(plan.first.path)}
+    mixed = f", or one mixed with it ({', '.join(sorted(others))})," * bool(others)
+    return f"it{mixed} crashes the decoder"
 
 
 def _jobs(plans: Iterable[SamplePlan]) -> Iterator[list[SamplePlan]]:

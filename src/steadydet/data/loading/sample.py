@@ -1,6 +1,7 @@
 """Turn a plan into a sample: resized pixels, moved boxes, and a small mask for each box."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from steadydet.data.loading.targets import (
     warp_objects,
 )
 from steadydet.data.pixels.colour import Colour
-from steadydet.data.pixels.decode import Decoded, UnreadableImageError, decode
+from steadydet.data.pixels.decode import LoadedImage, UnreadableImageError, decode
 from steadydet.data.pixels.embedded import ImageFile
 from steadydet.data.pixels.pointwise import decode_pointwise
 from steadydet.data.pixels.warp import Warp
@@ -40,9 +41,8 @@ class Placement(NamedTuple):
     objects: int = 0
     labelled_size: tuple[int, int] | None = None  # An image of another size has been replaced.
     opacity: float = 1.0
-    cut_outs: tuple[
-        int, ...
-    ] = ()  # If any of the image's objects are listed, only they are pasted.
+    cut_outs: tuple[int, ...] = ()  # If any objects are listed, only they are pasted.
+    smallest: float = 0.0  # Objects whose longer side is shorter, in the source, are ignored.
     is_tile: bool = False  # If so, the sample's other placements are of the same image.
 
     def as_floats(self) -> NDArray[np.float32]:
@@ -115,7 +115,7 @@ class _Source:
     """Gives placements their pixels. The tiles of one image share its decoding."""
 
     def __init__(self) -> None:
-        self._tiled: Decoded | None = None
+        self._tiled: LoadedImage | None = None
         self.latest: Placement | None = None  # The one to blame if decoding fails.
 
     def pixels(self, placement: Placement, warp: Warp) -> Image.Image:
@@ -126,7 +126,7 @@ class _Source:
             return placement.colour.apply(Image.fromarray(pixels.round().astype(np.uint8)))
         if not placement.is_tile:
             return decode(path, orientation, warp, placement.colour, size)
-        self._tiled = self._tiled or Decoded.of(path, orientation, 1, size)
+        self._tiled = self._tiled or LoadedImage.of(path, orientation, 1, size)
         return self._tiled.warped(warp, placement.colour)
 
 
@@ -173,6 +173,9 @@ def _composed(plan: SamplePlan, source: _Source) -> tuple[Image.Image, Targets |
 
 def _targets(placement: Placement, store: Path, masks: bool) -> Targets:
     objects = shared_store(store).objects(placement.image, masks=masks, only=placement.cut_outs)
+    if placement.smallest:
+        is_small = objects.xywh[:, 2:].max(axis=1) < placement.smallest
+        objects = replace(objects, crowd=objects.crowd | is_small)
     return warp_objects(objects, placement.warp, MASK_GRID if masks else 0, placement.corner)
 
 

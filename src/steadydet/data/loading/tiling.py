@@ -17,7 +17,7 @@ def draw_tile(
     size: Pair, tile: int, xyxy: Floats, weights: Floats, background: float, rng: Generator
 ) -> tuple[Pair, Pair]:
     """A tile's corner and size. `weights` are the objects' relative chances to be in it."""
-    if _needs_overview(xyxy, tile) and rng.random() < _OVERVIEW_CHANCE:
+    if _needs_overview(xyxy[weights > 0], tile) and rng.random() < _OVERVIEW_CHANCE:
         return (0, 0), size
     sides = np.minimum(size, tile)
     lowest, highest = np.zeros(2), size - sides
@@ -38,10 +38,17 @@ def most_in_a_tile(split: Split, tile: int | None) -> int:
         if counts[row] <= most:
             break
         image = int(split.images[row])
-        xyxy = to_xyxy(split.store.objects(image, masks=False).xywh)
-        is_seen_whole = _needs_overview(xyxy, tile)
-        most = max(most, len(xyxy) if is_seen_whole else _densest(xyxy, split.size(image), tile))
+        objects, size = split.store.objects(image, masks=False), split.size(image)
+        most = max(most, _densest(xyxy := to_xyxy(objects.xywh), size, tile))
+        if _needs_overview(xyxy[~objects.crowd], tile):
+            is_shown = objects.xywh[:, 2:].max(axis=1) >= smallest_in_overview(size)
+            most = max(most, int(is_shown.sum()))
     return most
+
+
+def smallest_in_overview(size: Pair) -> float:
+    """In a view of the whole image, shorter objects are a few pixels long, and are ignored."""
+    return max(size) / 64
 
 
 def _needs_overview(xyxy: Floats, tile: int) -> bool:

@@ -97,10 +97,10 @@ def decode(
     size: tuple[int, int] | None = None,
 ) -> Image.Image:
     """Resample the warp's window once, as RGB. The window and `size` refer to the turned image."""
-    return Decoded.of(path, orientation, max(warp.scale), size).warped(warp, colour)
+    return LoadedImage.of(path, orientation, max(warp.scale), size).warped(warp, colour)
 
 
-class Decoded(NamedTuple):
+class LoadedImage(NamedTuple):
     """An image in RGB, not yet turned, from which any number of windows can be resampled."""
 
     image: Image.Image
@@ -111,7 +111,7 @@ class Decoded(NamedTuple):
     @classmethod
     def of(
         cls, path: ImageFile, orientation: int, scale: float, size: tuple[int, int] | None
-    ) -> "Decoded":
+    ) -> "LoadedImage":
         with open_image(path) as stored:
             stored_size = stored.size
             if size:

@@ -14,7 +14,7 @@ _RECOVERED_SHARE = 0.5  # Of a gap, the part that a remedy is taken to close.
 _EARLY_SHARE = 0.7  # Of the run. The usual schedule still has its full rate there.
 _RARE_SHARE = 0.2  # Of the commonest class's objects.
 _FEWEST_OBJECTS = 3  # With fewer, a class's AP is noise.
-_FALLING_LOSS = 0.9
+_FALLING_LOSS, _HARDLY_LEARNED = 0.9, 0.05
 
 
 class Remedy(NamedTuple):
@@ -30,7 +30,7 @@ def best_remedy(history: History) -> Remedy:
     remedies = [
         *_from_progress(history, best, kind),
         *_from_sizes(history, best["metrics"][kind]),
-        *_from_classes(best, kind),
+        *_from_classes(best, kind, bool(history.plan.get("balance"))),
     ]
     nothing = (
         "The score has settled, and neither small objects nor rare classes hold it back. Look at "
@@ -48,17 +48,20 @@ def _from_progress(history: History, best: Mapping[str, Any], kind: str) -> Iter
             top - last,
             "Augment more, or add images",
             f"It is overfitted: AP peaked at step {best['step']:,}, and then fell from "
-            f"{figure(top)} to {figure(last)}. Try --set augment.mosaic=0.5 "
-            "--set augment.scale=0.5,1.5.",
+            f"{figure(top)} to {figure(last)}. Raise augment.mosaic, and widen "
+            "augment.scale.",
         )
         return
-    longer = f"Try --steps {2 * history.steps}."
+    longer = "Try twice the --steps, --epochs or --time."
     if early:
         before = scores[early[-1]]
         rise = f"AP rose from {figure(before)} at step {early[-1]:,} to {figure(top)}"
         gain = _RECOVERED_SHARE * (top - before)
         yield Remedy(gain, "Train longer", f"It is undertrained: {rise}. {longer}")
-    elif len(losses := history.series.means("loss")[1]) >= 8:
+    if 0 <= top < _HARDLY_LEARNED:
+        reason = f"It has hardly learned yet. {longer} If that fails, see docs/troubleshooting.md."
+        yield Remedy(_HARDLY_LEARNED, "Train longer", reason)
+    elif not early and len(losses := history.series.means("loss")[1]) >= 8:
         _, before, after, _ = (float(part.mean()) for part in np.array_split(losses, 4))
         if after < _FALLING_LOSS * before:
             gain = _RECOVERED_SHARE * (1 - after / before) * (1 - top)
@@ -73,19 +76,21 @@ def _from_sizes(history: History, figures: Mapping[str, float]) -> Iterator[Reme
         yield Remedy(_RECOVERED_SHARE**2 * (1 - figures["AP"]), change, str(advice))
     if 0 <= small < larger / 2:
         reason = f"Small objects have an AP of {figure(small)}, and larger ones {figure(larger)}."
+        remedy = f"Raise --size{'' if history.plan.get('tile') else ', or use --tile'}."
         gain = _RECOVERED_SHARE * (larger - figures["AP"])
-        yield Remedy(gain, change, f"{reason} {advice or 'Raise --size, or use --tile.'}")
+        yield Remedy(gain, change, f"{reason} {advice or remedy}")
 
 
-def _from_classes(best: Mapping[str, Any], kind: str) -> Iterator[Remedy]:
+def _from_classes(best: Mapping[str, Any], kind: str, is_balanced: bool) -> Iterator[Remedy]:
     classes = [entry for entry in best["per_class"] if entry["objects"] >= _FEWEST_OBJECTS]
     counts = np.array([entry["objects"] for entry in classes])
     scores = np.array([entry[kind]["AP"] for entry in classes])
     if (is_rare := counts < _RARE_SHARE * counts.max(initial=0)).any():
         rare, common = float(scores[is_rare].mean()), float(scores[~is_rare].mean())
+        remedy = "" if is_balanced else ", or use --balance"
         yield Remedy(
             _RECOVERED_SHARE * float(is_rare.mean()) * (common - rare),
             "Show rare classes more",
             f"AP is {figure(rare)} for {plural(int(is_rare.sum()), 'rare class')}, and "
-            f"{figure(common)} for the others. Use --balance, or label more of them.",
+            f"{figure(common)} for the others. Label more of them{remedy}.",
         )
