@@ -230,10 +230,10 @@ def test_the_queue_obeys_its_bound(painted, monkeypatch, bound):
     queued, peaks = [], []
 
     class Counting(ThreadPoolExecutor):
-        def submit(self, _, plan):
-            queued.append(plan)
+        def submit(self, _, job):
+            queued.extend(job)
             peaks.append((len(queued), sum(plan.nbytes for plan in queued)))
-            return super().submit(lambda: list(map(load_sample, plan)))
+            return super().submit(lambda: list(map(load_sample, job)))
 
     monkeypatch.setattr(worker_module, "ThreadPoolExecutor", Counting)
     with closing(Loader(2, bound, SILENT)) as loader:

@@ -346,7 +346,7 @@ def test_a_refusal_counts_the_weights_of_many_classes(shapes, tmp_path):
     classes = [Category(number, None) for number in range(5000)]
     model, file = tiny.model("ssdlite", "ssd-test_resnet", classes), tmp_path / "model.safetensors"
     write_weights(file, model.state_dict(), model.spec)
-    command = [sys.executable, "-m", "steadydet", "predict", file, shapes / "valid", "--ram=520M"]
+    command = [sys.executable, "-m", "steadydet", "predict", file, shapes / "valid", "--ram=600M"]
     refused = subprocess.run([*command, "--out", tmp_path / "out"], capture_output=True, text=True)
     assert refused.returncode == 3
     assert f"weights {file.stat().st_size / MIB:.0f} MiB" in refused.stderr

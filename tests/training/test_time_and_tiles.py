@@ -8,6 +8,7 @@ import pytest
 import tiny
 
 import steadydet
+from steadydet.api import train as train_api
 from steadydet.cli.main import run
 from steadydet.config.load import load_config
 from steadydet.training import assignment, loop, startup, timetable
@@ -36,7 +37,7 @@ def test_a_run_fills_its_time_and_completes_its_schedule(
     """The clock is simulated: a step takes 10 s, whatever the plan measured."""
     now, step, fit = [time.perf_counter()], loop.train_step, startup._steps_in_time
     clock = SimpleNamespace(perf_counter=lambda: now[0], monotonic=time.monotonic)
-    for module in (assignment, loop, startup, timetable):
+    for module in (assignment, loop, startup, timetable, train_api):
         monkeypatch.setattr(module, "time", clock)
 
     def slow_step(*arguments):

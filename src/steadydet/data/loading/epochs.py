@@ -44,10 +44,11 @@ class Epochs:
             draws = (np.arange(self._length) + rng.random()) * ends[-1] / self._length
             rows = ends[:-1].searchsorted(draws, side="right")
         rows = rng.permutation(rows)
-        images = np.resize(self.split.images[rows.repeat(self._tiles_per_visit[rows])], shape)
+        images = np.resize(
+            self.split.images[rows.repeat(self._tiles_per_visit[rows])], math.prod(shape)
+        )
         if self.tile:  # An image's tiles must stay together.
-            return images
-        images = images.ravel()
+            return images.reshape(shape)
         # Portrait and landscape images go in separate batches, so that they need little padding.
         portrait = self.split.frames[images, 1] > self.split.frames[images, 0]
         return rng.permutation(images[np.argsort(portrait, kind="stable")].reshape(shape))
