@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from torchvision.ops import nms
 
 from steadydet import InputError
-from steadydet.models import host, matching, scratch, suppression
+from steadydet.models import boxes, host, matching, scratch, suppression
 from steadydet.models.boxes import PaddedBoxes
 from steadydet.models.norms import FrozenNorm
 
@@ -139,6 +139,13 @@ def test_other_timm_backbones_train(backbone):
 def test_unusable_backbones_are_explained(name, cause):
     with pytest.raises(InputError, match=cause):
         tiny.model(name=name)
+
+
+@pytest.mark.parametrize("most", [1, 5, 30, 200])
+def test_a_long_row_is_ranked_in_pieces_with_the_same_result(most, monkeypatch):
+    monkeypatch.setattr(boxes, "_RANKED_AT_ONCE", 16)
+    scores = torch.randperm(300).view(3, 100).float()
+    assert all(map(torch.equal, boxes.best(scores, most), scores.topk(min(most, 100))))
 
 
 def test_what_lies_inside_a_crowd_is_not_background():

@@ -352,6 +352,14 @@ def test_a_refusal_counts_the_weights_of_many_classes(shapes, tmp_path):
     assert f"weights {file.stat().st_size / MIB:.0f} MiB" in refused.stderr
 
 
+def test_the_guard_counts_the_copy_that_ranking_makes():
+    scores, nothing_held = torch.zeros(1, MIB), SimpleNamespace(sample=lambda: 0)
+    with RamGuard(nothing_held, 15 * MIB):
+        scores.sigmoid()
+        with pytest.raises(Exhausted):
+            scores.topk(5)
+
+
 def test_an_estimate_that_would_have_fitted_is_not_the_advice():
     refusal = too_little_vram(GIB, {"weights": 100 * MIB}, None, "")
     assert "more than was estimated" in str(refusal)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _MAX_LOG_SCALE = math.log(1000 / 16)
+_RANKED_AT_ONCE = 1 << 20
 Weights = tuple[float, float]  # For the centre, and for the size.
 
 
@@ -62,8 +63,14 @@ def paired_overlaps(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def best(scores: Tensor, most: int) -> tuple[Tensor, Tensor]:
-    """The top `count` along the last axis, or all if it is shorter. An export's sizes stay open."""
-    return scores.topk(torch.sym_min(most, scores.shape[-1]))
+    """The top `most` along the last axis, or all if it is shorter. An export's sizes stay open."""
+    if torch.compiler.is_exporting() or not scores.is_cpu or scores.shape[-1] <= _RANKED_AT_ONCE:
+        return scores.topk(torch.sym_min(most, scores.shape[-1]))
+    # A CPU ranks a row in a copy of four times its size, so a long one goes in pieces.
+    pieces = [best(piece, most) for piece in scores.split(_RANKED_AT_ONCE, dim=-1)]
+    places = torch.cat([at + n * _RANKED_AT_ONCE for n, (_, at) in enumerate(pieces)], dim=-1)
+    top, rows = torch.cat([top for top, _ in pieces], dim=-1).topk(min(most, places.shape[-1]))
+    return top, places.gather(-1, rows)
 
 
 def _area(sides: Tensor) -> Tensor:

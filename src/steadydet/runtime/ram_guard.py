@@ -10,6 +10,7 @@ from steadydet.memory.watch import MemoryWatch
 from steadydet.runtime.out_of_memory import RAM, Exhausted
 
 _SMALL_BYTES = 1 << 17
+_BYTES_PER_PAIR = 16
 _LARGEST_GROWTH = 64  # An operation allocates at most this many times its largest input.
 
 
@@ -38,7 +39,15 @@ class RamGuard(TorchDispatchMode):
         if _LARGEST_GROWTH * largest < room and not makes_new:
             return False
         # Kernels often hold a reordered copy of their input and of their output.
-        return largest + 2 * _output_bytes(operation, args, kwargs, largest) > room
+        copies = largest + 2 * _output_bytes(operation, args, kwargs, largest)
+        return copies + _sorting_bytes(operation, args) > room
+
+
+def _sorting_bytes(operation: Any, args: Any) -> int:
+    """To rank a row, each thread copies it as pairs of a value and an index."""
+    if operation.overloadpacket not in (torch.ops.aten.topk, torch.ops.aten.sort):
+        return 0
+    return _BYTES_PER_PAIR * min(args[0].numel(), torch.get_num_threads() * max(args[0].shape))
 
 
 def _output_bytes(operation: Any, args: Any, kwargs: dict[str, Any], fallback: int) -> int:

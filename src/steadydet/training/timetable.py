@@ -112,7 +112,7 @@ class Timetable:
         if not budget or record.step == self._first_step or self._standings.out_of_patience:
             return False
         if done >= planned:  # The plan was too short to be corrected on the way.
-            is_due = now - self._started < _LAST_REFIT * budget
+            is_due = _LAST_REFIT * planned < _STEPS_BEFORE_REFIT
         else:
             is_timed = record.step >= self._first_step + _STEPS_BEFORE_REFIT
             is_rested = now - self._refitted_at >= _REFIT_PAUSE * budget
