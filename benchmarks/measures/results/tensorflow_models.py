@@ -135,9 +135,10 @@ def learning(folder, scratch):
     options = {"data": scratch / "data", "out": scratch / "run", "size": 128, "quiet": True}
     is_rcnn = "faster_rcnn {" in (folder / "train" / "pipeline.config").read_text()
     options |= {"set": {"rcnn.anchor_size": 48, "rcnn.rois": 16}} if is_rcnn else {}
-    summary = steadydet.train(
-        weights=folder / "train", steps=300, optimizer={"lr": 1e-3}, **options
-    )
+    # A random backbone behind frozen norms is thrown off by the rates that suit a trained one.
+    rates = {"lr": 3e-4, "backbone_lr_factor": 0.03} if is_rcnn else {"lr": 1e-3}
+    options |= {"steps": 1000, "eval_every": 1000, "optimizer": rates}
+    summary = steadydet.train(weights=folder / "train", **options)
     scores = {kind: figures["AP50"] for kind, figures in summary["metrics"].items()}
     shown = ", ".join(f"{kind} {score:.2f}" for kind, score in scores.items())
     return verdict(
