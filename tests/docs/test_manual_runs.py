@@ -37,7 +37,8 @@ def small_run(options):
     family = "rtdetr" if options.get("config") == RTDETR_CONFIG else "faster-rcnn"
     if options.get("config") == "training/pipeline.config":  # Its model is small already.
         return with_no_workers(options)
-    small = dict(flatten(tiny.options(None, None, family, steps=1, batch=1, epochs=None)))
+    one_step = {"steps": 1, "batch": 1, "epochs": None, "time": None}
+    small = dict(flatten(tiny.options(None, None, family, **one_step)))
     del small["data"], small["out"]
     given = options.get("set") or {}
     given = given if isinstance(given, dict) else parse_assignments(given)

@@ -1,13 +1,20 @@
-"""Peak memory of the demo, and on the crowded image that breaks stock torchvision."""
+"""Peak memory of the demo, of each model, and on the crowded image that breaks torchvision."""
+
+import statistics
 
 from benchmarks.peers.commands import STOCK
-from benchmarks.tools.outside import measure, steadydet
+from benchmarks.tools.outside import events, measure, steadydet
 from benchmarks.tools.targets import run_chosen, verdict
 from benchmarks.workloads.images import both_splits
 
 R50 = ["--weights", "imagenet", "--batch", 1]
 STOCK_R50 = ["--backbone", "resnet50", "--batch", 1]
 STOCK_LIMIT = 16 * 1024
+MODELS = (
+    *("ssdlite-mobilenetv3", "faster-rcnn-r18", "retinanet-r50-v2", "faster-rcnn-r50-v2"),
+    *("rtdetrv2-r18", "rfdetr-n", "rfdetr-s", "rfdetr-l"),
+    *("mask-rcnn-nano", "mask-rcnn-r18", "mask-rcnn-r50-v2", "rfdetr-seg-s", "rfdetr-seg-l"),
+)
 
 
 def demo(folder):
@@ -47,5 +54,18 @@ def crowded(folder):
     return [verdict(f"adds under 300 MiB: {added:+.0f} MiB to {peaks[0]:.0f}", added < 300)]
 
 
+def models(folder):
+    """The cost of a step on one image, at each model's default size. There is no target."""
+    data = both_splits(folder / "data", [(1280, 960)] * 4, [10] * 4, classes=3) / "train"
+    options = ["--data", data, "--val-split", 0, "--weights", "none", "--batch", 1, "--steps", 3]
+    options += ["--precision", "fp32", "--set=augment.scale=1"]
+    for model in MODELS:
+        run = measure(steadydet("train", *options, "--model", model, "--out", folder / model))
+        assert run.result["steps"] == 3
+        seconds = statistics.mean(step["seconds"] for step in events(folder / model, "step")[1:])
+        print(f"| `{model}` | {run.peak:,.0f} | {seconds:.2f} |", flush=True)
+    return []
+
+
 def main():
-    run_chosen({"demo": demo, "crowded": crowded}, __doc__)
+    run_chosen({"demo": demo, "crowded": crowded, "models": models}, __doc__)
