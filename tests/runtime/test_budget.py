@@ -79,9 +79,8 @@ def test_checkpointing_is_the_last_resort_and_then_the_advice_works(family, shap
     assert tight["activation_checkpointing"]
     assert tight["vram_parts"]["activations"] < 0.9 * roomy["vram_parts"]["activations"]
 
-    too_small = options | {
-        "vram": RESERVED + (40 if family in ("tf-ssd", "rfdetr", "rfdetr-seg") else 75) * MIB
-    }
+    too_few_mib = {"tf-ssd": 40, "rfdetr": 24, "rfdetr-seg": 24}.get(family, 75)
+    too_small = options | {"vram": RESERVED + too_few_mib * MIB}
     with pytest.raises(steadydet.DoesNotFitError, match=r"GPU memory.*context.*weights") as refusal:
         on_gpu(steadydet.plan, 8 * GIB, too_small)
     vram, size = re.search(r"--vram (\w+), or --size (\d+,\d+)", str(refusal.value)).groups()

@@ -118,7 +118,7 @@ def test_one_two_and_three_ranks_score_alike(trained, tmp_path):
     assert results[0]["images"] == 21 and results[0]["metrics"]["segm"]["AP"] > 0
 
 
-@pytest.mark.parametrize("family", ["mask-rcnn", "retinanet", "rtdetr", "detr"])
+@pytest.mark.parametrize("family", ["mask-rcnn", "retinanet", "rtdetr", "detr", "rfdetr-seg"])
 def test_two_ranks_learn_what_one_does_though_one_runs_out_of_memory(family, alone, tmp_path):
     settings, reference = alone(family, tmp_path / "run")
     fault = """
