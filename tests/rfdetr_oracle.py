@@ -1,12 +1,15 @@
 """The rfdetr package's models and losses, with random weights, and batches in its form."""
 
 import torch
+from PIL import Image
 from rfdetr import config
 from rfdetr.models.lwdetr import build_criterion_from_config, build_model_from_config
 
 from steadydet.models.weights.files import read_weights
 
-torch.set_float32_matmul_precision("highest")  # Importing rfdetr lowers it for the whole process.
+# Importing rfdetr changes these two defaults for the whole process.
+torch.set_float32_matmul_precision("highest")
+Image.MAX_IMAGE_PIXELS = 2**30 // 12
 
 CONFIGS = {
     "rfdetr-n": config.RFDETRNanoConfig,

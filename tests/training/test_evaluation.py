@@ -32,9 +32,8 @@ def simulate(shapes, *, forecast, step_seconds, cost, **settings):
         hear_watcher=lambda: None, out_of_patience=False, watched=False, claimed=None
     )
     evaluator = SimpleNamespace(can_rehearse=True)
-    timetable = Timetable(
-        assignment, record, standings, evaluator, said, step_seconds=1, eval_seconds=forecast
-    )
+    times = {"step_seconds": 1, "eval_seconds": forecast, "started": 0}
+    timetable = Timetable(assignment, record, standings, evaluator, said, **times)
     seconds, shares = record.seconds, []
     while (task := timetable.next_task()) is not Task.FINISH:
         if task is Task.STEP:

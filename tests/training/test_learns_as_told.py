@@ -118,7 +118,9 @@ def test_objects_under_a_pixel_get_a_warning(tmp_path):
     split, _ = coco_files.split(
         coco_files.write(tmp_path / "a.json", coco_files.coco(annotations, images))
     )
-    report_tiny_objects(split, Resize((75, 100)), said := Notes())
+    report_tiny_objects(split, Resize((75, 100)), None, said := Notes())
     assert "2 of the 4 training objects are under a pixel" in said[0] and "2.png" in said[0]
-    report_tiny_objects(split, Resize((300, 400)), said := Notes())
+    report_tiny_objects(split, Resize((300, 400)), None, said := Notes())
+    assert not said
+    report_tiny_objects(split, Resize((100, 100)), 100, said := Notes())  # Tiles do not shrink.
     assert not said
