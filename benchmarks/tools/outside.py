@@ -6,6 +6,7 @@
 import contextlib
 import json
 import math
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -37,6 +38,14 @@ class Measured:
         if self.status:
             sys.exit(f"The command ended with status {self.status}:\n{self.errors[-2000:]}")
         return json.loads(self.output)
+
+    def held_during(self, spans):
+        """The samples taken during these events. Each has its end `time` and its `seconds`."""
+        return [
+            held
+            for at, held, _ in self.trace
+            if any(0 <= span["time"] - at <= span["seconds"] for span in spans)
+        ]
 
 
 def module_command(module):
@@ -79,6 +88,11 @@ def measure(command, kill_above=None, longest=None):
 def events(run, kind):
     lines = (run / "events.jsonl").read_text().split("\n")[:-1]
     return [event for event in map(json.loads, lines) if event["kind"] == kind]
+
+
+def steady_seconds(seconds):
+    """The mean time of a step. The first step includes warming up, so it is left out."""
+    return statistics.mean(seconds[1:] or seconds)
 
 
 def _wait(seconds, room):

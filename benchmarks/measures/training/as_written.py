@@ -30,7 +30,7 @@ def scenario(name, folder):
     project.command.append("--as-written")
     project.ram_gib, steps = _RAM_GIB[name], min(project.steps, _STEPS)
     run = Training(project, folder / "run", steps, 1)
-    step, scoring = (max(run.held_during(spans)) for spans in (run.steps, run.evaluations))
+    step, scoring = (max(run.run.held_during(spans)) for spans in (run.steps, run.evaluations))
     taken = run.summary["steps"] - run.summary["skipped_steps"]
     seconds = run.evaluations[0]["seconds"] / run.evaluations[0]["images"]
     print(f"{run.plan['model']}, {run.job}; {seconds:.1f} s for an evaluated image")

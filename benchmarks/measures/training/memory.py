@@ -1,9 +1,7 @@
 """Peak memory of the demo, of each model, and on the crowded image that breaks torchvision."""
 
-import statistics
-
 from benchmarks.peers.commands import STOCK
-from benchmarks.tools.outside import events, measure, steadydet
+from benchmarks.tools.outside import events, measure, steady_seconds, steadydet
 from benchmarks.tools.targets import run_chosen, verdict
 from benchmarks.workloads.images import both_splits
 
@@ -62,7 +60,7 @@ def models(folder):
     for model in MODELS:
         run = measure(steadydet("train", *options, "--model", model, "--out", folder / model))
         assert run.result["steps"] == 3
-        seconds = statistics.mean(step["seconds"] for step in events(folder / model, "step")[1:])
+        seconds = steady_seconds([step["seconds"] for step in events(folder / model, "step")])
         print(f"| `{model}` | {run.peak:,.0f} | {seconds:.2f} |", flush=True)
     return []
 

@@ -41,13 +41,7 @@ def large_masks(folder):
     run = measure(steadydet("train", "--data", data, *options, "--ram=2G", "--out", folder / "run"))
     assert "segm" in run.result["metrics"]
     stepping, scoring = (
-        max(
-            held
-            for span in events(folder / "run", kind)
-            for at, held, _ in run.trace
-            if 0 <= span["time"] - at <= span["seconds"]
-        )
-        for kind in ("step", "evaluation")
+        max(run.held_during(events(folder / "run", kind))) for kind in ("step", "evaluation")
     )
     figures = f"{scoring:,.0f} and {stepping:,.0f} MiB"
     return [verdict(f"12-megapixel masks need less than a step: {figures}", scoring < stepping)]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from benchmarks.tools.outside import MIB, Measured, events, measure, steadydet
+from benchmarks.tools.outside import MIB, Measured, events, measure, steady_seconds, steadydet
 
 OUR_SECONDS, STOCK_SECONDS, STOCK_MIB = 900, 150, 16 * 1024
 
@@ -67,7 +67,7 @@ class Training:
         self.run = self._within_budget(command)
         self.summary, self.plan = self.run.result, events(out, "plan")[0]
         self.steps, self.evaluations = events(out, "step"), events(out, "evaluation")
-        seconds = _steady([step["seconds"] for step in self.steps])
+        seconds = steady_seconds([step["seconds"] for step in self.steps])
         self.job = Job(f"a step of {self.summary['batch']}", self.run, seconds)
 
     def evaluate(self, detections):
@@ -113,22 +113,15 @@ class Training:
         evaluations uses the second and the last quarter of its time in steps.
         """
         if len(self.evaluations) >= 5:
-            early, late = map(self.held_during, (self.evaluations[1:3], self.evaluations[-2:]))
+            early, late = map(self.run.held_during, (self.evaluations[1:3], self.evaluations[-2:]))
         else:
-            held = self.held_during(self.steps)
+            held = self.run.held_during(self.steps)
             quarter = max(len(held) // 4, 1)
             early, late = held[quarter : 2 * quarter], held[-quarter:]
         return statistics.mean(early), statistics.mean(late)
 
     def held_in_evaluations(self):
-        return [statistics.mean(self.held_during([event]) or [0]) for event in self.evaluations]
-
-    def held_during(self, spans):
-        return [
-            held
-            for at, held, _ in self.run.trace
-            if any(0 <= span["time"] - at <= span["seconds"] for span in spans)
-        ]
+        return [statistics.mean(self.run.held_during([each]) or [0]) for each in self.evaluations]
 
     def _within_budget(self, command):
         gib, cache = self.project.ram_gib, self.out.with_name("cache")
@@ -146,7 +139,7 @@ def stock_training(project, batch):
     options = ["--batch", batch, "--steps", project.stock_steps, "--no-eval"]
     job = _stock(f"a step of {batch}", [*project.stock, *options])
     if not job.fate:
-        job.seconds = _steady(job.run.result["step_seconds"])
+        job.seconds = steady_seconds(job.run.result["step_seconds"])
     return job
 
 
@@ -170,8 +163,3 @@ def _stock(label, command):
         print(run.errors[-1500:], flush=True)
         fate = "out of GPU memory" if "CUDA out of memory" in run.errors else "failed"
     return Job(label, run, fate=fate)
-
-
-def _steady(seconds):
-    """The mean time of a step. The first step includes warming up, so it is left out."""
-    return statistics.mean(seconds[1:] or seconds)
