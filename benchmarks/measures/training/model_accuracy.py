@@ -73,6 +73,7 @@ def main():
     for source, converted in zip(given.sets, sets, strict=True):
         if not converted.exists():
             library.convert(source, converted, "coco", quiet=True)
+            (converted / "val").rename(converted / "valid")  # The name that the peer reads.
     print("| Set | Trainer | Weights | Seed | Steps | Seconds | Box AP | Mask AP |")
     with ThreadPoolExecutor(given.jobs) as threads:
         rows = [

@@ -74,11 +74,10 @@ class Planner:
         pace, reading = self._single_image(model, lambda canvas: probe(1, canvas))
         evaluation = _NOT_PROBED
         if scored:
-            outcome = self._try(
-                lambda: probe_evaluation(model, self._place, workload.scored_canvas), pace
-            )
+            evaluate = partial(probe_evaluation, model, self._place)
+            outcome = self._try(lambda: evaluate(workload.scored_canvas), pace)
             if isinstance(outcome, str):
-                raise self._refusal(outcome)
+                raise self._refusal_with_smaller_size(outcome, evaluate)
             evaluation = outcome
         pace = self._with_loader(pace, _larger(reading, evaluation), resources)
         if not pace.frugal:
