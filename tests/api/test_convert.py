@@ -14,7 +14,7 @@ from steadydet.api import convert as module
 from steadydet.cli.main import run
 from steadydet.formats.writers.base import Writer
 
-FORMATS = ("coco", "voc", "yolo", "tfrecord")
+FORMATS = ("coco", "voc", "yolo", "tfrecord", "labelme", "labelstudio", "cvat")
 
 
 def files(folder):

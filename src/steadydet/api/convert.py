@@ -26,6 +26,7 @@ from steadydet.data.joined_classes import join_classes
 from steadydet.data.options import DataOptions
 from steadydet.data.pixels.decode import naming_image
 from steadydet.data.pixels.image_copy import ImageCopy, plan_copy
+from steadydet.data.predicted import open_predictions
 from steadydet.data.store import Store
 from steadydet.formats.discovery.layout import Data, PathLike
 from steadydet.formats.records import id_key
@@ -35,6 +36,7 @@ from steadydet.formats.table import WRITERS
 from steadydet.formats.writers.base import Labelled, Writer
 from steadydet.formats.writers.file_names import FileNames, last_part
 from steadydet.report.events import Events
+from steadydet.report.prediction_files import IMAGES, RESULTS, holds_predictions
 
 _UNFINISHED = "unfinished.partial"
 
@@ -54,35 +56,41 @@ def convert(
 ) -> dict[str, Any]:
     """Write `data`, with its images, into the new or empty folder `out`.
 
-    `to` is "coco", "voc", "yolo" or "tfrecord". The result's `changes` lists what did not carry
-    over as it was.
+    `to` is "coco", "voc", "yolo", "tfrecord", "labelme", "labelstudio" or "cvat". `data` may be a
+    folder that `predict` wrote. The result's `changes` lists what did not carry over as it was.
     """
-    to, folder = str(to).lower(), Path(out).expanduser()
+    with Events(quiet=quiet) as events:
+        options = data_arguments.data_options(images, remap, cache_dir, labels, format, events)
+        options = replace(options, crowds_are_objects=crowds_are_objects)
+        return write_data_set(data, Path(out).expanduser(), str(to).lower(), options)
+
+
+def checked_writer(to: str, folder: Path) -> type[Writer]:
+    """Raises InputError unless `to` is a format that can be written, and `folder` is free."""
     if to not in WRITERS:
         raise InputError(
             f"--to {to}: no such format.{did_you_mean(to, WRITERS)} "
             f"Choose from {', '.join(WRITERS)}."
         )
-    writer_class: type[Writer] = resolve_name(WRITERS[to])
     _require_empty(folder)
-    with Events(quiet=quiet) as events:
-        options = data_arguments.data_options(images, remap, cache_dir, labels, format, events)
-        options = replace(options, crowds_are_objects=crowds_are_objects)
-        sources = _named((layout := find_layout(data, options)).splits())
-        report_left_out(left_out_labels(layout, sources.values(), options), options)
-        splits = {name: _open(source, writer_class, options) for name, source in sources.items()}
-        classes, places = join_classes(split.store.classes for split in splits.values())
-        if not classes:
-            raise InputError(f"{data} has no classes, so it has no labels to convert.")
-        changes, counts = Problems(), {}
-        with _filling(folder) as scratch:
-            writer, names = writer_class(scratch, classes, changes), FileNames()
-            for (name, split), numbers in zip(splits.items(), places, strict=True):
-                _note_other_labels(name, split, [classes[n] for n in numbers], changes)
-                names, before = names if writer.mixes_splits else FileNames(), writer.objects
-                writer.write_split(name, _images(split, numbers, names, writer, events))
-                counts[name] = {"images": len(split.store), "objects": writer.objects - before}
-            writer.finish(list(splits))
+    return resolve_name(WRITERS[to])
+
+
+def write_data_set(data: Data, folder: Path, to: str, options: DataOptions) -> dict[str, Any]:
+    writer_class = checked_writer(to, folder)
+    splits = _splits(data, writer_class, options)
+    classes, places = join_classes(split.store.classes for split in splits.values())
+    if not classes:
+        raise InputError(f"{data} has no classes, so it has no labels to convert.")
+    changes, counts = Problems(), {}
+    with _filling(folder) as scratch:
+        writer, names = writer_class(scratch, classes, changes), FileNames()
+        for (name, split), numbers in zip(splits.items(), places, strict=True):
+            _note_other_labels(name, split, [classes[n] for n in numbers], changes)
+            names, before = names if writer.mixes_splits else FileNames(), writer.objects
+            writer.write_split(name, _images(split, numbers, names, writer, options.reporter))
+            counts[name] = {"images": len(split.store), "objects": writer.objects - before}
+        writer.finish(list(splits))
     return {
         "format": to,
         "out": str(folder),
@@ -95,6 +103,14 @@ def convert(
             for kind, count in changes.counts.items()
         ],
     }
+
+
+def _splits(data: Data, writer_class: type[Writer], options: DataOptions) -> dict[str, Split]:
+    if isinstance(data, str | os.PathLike) and holds_predictions(found := Path(data).expanduser()):
+        return {"train": open_predictions(found / IMAGES, found / RESULTS, options)}
+    sources = _named((layout := find_layout(data, options)).splits())
+    report_left_out(left_out_labels(layout, sources.values(), options), options)
+    return {name: _open(source, writer_class, options) for name, source in sources.items()}
 
 
 def _named(sources: Mapping[str, Source]) -> dict[str, Source]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steadydet.api.data_arguments import optional_path
 from steadydet.api.load import prepare_for_torch
+from steadydet.api.prelabels import Prelabels
 from steadydet.config.options import PredictOptions, Settings, read_options
 from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError, plural
 from steadydet.core.files import unwritable_folder
@@ -37,6 +38,7 @@ def predict(
     images: Images,
     *,
     out: PathLike | None = None,
+    to: str | None = None,
     overwrite: bool = False,
     pictures: bool = True,
     threshold: float | None = None,
@@ -54,7 +56,7 @@ def predict(
     """Find objects in files, folders, patterns, arrays or PIL images, and save them in `out`.
 
     To get the detections themselves, use `steadydet.load`. On Ctrl-C or an error, the results
-    so far are saved.
+    so far are saved. With `to`, one of `convert`'s formats, `out` becomes a data set to correct.
     """
     Ranks.from_environment().refuse_several("predict")
     given: dict[str, Any] = {"threshold": threshold, "tile": tile, "size": size, "ram": ram}
@@ -64,7 +66,9 @@ def predict(
         inputs = Inputs(images, events, holds_pictures)
         if inputs.total == 0:
             raise InputError("No images were given. Name an image, a folder or a pattern.")
-        choose_folder(optional_path(out), overwrite, inputs.paths)  # Refuse before the slow load.
+        prelabels = Prelabels(to, optional_path(out), overwrite, inputs) if to else None
+        if not prelabels:  # Refuse before the slow load.
+            choose_folder(optional_path(out), overwrite, inputs.paths)
         budget = ram_budget(options.ram, events)
         prepare_for_torch(os.fspath(model), options, budget)
         from steadydet.inference.predictor import Predictor
@@ -72,10 +76,14 @@ def predict(
 
         stack.enter_context(tuned_process(Ranks()))
         predictor = Predictor(os.fspath(model), options, budget, events)
-        folder = choose_folder(optional_path(out), overwrite, inputs.paths)
+        if prelabels:
+            folder, target = prelabels.new_folder(), prelabels.out
+        else:
+            folder = target = choose_folder(optional_path(out), overwrite, inputs.paths)
         count = "" if inputs.total is None else f" on {plural(inputs.total, 'image')}"
-        events.note(f"Running {predictor.spec.name} ({predictor.path}){count}, into {folder}.")
+        events.note(f"Running {predictor.spec.name} ({predictor.path}){count}, into {target}.")
         files = PredictionFiles(folder, predictor.spec.classes, predictor.spec.masks)
+        pictures = pictures and not prelabels
         job = _Job(predictor, files, events, pictures)
         try:
             with (
@@ -93,7 +101,11 @@ def predict(
         job.report_limits()
         if ending:
             events.note(f"{folder} has the results of {plural(summary['images'], 'image')}.")
+            if prelabels and summary["images"]:
+                events.note(prelabels.advice(folder))
             raise ending
+        if prelabels:
+            return summary | {"out": str(target), "data_set": prelabels.write(folder, events)}
         return summary
 
 

@@ -14,6 +14,7 @@ from steadydet.report import data_text, text
 from steadydet.report.terminal import write
 
 _OUTPUT = "Output"
+_WRITTEN_FORMATS = "coco, voc, yolo, tfrecord, labelme, labelstudio or cvat"
 _FOREIGN_FLAGS = (
     "The flags of the TF Object Detection API's scripts and of RT-DETR's tools/train.py work too: "
     "see docs/tensorflow.md and docs/rtdetr.md."
@@ -162,7 +163,7 @@ add_command(
     calls("convert", data_text.conversion),
     shared.DATA_SET,
     argument("out", "OUT", "A new or empty folder."),
-    option("--to coco|voc|yolo|tfrecord", "The format to write.", default=...),
+    option("--to FORMAT", f"The format to write: {_WRITTEN_FORMATS}.", default=...),
     *shared.FOR_READING_DATA,
     switch("--crowds-are-objects", "Write crowds as ordinary objects.", DATA),
 )
@@ -188,6 +189,7 @@ add_command(
     shared.TRAINED_MODEL,
     argument("images", "IMAGE_OR_FOLDER...", "Files, folders or patterns.", list[str]),
     option("--out DIR", "Default: predictions, or predictions-2 and so on.", _OUTPUT),
+    option("--to FORMAT", f"Write a data set to correct instead: {_WRITTEN_FORMATS}.", _OUTPUT),
     switch("--overwrite", "Replace earlier predictions in that folder.", _OUTPUT),
     switch("--pictures/--no-pictures", "Draw the objects over each image.", _OUTPUT, default=True),
     option("--threshold T", "The lowest score that is kept. Default: 0.5.", MODEL, float),

@@ -6,7 +6,7 @@ from typing import Any
 
 from steadydet.core.errors import plural
 from steadydet.core.sizes import format_bytes
-from steadydet.report import text
+from steadydet.report import data_text, text
 
 _CLASSES_SHOWN = 30
 
@@ -122,6 +122,9 @@ def predictions(result: dict[str, Any]) -> str:
             "A lower --threshold keeps less certain objects (a run's report.html names the best "
             "threshold), and --tile finds smaller ones."
         )
+    if "data_set" in result:
+        warning = "These labels are the model's own. Correct them before you train on them."
+        return "\n".join([*lines, data_text.conversion(result["data_set"]), warning])
     if unreadable := result["unreadable_images"]:
         lines.append(f"images.json names {plural(unreadable, 'unreadable image')}.")
     kinds = "Pictures, COCO results" if result["pictures"] else "COCO results"

@@ -86,14 +86,14 @@ def open_split(source: Source, options: DataOptions, *, tolerant: bool = False) 
             np.arange(len(store)),
             files_key=records.files_key,
         )
-    locator = _locator(source, store, options.images, remap, options.reporter)
+    locator = find_locator(source, store, options.images, remap, options.reporter)
     frames, key, problems = check_images(
         store, source, locator, options.reporter, tolerant=tolerant
     )
     return Split(source, store, locator, frames, np.flatnonzero(frames[:, 0]), problems, key)
 
 
-def _locator(
+def find_locator(
     source: Source, store: Store, images: Path | None, remap: Remap, reporter: Reporter
 ) -> ImageLocator:
     """Finds the images that were not paired with a label file during indexing."""

@@ -67,16 +67,37 @@ _per_image, _TEXT = partial(Format, file_per_image=True), (".txt",)
 _ROWS = (
     COCO,
     TFRECORD,
-    Format("cvat", "CVAT", (".xml",), cvat.recognises, cvat.READER, subsets=cvat.subsets_of),
+    Format(
+        "cvat",
+        "CVAT",
+        (".xml",),
+        cvat.recognises,
+        cvat.READER,
+        f"{_WRITERS}.cvat:CvatWriter",
+        subsets=cvat.subsets_of,
+    ),
     VOC,
     _per_image(
-        "labelme", "LabelMe", _JSON, labelme.recognises, labelme.READER, inspected=labelme.inspected
+        "labelme",
+        "LabelMe",
+        _JSON,
+        labelme.recognises,
+        labelme.READER,
+        f"{_WRITERS}.labelme:LabelMeWriter",
+        inspected=labelme.inspected,
     ),
     _per_image("labelme-instances", "LabelMe", _JSON, labelme.recognises, labelme.INSTANCE_READER),
     _per_image("supervisely", "Supervisely", _JSON, supervisely.recognises, supervisely.READER),
     _per_image("vott", "VoTT", _JSON, vott.recognises, vott.READER, find_splits=vott.find_splits),
     Format("via", "VIA", _JSON + _TABLES, via.recognises, via.READER),
-    Format("labelstudio", "Label Studio", _JSON, label_studio.recognises, label_studio.READER),
+    Format(
+        "labelstudio",
+        "Label Studio",
+        _JSON,
+        label_studio.recognises,
+        label_studio.READER,
+        f"{_WRITERS}.label_studio:LabelStudioWriter",
+    ),
     _per_image(
         "labelstudio-tasks", "Label Studio", _JSON, label_studio.is_one_task, label_studio.READER
     ),

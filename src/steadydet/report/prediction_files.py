@@ -31,19 +31,19 @@ _LONGEST_STEM = 200  # In bytes. File systems allow 255 for the whole name.
 def holds_pictures(folder: str) -> bool:
     """Whether this is the pictures folder of an earlier `predict`."""
     path = Path(os.path.abspath(folder))
-    return path.name == PICTURES and _holds_predictions(path.parent)
+    return path.name == PICTURES and holds_predictions(path.parent)
 
 
 def choose_folder(out: Path | None, overwrite: bool, inputs: Sequence[str]) -> Path:
     """Check the folder without changing it. The default is predictions, or predictions-2 etc."""
     if out is None:
         out, number = Path("predictions"), 1
-        while os.path.lexists(out) and not (overwrite and _holds_predictions(out)):
+        while os.path.lexists(out) and not (overwrite and holds_predictions(out)):
             out = Path(f"predictions-{(number := number + 1)}")
     if os.path.exists(out) and not os.path.isdir(out):
         raise InputError(f"--out {out} is a file. Name a folder.")
     if taken := [name for name in _OUTPUT_NAMES if os.path.lexists(out / name)]:
-        if not _holds_predictions(out):
+        if not holds_predictions(out):
             raise InputError(
                 f"{out / taken[0]} exists, and `predict` did not write it. Choose another --out."
             )
@@ -74,7 +74,7 @@ class PredictionFiles:
     def writing(self) -> Iterator[None]:
         folder = self.folder
         make_folder(folder, "--out")
-        if _holds_predictions(folder):
+        if holds_predictions(folder):
             # The table goes first: if a spreadsheet has it open, nothing else has been removed.
             for name in (TABLE, RESULTS, IMAGES):
                 for earlier in (folder / name, *folder.glob(f"{name}.*.partial")):
@@ -133,7 +133,7 @@ def _is_prediction_picture(path: Path) -> bool:
     return path.suffix == ".jpg" and _has_mark_near_start(path, _MAKER)
 
 
-def _holds_predictions(folder: Path) -> bool:
+def holds_predictions(folder: Path) -> bool:
     return _has_mark_near_start(folder / SUMMARY, f'"made_by": "{_MAKER}"')
 
 

@@ -26,7 +26,7 @@ from steadydet.formats.table import COCO, TFRECORD, recognise
 
 _LABEL_SUFFIXES = (".json", ".jsonl", ".ndjson", ".xml", ".txt", ".csv", ".tsv")
 _ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[sc]e|requirements|source|notice|citation|.*classes|class.(names|descriptions)|label.?(map|list)).*"
+    r"(readme|licen[sc]e|requirements|source|notice|citation|.*classes|class.(names|descriptions)|label.?(map|list|config)).*"
     r"|(labels?|names)\.txt|(meta|notes|key_id_map|dataset_meta)\.json",
     re.I,
 )

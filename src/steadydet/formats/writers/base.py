@@ -1,5 +1,6 @@
 """The base class of the writers, and the helpers that they share."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,13 +12,15 @@ from pycocotools import mask as mask_api
 
 from steadydet.core.classes import Category, Id
 from steadydet.core.geometry.instances import Objects, to_xyxy
-from steadydet.core.geometry.masks import Box, Rle
+from steadydet.core.geometry.masks import Box, Mask, Rle
 from steadydet.core.problems import Problems
 from steadydet.formats.records import id_key
 
 USUAL_SPLITS = frozenset(("train", "val", "test"))
 _MAX_CLASS_ID = 2**31 - 1  # A label map's ids are int32.
 _ROUNDING = 0.01  # A box that passes the edge by fewer pixels is not reported.
+_SAME_BOX = 1.0  # In pixels.
+_NOT_XML = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 
 
 class Labelled(NamedTuple):
@@ -72,6 +75,27 @@ class Writer(ABC):
                     self.lose("boxes past the image's edge are clipped", image)
                 yield row, tuple(cut.tolist())
 
+    def plain_objects(self, image: Labelled) -> Iterator[tuple[int, Box, Mask | None]]:
+        """Each object's label, corners and mask, for formats with no flags and one shape each."""
+        objects, size = image.objects, (image.width, image.height) * 2
+        for row, box in self.boxes_inside(image):
+            if objects.crowd[row]:
+                self.lose("crowds are left out; --crowds-are-objects keeps them", image)
+                continue
+            if objects.difficult[row]:
+                self.lose("difficult objects become ordinary ones", image)
+            mask = objects.masks[row]
+            if mask is not None and not mask.to_rle(image.height, image.width).area():
+                self.lose("objects whose mask has no pixels keep only their box", image)
+                mask = None
+            if mask is not None:
+                extent = to_xyxy(np.array([mask.xywh()])).clip(0, size)
+                if np.abs(extent - box).max() > _SAME_BOX:
+                    self.lose("boxes that are not their mask's extent become that", image)
+            self.objects += 1
+            self.masks += mask is not None
+            yield int(objects.labels[row]), box, mask
+
     def class_numbers(self, lowest: int) -> list[int]:
         """The classes' ids if the format allows them all, and otherwise numbers from 1."""
         ids = [id_key(category.id) for category in self.classes]
@@ -96,6 +120,17 @@ class Writer(ABC):
                 self.losses.add(kind, f"{name!r} to {new!r}")
             self.names[label] = new
             taken.add(new)
+
+    def keep_only_names(self, allowed: Callable[[str], str]) -> None:
+        """For formats with no class ids."""
+        self.rename_classes(allowed)
+        for category in self.classes:
+            if category.id != category.name:
+                self.losses.add("class ids are not kept, only names", f"{category.id}")
+
+
+def xml_text(name: str) -> str:
+    return _NOT_XML.sub("_", name.strip())
 
 
 def new_text(path: Path) -> TextIO:

@@ -1,18 +1,23 @@
-"""A mask as one ring, which is all that YOLO holds. Nothing here makes a bitmap."""
+"""A mask in the forms that other formats hold: one ring, or a bitmap the size of its box."""
 
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from steadydet.core.geometry.instances import Floats, Ints
 from steadydet.core.geometry.masks import Mask, Polygons, Rle
 
 _EDGE_TOLERANCE = 1.0  # Points this far outside the image are simply moved onto its edge.
 _POINTS_COMPARED = 64
+_FEW_POINTS = 8  # A ring with no more is never simplified.
 
 
-def one_ring(mask: Mask, width: int, height: int) -> Floats | None:
-    """Points inside the image whose even-odd fill is the mask. None if it has no pixels."""
+def one_ring(mask: Mask, width: int, height: int, tolerance: float = 0) -> Floats | None:
+    """Points inside the image whose even-odd fill is the mask. None if it has no pixels.
+
+    An outline that must be traced may stray by `tolerance` pixels, and then has fewer points.
+    """
     size = np.array([width, height])
     if isinstance(mask, Polygons):
         ring = _bridged([np.reshape(part, (-1, 2)) for part in mask.rings])
@@ -23,7 +28,22 @@ def one_ring(mask: Mask, width: int, height: int) -> Floats | None:
         ):
             return ring.clip(0, size)
     rings = trace(mask.to_rle(height, width))
+    if tolerance:
+        rings = [_simplified(ring, tolerance) for ring in rings]
     return _bridged(rings) if rings else None
+
+
+def lone_polygon(mask: Mask, width: int, height: int) -> Floats | None:
+    """The points of a mask that is a single polygon, for tools that also hold bitmaps."""
+    is_lone = isinstance(mask, Polygons) and len(mask.rings) == 1
+    return one_ring(mask, width, height) if is_lone else None
+
+
+def boxed_bitmap(mask: Mask, width: int, height: int) -> tuple[NDArray[np.bool_], int, int]:
+    """The mask's pixels inside its extent, and the left and top of that extent."""
+    rle = mask.to_rle(height, width)
+    left, top, columns, rows = map(int, rle.xywh())
+    return rle.sample((left, top, left + columns, top + rows), rows, columns), left, top
 
 
 def trace(mask: Rle) -> list[Floats]:
@@ -47,6 +67,27 @@ def trace(mask: Rle) -> list[Floats]:
             turns = (np.roll(points, 1, 0) != np.roll(points, -1, 0)).all(axis=1)
             rings.append(points[turns].astype(np.float64))
     return rings
+
+
+def _simplified(ring: Floats, tolerance: float) -> Floats:
+    """Douglas and Peucker's method, between the outermost points, so that the extent stays."""
+    if len(ring) <= _FEW_POINTS:
+        return ring
+    kept = np.zeros(len(ring), bool)
+    kept[ring.argmin(axis=0)] = kept[ring.argmax(axis=0)] = True
+    anchors = np.flatnonzero(kept).tolist()
+    stretches = list(zip(anchors, [*anchors[1:], anchors[0] + len(ring)], strict=True))
+    while stretches:
+        first, last = stretches.pop()
+        points = ring.take(np.arange(first, last + 1), axis=0, mode="wrap")
+        offsets, chord = points - points[0], points[-1] - points[0]
+        along = (offsets @ chord / max(chord @ chord, 1)).clip(0, 1)
+        gaps = np.linalg.norm(offsets - along[:, None] * chord, axis=1)
+        if gaps.max() > tolerance:
+            farthest = first + int(gaps.argmax())
+            kept[farthest % len(ring)] = True
+            stretches += [(first, farthest), (farthest, last)]
+    return ring[kept] if kept.sum() > 3 else ring  # A thin ring would collapse into a line.
 
 
 def _level_edges(mask: Rle) -> tuple[Ints, Ints]:

@@ -1,6 +1,5 @@
 """Pascal VOC in its official layout, with the `labelmap.txt` that CVAT adds."""
 
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
@@ -20,12 +19,12 @@ from steadydet.formats.writers.base import (
     new_text,
     paint,
     save_image,
+    xml_text,
 )
 from steadydet.formats.writers.outlines import one_ring
 
 _PLACES = 4
 _VOID = 255
-_NOT_XML = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 
 
 class VocWriter(Writer):
@@ -33,10 +32,7 @@ class VocWriter(Writer):
 
     def __init__(self, folder: Path, classes: Sequence[Category], losses: Problems) -> None:
         super().__init__(folder, classes, losses)
-        self.rename_classes(lambda name: _NOT_XML.sub("_", name.strip()))
-        for category in classes:
-            if category.id != category.name:
-                losses.add("class ids are not kept, only names", f"{category.id}")
+        self.keep_only_names(xml_text)
 
     def write_split(self, split: str, images: Iterable[Labelled]) -> None:
         listing = self.folder / "ImageSets" / "Main" / f"{split}.txt"

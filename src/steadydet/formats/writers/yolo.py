@@ -15,7 +15,6 @@ from steadydet.formats.writers.base import (
 from steadydet.formats.writers.outlines import one_ring
 
 _PLACES = 8
-_SAME_BOX = 1.0  # In pixels.
 
 
 class YoloWriter(Writer):
@@ -30,7 +29,6 @@ class YoloWriter(Writer):
                 for label, shares in self._rows(image):
                     file.write(f"{label} {' '.join(decimal(n, _PLACES) for n in shares)}\n")
                     lengths.add(len(shares))
-                    self.objects += 1
             if 4 in lengths and len(lengths) > 1:
                 kind = (
                     "files that mix boxes and polygons are written so, which some trainers refuse"
@@ -53,28 +51,17 @@ class YoloWriter(Writer):
             file.writelines(f"  {n}: {_quoted(name)}\n" for n, name in enumerate(self.names))
 
     def _rows(self, image: Labelled) -> Iterator[tuple[int, list[float]]]:
-        objects, size = image.objects, np.array([image.width, image.height])
-        for row, box in self.boxes_inside(image):
-            if objects.crowd[row]:
-                self.lose("crowds are left out; --crowds-are-objects keeps them", image)
-                continue
-            if objects.difficult[row]:
-                self.lose("difficult objects become ordinary ones", image)
-            mask, corners = objects.masks[row], np.reshape(box, (2, 2))
+        size = np.array([image.width, image.height])
+        for label, box, mask in self.plain_objects(image):
             points = None if mask is None else one_ring(mask, image.width, image.height)
             if points is None:
-                if mask is not None:
-                    self.lose("objects whose mask has no pixels keep only their box", image)
-                points = np.array([corners.mean(axis=0), corners[1] - corners[0]])
-                shares = points / size
+                corners = np.reshape(box, (2, 2))
+                shares = np.array([corners.mean(axis=0), corners[1] - corners[0]]) / size
             else:
-                self.masks += 1
                 # Filling rounds halves up, so a point on half a pixel must not come back lower.
                 shares = (points / size).round(_PLACES)
                 shares += (shares * size < points) * 10.0**-_PLACES
-                if np.abs([points.min(axis=0), points.max(axis=0)] - corners).max() > _SAME_BOX:
-                    self.lose("boxes that are not their mask's extent become that", image)
-            yield int(objects.labels[row]), shares.ravel().tolist()
+            yield label, shares.ravel().tolist()
 
 
 def _quoted(text: str) -> str:
