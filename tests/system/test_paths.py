@@ -177,4 +177,4 @@ def test_a_run_that_began_in_windows_own_order_keeps_it(tmp_path):
     assert today != earlier
     for source in (today, earlier):
         digests = {"data": open_labels(source, options).digest, "val": None}
-        assert run_sources(pattern, None, options, digests)[1] == source
+        assert run_sources(pattern, None, options, digests).training == [source]

@@ -13,6 +13,7 @@ from steadydet.config.schema import Section
 from steadydet.config.value_types import Size
 from steadydet.core.problems import Problems
 from steadydet.core.reporter import NotesTo
+from steadydet.data.class_edits import ClassEdits
 from steadydet.data.dataset import Split, open_split
 from steadydet.data.finding.choice import find_layout
 from steadydet.data.finding.ledger import passed_over
@@ -44,6 +45,8 @@ def check(
     labels: PathLike | None = None,
     images: PathLike | None = None,
     remap: Sequence[str] | None = None,
+    keep_class: Sequence[str] | None = None,
+    rename_class: Sequence[str] | None = None,
     model: str | None = None,
     size: int | str | tuple[int, int] | None = None,
     sheet: PathLike | None = None,
@@ -60,12 +63,15 @@ def check(
     resize = model_name.resizing(resolution.size or model_name.default_size, None)
     if sheet_file := data_arguments.optional_path(sheet):
         check_sheet.require_free(sheet_file)
+    edits = ClassEdits(keep_class, rename_class)
     with Events(quiet=quiet) as events:
         options = data_arguments.data_options(images, remap, cache_dir, labels, format, events)
         sources = (layout := find_layout(data, options)).splits()
         if list(sources) == [UNNAMED]:
             sources = {"all": sources[UNNAMED]}
         splits = {key: _open(source, options) for key, source in sources.items()}
+        edits.refuse_unknown(splits.values())
+        splits = {key: edits.applied_to(split, events) for key, split in splits.items()}
         unused = passed_over(layout, splits.values(), options)
         survey_problems, sizes, surveys = {key: Problems() for key in splits}, ObjectSizes(), {}
         for key, split in splits.items():

@@ -21,7 +21,7 @@ from steadydet.data.finding.run_data import scoring_source
 from steadydet.data.options import DataOptions
 from steadydet.formats.discovery.layout import Data, PathLike
 from steadydet.inference.early_check import checkpoint_spec
-from steadydet.inference.eval_request import EvalRequest, read_request
+from steadydet.inference.eval_request import CLASS_EDITS, EvalRequest, read_request
 from steadydet.inference.score_job import score_file
 from steadydet.metrics.bootstrap import paired_test
 from steadydet.metrics.scorer import Scorer
@@ -74,7 +74,11 @@ def _compare(
     caps = [spec.max_dets for spec in map(checkpoint_spec, models) if spec]
     records = list(filter(None, (RunFolder(Path(model).expanduser()).read() for model in models)))
     splits = {(r.data_digests["val"], r.held_out and r.resolved["val_split"]) for r in records}
-    share_a_split = len(records) == 2 and len(splits) == 1
+    edits = [[record.resolved.get(key) or [] for key in CLASS_EDITS] for record in records]
+    share_classes = len(records) == 2 and edits[0] == edits[1]
+    share_a_split = share_classes and len(splits) == 1
+    if not share_classes and any(map(any, edits)):
+        events.note("The sides differ in --keep-class or --rename-class, so neither is applied.")
     if data is None and not share_a_split:
         raise InputError("These are not two runs with one validation set, so give --data.")
     count_crowds = options.crowds_are_objects
@@ -90,6 +94,7 @@ def _compare(
     for side in sorted(set(sides), key=lambda side: (side in models, side)):  # Files come first.
         if side in models:
             resources = options.model_dump(exclude={"iou_type", "metric"})
+            resources |= {} if share_classes else dict.fromkeys(CLASS_EDITS, ())
             settings = read_options(
                 EvalOptions, resources | rules | {"crowds_are_objects": count_crowds}
             )

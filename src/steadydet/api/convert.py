@@ -18,6 +18,7 @@ from steadydet.core.geometry.instances import Ints
 from steadydet.core.problems import Problems
 from steadydet.core.reporter import Reporter
 from steadydet.core.windows_paths import length_advice
+from steadydet.data.class_edits import ClassEdits
 from steadydet.data.dataset import Split, open_split
 from steadydet.data.finding.choice import find_layout
 from steadydet.data.finding.ledger import left_out_labels, report_left_out
@@ -50,6 +51,8 @@ def convert(
     labels: PathLike | None = None,
     images: PathLike | None = None,
     remap: Sequence[str] | None = None,
+    keep_class: Sequence[str] | None = None,
+    rename_class: Sequence[str] | None = None,
     crowds_are_objects: bool = False,
     cache_dir: PathLike | None = None,
     quiet: bool = False,
@@ -62,7 +65,8 @@ def convert(
     with Events(quiet=quiet) as events:
         options = data_arguments.data_options(images, remap, cache_dir, labels, format, events)
         options = replace(options, crowds_are_objects=crowds_are_objects)
-        return write_data_set(data, Path(out).expanduser(), str(to).lower(), options)
+        edits = ClassEdits(keep_class, rename_class)
+        return write_data_set(data, Path(out).expanduser(), str(to).lower(), options, edits)
 
 
 def checked_writer(to: str, folder: Path) -> type[Writer]:
@@ -76,9 +80,13 @@ def checked_writer(to: str, folder: Path) -> type[Writer]:
     return resolve_name(WRITERS[to])
 
 
-def write_data_set(data: Data, folder: Path, to: str, options: DataOptions) -> dict[str, Any]:
+def write_data_set(
+    data: Data, folder: Path, to: str, options: DataOptions, edits: ClassEdits
+) -> dict[str, Any]:
     writer_class = checked_writer(to, folder)
     splits = _splits(data, writer_class, options)
+    edits.refuse_unknown(splits.values())
+    splits = {name: edits.applied_to(split, options.reporter) for name, split in splits.items()}
     classes, places = join_classes(split.store.classes for split in splits.values())
     if not classes:
         raise InputError(f"{data} has no classes, so it has no labels to convert.")

@@ -21,6 +21,7 @@ def evaluate(
     *,
     format: str | None = None,
     labels: PathLike | None = None,
+    split: str | None = None,
     watch: bool = False,
     subset: float | None = None,
     interval: bool = False,
@@ -32,6 +33,8 @@ def evaluate(
     tile: int | None = None,
     images: PathLike | None = None,
     remap: Sequence[str] | None = None,
+    keep_class: Sequence[str] | None = None,
+    rename_class: Sequence[str] | None = None,
     cache_dir: PathLike | None = None,
     ram: int | str | None = None,
     vram: int | str | None = None,
@@ -42,12 +45,14 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a run folder, a checkpoint or a hub model on `data`, at the original resolution.
 
-    For a run folder, `data` defaults to the run's validation images. With `watch`, each newest
-    checkpoint of the run is scored until the run ends. `out` is a folder for the scores.
+    For a run folder, `data` defaults to the run's validation images, or to the `split` of its
+    data. With `watch`, each newest checkpoint of the run is scored until the run ends. `out` is a
+    folder for the scores.
     """
     given: dict[str, Any] = {"ram": ram, "vram": vram, "device": device, "precision": precision}
     given |= {"max_dets": max_dets, "size": size, "protocol": protocol, "subset": subset}
-    given |= {"interval": interval or None, "tile": tile}
+    given |= {"interval": interval or None, "tile": tile, "split": split}
+    given |= {"keep_class": keep_class or None, "rename_class": rename_class or None}
     options, ranks = read_options(EvalOptions, given, set), Ranks.from_environment()
     with ranks.leaving_word(), Events(quiet=quiet or not ranks.leads) as events:
         data_options = data_arguments.data_options(images, remap, cache_dir, labels, format, events)

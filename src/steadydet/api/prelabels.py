@@ -8,6 +8,7 @@ from typing import Any
 from steadydet.api.convert import checked_writer, write_data_set
 from steadydet.core.errors import InputError
 from steadydet.core.reporter import Reporter
+from steadydet.data.class_edits import ClassEdits
 from steadydet.data.indexing.cache import cache_folder, writing_to
 from steadydet.data.options import DataOptions
 from steadydet.data.pixels.image_inputs import Inputs
@@ -41,7 +42,7 @@ class Prelabels:
         """Returns the result of `convert`."""
         options = DataOptions(cache_dir=folder, reporter=reporter)
         try:
-            result = write_data_set(folder, self.out, self._to, options)
+            result = write_data_set(folder, self.out, self._to, options, ClassEdits())
         except BaseException:
             reporter.note(f"{folder} keeps the detections. {self.advice(folder)}")
             raise

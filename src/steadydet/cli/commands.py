@@ -22,12 +22,18 @@ _FOREIGN_FLAGS = (
 _SUBSET = "Estimate the scores from this many images, or from this share of them."
 _FOR_TRAINING = (
     argument("config", "CONFIG", "Our YAML, a pipeline.config, or RT-DETR's YAML.", default=None),
-    option("--data DATA", "A label file, a folder or a pattern, in any format.", DATA, list[str]),
+    option(
+        "--data DATA",
+        "A label file, a folder or a pattern. Repeat it to join sets.",
+        DATA,
+        list[str],
+    ),
     option("--val DATA", "The validation set, if --data has none.", DATA, list[str]),
     option(
         "--val-split SHARE", "Held out if there is no validation set. Default: 0.1.", DATA, float
     ),
     *shared.FOR_READING_DATA,
+    *shared.FOR_EDITING_CLASSES,
     option("--model NAME", "mask-rcnn-nano, faster-rcnn-r50, rtdetr-r18, ...", MODEL),
     option("--weights W", "coco, imagenet, none, a file, a run or a hub name.", MODEL),
     switch("--as-written", "Build the architecture that a pipeline.config describes.", MODEL),
@@ -104,7 +110,9 @@ add_command(
     calls("evaluate", results.scores, on_ranks=True),
     shared.TRAINED_MODEL,
     option("--data DATA", "Default: the run's validation images.", DATA, list[str]),
+    option("--split NAME", "train, val or test. Default: val, or else test.", DATA),
     *shared.FOR_READING_DATA,
+    *shared.FOR_EDITING_CLASSES,
     shared.SIZE,
     shared.TILE,
     switch("--watch", "Score each newest checkpoint until the run ends.", EVALUATION),
@@ -153,6 +161,7 @@ add_command(
     calls("check", data_text.check),
     shared.DATA_SET,
     *shared.FOR_READING_DATA,
+    *shared.FOR_EDITING_CLASSES,
     option("--model NAME", "Give object sizes at this model's resolution.", MODEL),
     shared.SIZE,
     option("--sheet FILE.png", "Where the pictures go. Default: the cache."),
@@ -165,6 +174,7 @@ add_command(
     argument("out", "OUT", "A new or empty folder."),
     option("--to FORMAT", f"The format to write: {_WRITTEN_FORMATS}.", default=...),
     *shared.FOR_READING_DATA,
+    *shared.FOR_EDITING_CLASSES,
     switch("--crowds-are-objects", "Write crowds as ordinary objects.", DATA),
 )
 add_command(

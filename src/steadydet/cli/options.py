@@ -51,6 +51,12 @@ FOR_READING_DATA = (
     option("--remap OLD=NEW", "Rewrite paths from another machine.", DATA, list[str]),
     CACHE_DIR,
 )
+FOR_EDITING_CLASSES = (
+    option("--keep-class NAME", "Leave out the other classes. May be repeated.", DATA, list[str]),
+    option(
+        "--rename-class OLD=NEW", "Classes with one name merge. May be repeated.", DATA, list[str]
+    ),
+)
 SIZE = option("--size MIN[,MAX]", "The short side, and the limit of the long side.", MODEL)
 TILE = option(
     "--tile N", "See N x N pixels at a time; 0 is whole. Default: as trained.", MODEL, int

@@ -18,6 +18,7 @@ from steadydet.config.schema import (
 from steadydet.config.value_types import (
     Amount,
     MaxDets,
+    OneOrMany,
     Protocol,
     Share,
     Size,
@@ -73,10 +74,13 @@ class EvalOptions(ModelOptions):
     tile: Tile | None = None
     subset: Amount | None = None
     interval: bool = False
-    # The next three default to the run's settings. Only --watch uses the pause.
+    split: str | None = None
+    # The rest default to the run's settings. Only --watch uses the pause.
     eval_pause: NonNegativeFloat | None = None
     protocol: Protocol | None = None
     crowds_are_objects: bool | None = None
+    keep_class: OneOrMany[str] | None = None
+    rename_class: OneOrMany[str] | None = None
 
 
 class PredictOptions(ModelOptions):

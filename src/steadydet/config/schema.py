@@ -291,6 +291,8 @@ class Config(Resources):
     remap: OneOrMany[str] = ()
     cache_dir: LocalPath | None = None
     crowds_are_objects: bool = False  # CVAT marks every brush mask as a crowd.
+    keep_class: OneOrMany[str] = ()
+    rename_class: OneOrMany[str] = ()  # Each is OLD=NEW.
     out: LocalPath | None = None
 
     model: str | None = None

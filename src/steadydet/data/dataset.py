@@ -1,6 +1,9 @@
 """A split: some images of a store, found on disk and checked."""
 
+from __future__ import annotations
+
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,7 +13,7 @@ from steadydet.core.errors import InputError, brief, listing, plural
 from steadydet.core.geometry.instances import Ints
 from steadydet.core.problems import Problems
 from steadydet.core.reporter import Reporter
-from steadydet.data.image_check import MISSING, UNREADABLE, check_images
+from steadydet.data.image_check import MISSING, UNREADABLE, check_images, file_keys
 from steadydet.data.indexing.cache import cache_folder, open_store
 from steadydet.data.indexing.record_images import RecordImages
 from steadydet.data.indexing.sheet_store import open_sheets
@@ -28,21 +31,28 @@ _CLASSES_SHOWN = 6
 
 @dataclass(frozen=True)
 class Split:
-    source: Source
+    source: Source | str  # Sets that were joined have only a name.
     store: Store
-    locator: ImageLocator | RecordImages
+    locator: ImageLocator | RecordImages | JoinedImages
     frames: Ints  # For every image of the store; see `check_images`.
     images: Ints  # The rows of the store that belong to this split.
     problems: Problems = field(default_factory=Problems)  # Of the images; see also the store's.
     files_key: str = ""  # Changes whenever an image file may have.
+    class_edits: str = ""  # Tells apart the ways in which classes were renamed or left out.
 
     def __len__(self) -> int:
         return len(self.images)
 
     def path(self, image: int) -> ImageFile:
-        if isinstance(self.locator, RecordImages):
-            return self.locator.image(image)
-        return self.locator.at(self.store, image)
+        if isinstance(self.locator, ImageLocator):
+            return self.locator.at(self.store, image)
+        return self.locator.image(image)
+
+    def file_keys(self) -> Ints:
+        """A key for each of `images`. Those that are read from one place get equal keys."""
+        if isinstance(self.locator, ImageLocator):
+            return file_keys(self.store, self.locator, self.images)
+        return self.locator.keys(self.images)
 
     def size(self, image: int) -> tuple[int, int]:
         return int(self.frames[image, 0]), int(self.frames[image, 1])
@@ -58,6 +68,20 @@ class Split:
             f"{plural(len(self), 'image')}, {plural(int(counts.sum()), 'object')} ({self.source}), "
             f"{plural(len(classes), 'class')}{': ' * bool(shown)}{listing(shown, _CLASSES_SHOWN)}"
         )
+
+
+class JoinedImages:
+    """Finds each image of a joined split in the part that it came from."""
+
+    def __init__(self, parts: Sequence[Split]) -> None:
+        self._parts, self._starts = parts, np.cumsum([0, *map(len, parts)])
+
+    def image(self, image: int) -> ImageFile:
+        part = int(self._starts.searchsorted(image, "right")) - 1
+        return self._parts[part].path(int(image - self._starts[part]))
+
+    def keys(self, images: Ints) -> Ints:
+        return np.concatenate([part.file_keys() for part in self._parts])[images]
 
 
 def open_labels(source: Source, options: DataOptions) -> Store:

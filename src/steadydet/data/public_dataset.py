@@ -28,9 +28,7 @@ from steadydet.data.options import DataOptions
 from steadydet.data.pixels.decode import decode, naming_image
 from steadydet.data.pixels.warp import Warp
 from steadydet.data.store import Store
-from steadydet.formats.discovery.layout import Layout, PathLike
-from steadydet.formats.sources import Source
-from steadydet.formats.split_names import UNNAMED, split_of
+from steadydet.formats.discovery.layout import PathLike
 
 Target = dict[str, Any]
 
@@ -88,7 +86,7 @@ class Dataset:
         layout = find_layout(data, options)
         sources = (source for each in layout.sources.values() for source in each)
         report_left_out(left_out_labels(layout, sources, options), options)
-        source = _choose(layout, split)
+        source = layout.training_file() if split is None else layout.named(split)
         opened = open_split(source, options)
         store = opened.store
         if masks and not store.mask_count:
@@ -161,15 +159,6 @@ class Dataset:
             raise IndexError(f"index {index} is outside a data set of {self._length:,} images")
         entry = self._mapped[1][operator.index(index) % self._length]
         return entry, Warp.whole((entry.width, entry.height), self._resize)
-
-
-def _choose(layout: Layout, split: str | None) -> Source:
-    source = layout.training_file() if split is None else layout.find(split_of(split))
-    if source is None or (split is not None and split_of(split) == UNNAMED):
-        raise InputError(
-            f"{layout.name} has no split called {split!r}. Name another, or leave `split` out."
-        )
-    return source
 
 
 def _categories(classes: Sequence[Category] | None) -> list[Category]:

@@ -18,7 +18,10 @@ CROWD, DIFFICULT = 1, 2  # An object's flags.
 
 
 class Store:
-    """Object columns keep the file's order; `object_rows` groups them by image."""
+    """Object columns keep the file's order; `object_rows` groups them by image.
+
+    A store with other classes holds only its labels and that grouping. The rest is in its `base`.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -26,6 +29,7 @@ class Store:
         for name, size in meta["files"].items():
             if (folder / name).stat().st_size != size:
                 raise ValueError(f"{folder / name} is damaged")
+        self.base = base = folder.with_name(meta.get("base", folder.name))
         self.digest: str = meta["digest"]
         self.classes = [Category(*entry) for entry in meta["classes"]]
         self.class_counts: list[int] = meta["class_counts"]
@@ -37,19 +41,19 @@ class Store:
         self.crowd_count: int = meta["crowds"]
         self.problems = Problems(**meta["problems"])
 
-        self.sizes = read_column(folder, "image_sizes", "q").reshape(-1, 2)  # Width, height.
+        self.sizes = read_column(base, "image_sizes", "q").reshape(-1, 2)  # Width, height.
         # COCO breaks ties between equal scores by image id.
-        self.id_ranks = read_column(folder, "image_id_ranks", "q")
-        self._ids, self._names = Blobs(folder, "image_ids"), Blobs(folder, "image_names")
+        self.id_ranks = read_column(base, "image_id_ranks", "q")
+        self._ids, self._names = Blobs(base, "image_ids"), Blobs(base, "image_names")
         self._offsets = read_column(folder, "object_offsets", "q")
         self._rows = read_column(folder, "object_rows", "q")
-        self._xywh = read_column(folder, "xywh", "d").reshape(-1, 4)
-        self._areas = read_column(folder, "areas", "d")
+        self._xywh = read_column(base, "xywh", "d").reshape(-1, 4)
+        self._areas = read_column(base, "areas", "d")
         self._labels = read_column(folder, "labels", "q")
-        self._flags = read_column(folder, "flags", "B")
-        self._masks = Blobs(folder, "masks")
-        self._places, self._paths = Blobs(folder, "image_origins"), Blobs(folder, "image_paths")
-        self._positions, self._wording = read_column(folder, "positions", "q"), meta["wording"]
+        self._flags = read_column(base, "flags", "B")
+        self._masks = Blobs(base, "masks")
+        self._places, self._paths = Blobs(base, "image_origins"), Blobs(base, "image_paths")
+        self._positions, self._wording = read_column(base, "positions", "q"), meta["wording"]
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -91,7 +95,7 @@ class Store:
     def image_path(self, image: int) -> Path | None:
         """The image's file, if it was paired with its label file while indexing."""
         path = self._paths[image]
-        return self.folder / path.decode(errors="surrogatepass") if path else None
+        return self.base / path.decode(errors="surrogatepass") if path else None
 
     def unpaired_images(self) -> Ints:
         """The images that have no `image_path`."""

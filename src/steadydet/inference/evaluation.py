@@ -74,8 +74,8 @@ class Evaluator:
         """A digest of the images and settings. Only scores with equal digests are comparable."""
         store, spec = self.split.store, self.spec
         settings = (store.digest, store.crowd_count, spec.resizing, spec.max_dets)
-        tile = [spec.tile] if spec.tile else []  # Runs with no tiles keep their digest.
-        return cache_key((*settings, self._scoring.protocol, *tile), self.split.images.tolist())
+        optional = filter(None, (spec.tile, self.split.class_edits))  # Unused ones change nothing.
+        return cache_key((*settings, self._scoring.protocol, *optional), self.split.images.tolist())
 
     @property
     def can_rehearse(self) -> bool:
@@ -171,7 +171,8 @@ class Evaluator:
         if known == {-1}:
             raise InputError(
                 f"{source} has none of the model's classes. It has {_names(store.classes)}; the "
-                f"model has {_names(self.spec.classes)}. Give the classes the same names."
+                f"model has {_names(self.spec.classes)}. Give the classes the same names, as "
+                "--rename-class OLD=NEW does."
             )
         unknown = [
             category

@@ -47,11 +47,10 @@ class _Reason(NamedTuple):
 
 
 def passed_over(layout: Layout, splits: Iterable[Split], options: DataOptions) -> list[Entry]:
-    """The labels and images that none of a layout's `splits` uses."""
-    opened = list(splits)
-    images = (split.path(image) for split in opened for image in range(len(split.store)))
+    """The labels and images that are not used. `splits` are all of the layout's, opened."""
+    images = (split.path(image) for split in splits for image in range(len(split.store)))
     used = (
-        _label_files([split.source for split in opened], options),
+        _label_files(layout.splits().values(), options),
         (image for image in images if isinstance(image, Path)),
     )
     return _Ledger(layout, used, with_images=True).entries(labels_only=False)

@@ -1,30 +1,38 @@
 """Open the training and validation splits of a run, and say what would mislead it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from steadydet.core.classes import match_classes
 from steadydet.core.errors import InputError, listing
-from steadydet.core.geometry.instances import Ints
 from steadydet.core.reporter import Reporter
 from steadydet.data.box_check import CORNERS_AS_SIDES, SHARES_AS_PIXELS
+from steadydet.data.class_edits import ClassEdits
 from steadydet.data.dataset import Split, hold_out, open_split
 from steadydet.data.finding.choice import layout_of_run
 from steadydet.data.finding.ledger import left_out_labels, report_left_out
-from steadydet.data.image_check import file_keys
-from steadydet.data.indexing.record_images import RecordImages
+from steadydet.data.joining import joined
 from steadydet.data.options import DataOptions
 from steadydet.formats.discovery.layout import Data, Layout
-from steadydet.formats.discovery.readings import readings
+from steadydet.formats.discovery.readings import data_sets, readings
 from steadydet.formats.readers.yolo.labels import PIXELS_AS_SHARES
 from steadydet.formats.sources import LabelSet, Source
 from steadydet.formats.split_names import split_of
 from steadydet.formats.survey import survey
-from steadydet.formats.table import TFRECORD, YOLO, format_of
+from steadydet.formats.table import FORMATS, TFRECORD, YOLO, format_of
 
 Digests = Mapping[str, str | None]  # The digests of a stored run's "data" and "val".
+Known = Collection[str | None]  # The digests that a stored run knows.
+
+
+class RunSources(NamedTuple):
+    layouts: list[Layout]  # One for each data set that is trained on.
+    training: list[Source]
+    validation: list[Source]
 
 
 def open_for_training(
@@ -33,26 +41,29 @@ def open_for_training(
     val_share: float,
     options: DataOptions,
     digests: Digests | None = None,
+    edits: ClassEdits | None = None,
 ) -> tuple[Split, Split | None]:
-    layout, source, val_source = run_sources(data, val, options, digests)
-    named_splits = (each for split in ("val", "test") for each in layout.sources.get(split, ()))
-    left_out = left_out_labels(layout, [source, val_source, *named_splits], options)
-    if not (layout.has_training or digests):
-        _admit_only_split(layout, bool(left_out), options.reporter)
-    report_left_out(left_out, options)
-    training = open_split(source, options)
-    _refuse_other_units(training)
-    if not digests:
-        _refuse_corners(training)
-    if val_source == source and options.val_labels in (None, options.labels):
-        options.reporter.note(
-            f"{source} is both the training and the validation set, so its scores will mislead."
+    layouts, sources, val_sources = run_sources(data, val, options, digests)
+    parts = [
+        _open_training(layout, val_sources, options, resuming=bool(digests)) for layout in layouts
+    ]
+    is_one_set = val_sources == sources and options.val_labels in (None, options.labels)
+    val_parts = [
+        open_split(each, _for_validation(options)) for each in val_sources if not is_one_set
+    ]
+    edits, reporter = edits or ClassEdits(), options.reporter
+    edits.refuse_unknown([*parts, *val_parts])
+    training = joined([edits.applied_to(part, reporter) for part in parts], reporter)
+    if is_one_set:
+        reporter.note(
+            f"{training.source} is both the training and the validation set, so its scores will "
+            "mislead."
         )
         return training, training
-    if val_source:
-        validation = open_split(val_source, _for_validation(options))
-        _report_shared_images(training, validation, options.reporter)
-        _report_other_names(training, validation, options.reporter)
+    if val_parts:
+        validation = joined([edits.applied_to(part, reporter) for part in val_parts], reporter)
+        _report_shared_images(training, validation, reporter)
+        _report_other_names(training, validation, reporter)
         return training, validation
     if options.val_labels not in (None, options.labels):
         options.reporter.note(
@@ -73,29 +84,72 @@ def open_for_training(
 
 def run_sources(
     data: Data, val: Data | None, options: DataOptions, digests: Digests | None = None
-) -> tuple[Layout, Source, Source | None]:
-    """The reading of `data`, its training split, and the validation split if there is one."""
-    layout = layout_of_run(
-        data, options, Layout.training_file, [digests["data"]] if digests else []
-    )
-    training, known = layout.training_file(), [digests["val"]] if digests else []
+) -> RunSources:
+    layouts = [
+        layout_of_run(each, where, Layout.training_file, known)
+        for each, where, known in _each_set(data, options, [digests["data"]] if digests else [])
+    ]
+    training = [layout.training_file() for layout in layouts]
     if val is None:
-        found = layout.find("val")
-        return layout, training, None if found == training else found
+        found = (layout.find("val") for layout in layouts)
+        return RunSources(
+            layouts, training, [each for each in found if each and each not in training]
+        )
     options = _for_validation(options)
-    if options.format and not any(
-        each.format.name == options.format.lower() for each in readings(val)
-    ):
-        options = replace(options, format=None)  # A validation set may be in another format.
-    return layout, training, scoring_source(val, options, known)
+    if len(data_sets(val)) == 1:
+        options = _without_foreign_format(val, options)
+    known = [digests["val"]] if digests else []
+    return RunSources(layouts, training, scoring_sources(val, options, known))
 
 
-def scoring_source(data: Data, options: DataOptions, known: Collection[str | None] = ()) -> Source:
-    """The split to score. `known` holds a stored run's digests."""
-    layout = layout_of_run(data, options, Layout.scoring_file, known)
+def scoring_sources(
+    data: Data, options: DataOptions, known: Known = (), split: str | None = None
+) -> list[Source]:
+    return [scoring_source(*each, split) for each in _each_set(data, options, known)]
+
+
+def scoring_source(
+    data: Data, options: DataOptions, known: Known = (), split: str | None = None
+) -> Source:
+    """The split to score: the one that is named, or else the most fitting."""
+    choose = partial(Layout.named, split=split) if split else Layout.scoring_file
+    layout = layout_of_run(data, options, choose, known)
     sources = (source for each in layout.sources.values() for source in each)
     report_left_out(left_out_labels(layout, sources, options), options)
-    return layout.scoring_file()
+    return choose(layout)
+
+
+def _each_set(
+    data: Data, options: DataOptions, known: Known
+) -> list[tuple[Data, DataOptions, Known]]:
+    """The digest of joined sets is that of no single one, so it cannot choose their readings."""
+    if len(sets := data_sets(data)) == 1:
+        return [(data, options, known)]
+    return [(each, _without_foreign_format(each, options), ()) for each in sets]
+
+
+def _without_foreign_format(data: Data, options: DataOptions) -> DataOptions:
+    """--format may be meant for another of the command's data sets."""
+    wanted = options.format and options.format.lower()
+    if wanted in FORMATS and all(each.format.name != wanted for each in readings(data)):
+        return replace(options, format=None)
+    return options
+
+
+def _open_training(
+    layout: Layout, val_sources: Sequence[Source], options: DataOptions, *, resuming: bool
+) -> Split:
+    source = layout.training_file()
+    named_splits = (each for split in ("val", "test") for each in layout.sources.get(split, ()))
+    left_out = left_out_labels(layout, [source, *val_sources, *named_splits], options)
+    if not (layout.has_training or resuming):
+        _admit_only_split(layout, bool(left_out), options.reporter)
+    report_left_out(left_out, options)
+    training = open_split(source, options)
+    _refuse_other_units(training)
+    if not resuming:
+        _refuse_corners(training)
+    return training
 
 
 def _admit_only_split(layout: Layout, has_other_labels: bool, reporter: Reporter) -> None:
@@ -149,7 +203,7 @@ def _refuse_other_units(split: Split) -> None:
 
 
 def _report_shared_images(training: Split, validation: Split, reporter: Reporter) -> None:
-    ours, theirs = _file_keys(validation), _file_keys(training)
+    ours, theirs = validation.file_keys(), training.file_keys()
     if len(shared := validation.images[np.isin(ours, theirs)]):
         reporter.note(
             f"{validation.source}: {len(shared):,} of its {len(validation):,} images are read from "
@@ -158,19 +212,14 @@ def _report_shared_images(training: Split, validation: Split, reporter: Reporter
         )
 
 
-def _file_keys(split: Split) -> Ints:
-    if isinstance(split.locator, RecordImages):
-        return split.locator.keys(split.images)
-    return file_keys(split.store, split.locator, split.images)
-
-
 def _report_other_names(training: Split, validation: Split, reporter: Reporter) -> None:
     """TFRecord and YOLO name classes in a separate file, which may differ between splits."""
     store = validation.store
     matches = match_classes(store.classes, training.store.classes)
     used = zip(store.classes, store.class_counts, matches, strict=True)
     strangers = [repr(category.name) for category, count, match in used if count and match < 0]
-    if strangers and format_of(validation.source) in (TFRECORD, YOLO):
+    source = validation.source
+    if strangers and not isinstance(source, str) and format_of(source) in (TFRECORD, YOLO):
         reporter.note(
             f"{validation.source} has class names that {training.source} lacks "
             f"({listing(strangers)}). If they are the same classes, give both one label map "

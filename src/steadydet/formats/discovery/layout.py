@@ -11,7 +11,7 @@ from steadydet.core.errors import InputError, listing
 from steadydet.formats.format import Format
 from steadydet.formats.remote import Location
 from steadydet.formats.sources import LabelSet, RecordSet, Source
-from steadydet.formats.split_names import UNNAMED
+from steadydet.formats.split_names import UNNAMED, split_of
 from steadydet.formats.tensorflow.shards import require_all_shards
 
 PathLike = str | os.PathLike[str]
@@ -59,6 +59,14 @@ class Layout:
             if (source := self.find(split)) and source not in found.values():
                 found[split] = source
         return found
+
+    def named(self, split: str) -> Source:
+        """The split that a user asks for, by any of its usual names."""
+        if split_of(split) == UNNAMED or (source := self.find(split_of(split))) is None:
+            names = [name for name in self.sources if name != UNNAMED]
+            others = f"Name one of {', '.join(names)}, or leave" if names else "Leave"
+            raise InputError(f"{self.name} has no split called {split!r}. {others} the split out.")
+        return source
 
     def training_file(self) -> Source:
         return self._choose("train", UNNAMED, "val", "test")

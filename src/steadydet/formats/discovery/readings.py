@@ -28,6 +28,21 @@ ARCHIVE = re.compile(r".*\.(zip|tar|tgz|tar\.\w+|7z|rar)", re.I)
 _NEAR_COCO = ("*.[jJ][sS][oO][nN]", "*/*.[jJ][sS][oO][nN]", "*/[aA]nnotations/*.json")
 
 
+class _NotRecordsError(InputError):
+    pass
+
+
+def data_sets(data: Data) -> list[Data]:
+    """Each data set that DATA names. TFRecords that are named together are shards of one set."""
+    if isinstance(data, str | os.PathLike) or len(data) < 2:
+        return [data]
+    try:
+        readings(data)
+    except _NotRecordsError:
+        return list(data)
+    return [data]
+
+
 def readings(
     data: Data, wanted: Format | None = None, *, in_system_order: bool = False
 ) -> list[Layout]:
@@ -215,8 +230,9 @@ class _Search:
                 matched += records
                 notes += _passed_over(others)
             if not records:
-                raise InputError(
-                    f"{part} is not a TFRecord, and only those can be joined. Name one data set."
+                raise _NotRecordsError(
+                    f"{part} is not a TFRecord, and only those can be joined here. Name one data "
+                    "set. `train` and `eval` join sets of any format."
                 )
             files += self._sorted(records)
         files = list(dict.fromkeys(files))
