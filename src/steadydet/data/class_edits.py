@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from steadydet.core.classes import Category
+from steadydet.core.classes import Category, match_classes
 from steadydet.core.errors import InputError, brief, did_you_mean, listing, plural
 from steadydet.core.reporter import Reporter
 from steadydet.data.dataset import Split
@@ -99,6 +99,14 @@ class ClassEdits:
                 f"{split.source}: --keep-class leaves out {objects} of "
                 f"{plural(len(dropped), 'class')} ({shown(dropped)}).{rest * bool(emptied)}"
             )
+
+
+def numbered_like(split: Split, classes: Sequence[Category]) -> Split:
+    """The split with a model's order and ids, where the model has the same classes."""
+    labels = match_classes(split.store.classes, classes)
+    if sorted(labels) != list(range(len(classes))):
+        return split
+    return replace(split, store=relabelled(split.store, classes, labels))
 
 
 def shown(names: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""One list of classes for several splits, which may list different classes or use other ids."""
+"""One list of classes for splits or models that list different classes, or use other ids."""
 
 from collections.abc import Iterable, Sequence
 
@@ -29,3 +29,27 @@ def join_classes(lists: Iterable[Sequence[Category]]) -> tuple[list[Category], l
                 joined.append(category)
         places.append(np.array(matches, np.int64))
     return joined, places
+
+
+def grown_classes(earlier: Sequence[Category], classes: Sequence[Category]) -> list[Category]:
+    """`classes`, with the ids and the order that an `earlier` model gave them. New ones follow.
+
+    The id of a class that was dropped is not given to another. If the lists share no class, or a
+    shared name repeats, there is nothing to go by, and `classes` stay as they are.
+    """
+    matches = match_classes(classes, earlier)
+    known = {
+        match: category for category, match in zip(classes, matches, strict=True) if match >= 0
+    }
+    if not known or len(known) + matches.count(-1) < len(classes):
+        return list(classes)
+    grown = [known[match]._replace(id=earlier[match].id) for match in sorted(known)]
+    taken_ids = {id_key(category.id) for category in earlier}
+    highest_id = max((key for key in taken_ids if isinstance(key, int)), default=0)
+    for category in (each for each, match in zip(classes, matches, strict=True) if match < 0):
+        key = id_key(category.id)
+        if isinstance(key, int) or key in taken_ids:
+            highest_id = max(highest_id + 1, key if isinstance(key, int) else 0)
+            category = category._replace(id=highest_id)
+        grown.append(category)
+    return grown

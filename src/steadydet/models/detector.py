@@ -36,6 +36,7 @@ class Detector(nn.Module, ABC):
     has_background = False  # Whether those tensors have a background slot, before the classes'.
     background_last = False  # Whether some class layers have a background slot after the classes.
     rows_by_anchor = False  # Whether they hold all the slots of one anchor, then of the next.
+    scoreless_layers: tuple[str, ...] = ()  # Parts of the names of those that hold no scores.
     mask_layers: tuple[str, ...] = ()  # Parts of the names of the mask head's tensors.
     optional_layers: tuple[
         str, ...
@@ -78,6 +79,11 @@ class Detector(nn.Module, ABC):
         """A new model on the pretrained backbone in `file`, which holds `tensors`."""
         check_backbone(spec.parsed_name, file, tensors)
         return cls(spec, file)
+
+    @property
+    def scores_compete(self) -> bool:
+        """Whether the classes may share a softmax, so that a new one lowers the others' scores."""
+        return self.has_background
 
     def known_classes(self, trained: Sequence[Category]) -> dict[int, int]:
         """Maps this model's labels to the labels of the same classes in a `trained` model."""

@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from steadydet.config.schema import OptimizerConfig
-from steadydet.core.errors import plural
+from steadydet.core.classes import Category, match_classes
+from steadydet.core.errors import brief, listing, plural
 from steadydet.core.reporter import Reporter
 from steadydet.core.sizes import round_up
+from steadydet.data.class_edits import numbered_like
+from steadydet.data.joined_classes import grown_classes
 from steadydet.data.loading.tiling import most_in_a_tile
 from steadydet.data.size_advice import crowding_advice
 from steadydet.engine.learner import Learner
@@ -43,6 +46,8 @@ from steadydet.training.graph_trial import with_graphs
 from steadydet.training.side_sizes import with_report_part, with_room_for_trackers
 from steadydet.training.timetable import steps_within
 
+_CLASSES_NAMED = 30
+
 
 @dataclass(frozen=True)
 class Ready:
@@ -69,7 +74,8 @@ def get_ready(assignment: Assignment, folder: RunFolder | None, place: Workplace
     choice = ranks.from_leader(choice)
     assert choice
     spec, config = choice[0], assignment.config.model_copy(update={"optimizer": choice[1]})
-    assignment, evaluator = replace(assignment, config=config), None
+    training = numbered_like(assignment.training, spec.classes)
+    assignment, evaluator = replace(assignment, config=config, training=training), None
     _report_crowded_images(assignment, spec, reporter)
     if split := assignment.validation:
         evaluator = Evaluator(spec, split, config.protocol, config.eval_subset, reporter)
@@ -139,12 +145,34 @@ def _first_choices(
         config, assignment.name, pretrained=pretrained, weight_spread=spread
     )
     classes = assignment.training.store.classes
+    if start and start.is_checkpoint:
+        classes = _continued_classes(spec_of(start).classes, classes, reporter)
     spec = training_spec(assignment.name, classes, start, assignment.model_settings)
     reporter.note(
         f"Model {spec.name} for {plural(len(spec.classes), 'class')} at size "
         f"{spec.size[0]},{spec.size[1]}, from {config.weights if start else 'random'} weights."
     )
     return spec, config.optimizer
+
+
+def _continued_classes(
+    earlier: list[Category], in_data: list[Category], reporter: Reporter
+) -> list[Category]:
+    classes = grown_classes(earlier, in_data)
+    matches = zip(earlier, match_classes(earlier, classes), strict=True)
+    if dropped := [brief(str(category)) for category, match in matches if match < 0]:
+        reporter.note(
+            f"The data lacks {plural(len(dropped), 'class')} of the earlier model, which this one "
+            f"will not find: {listing(dropped, _CLASSES_NAMED)}. If they only have other names, "
+            "use --rename-class OLD=NEW."
+        )
+    if changed := set(classes) - set(in_data):
+        ids = [f"{brief(str(each))} is {each.id}" for each in classes if each in changed]
+        reporter.note(
+            "Classes keep the earlier model's ids, and new ones follow. So unlike in the data, "
+            f"{listing(ids, _CLASSES_NAMED)}."
+        )
+    return classes
 
 
 def _report_crowded_images(assignment: Assignment, spec: ModelSpec, reporter: Reporter) -> None:

@@ -19,6 +19,7 @@ _QUERIES = "model.query_position_embeddings.weight"
 
 class Detr(SetDetector):
     class_layers = ("class_labels_classifier.",)
+    scores_compete = True
     class_labels_classifier: nn.Linear
     bbox_predictor: nn.Module
 

@@ -20,6 +20,7 @@ _CANONICAL_ANCHORS = 7  # torchvision pools a 224 px box at stride 16, with 32 p
 
 class Rcnn(Detector):
     class_layers = ("roi_heads.box_predictor.", "roi_heads.mask_predictor.mask_fcn_logits.")
+    scoreless_layers = ("bbox_pred.", "mask_predictor.")
     has_background = True
     mask_layers = (MASK_LAYERS,)
 

@@ -21,6 +21,7 @@ from steadydet.models.tensorflow.resnet import rcnn_resnet
 
 
 class TensorflowRcnn(TensorflowDetector):
+    scoreless_layers = ("bbox_pred.", "mask_head.")
     has_background = True
     mask_layers = ("roi_heads.mask_head.",)
     head_layers = ("rpn.", "roi_heads.box_predictor.", *mask_layers)

@@ -44,6 +44,7 @@ class Weights(NamedTuple):
     guessed_classes: bool = False  # RT-DETR's files do not name theirs.
     caveat: str | None = None  # A warning to show when these weights are used.
     untrained: tuple[str, ...] = ()  # The keys of the model's tensors that these do not fill.
+    is_checkpoint: bool = False  # Whether steadydet trained them.
 
     @property
     def nbytes(self) -> int:
@@ -157,7 +158,7 @@ def write_weights(
 
 def _described(path: Path, tensors: dict[str, Tensor], stated: Mapping[str, Any]) -> Weights:
     if spec := stored_spec(path):
-        return Weights(path, tensors, spec)
+        return Weights(path, tensors, spec, is_checkpoint=True)
     if rfdetr_files.is_rfdetr(tensors):
         shapes = {key: tensor.shape for key, tensor in tensors.items()}
         try:

@@ -8,6 +8,10 @@ from steadydet.models.detector import Detector
 from steadydet.models.spec import ModelSpec
 from steadydet.models.weights.files import Weights
 
+# How far under the known classes' mean logit a class starts when it is added to a checkpoint.
+# In a softmax it then takes under 0.7% of their scores. A larger lag takes longer to make up.
+_SOFTMAX_LAG, _SIGMOID_LAG = 5.0, 1.0
+
 
 def transfer(model: Detector, weights: Weights, source: ModelSpec, reporter: Reporter) -> None:
     """`source` describes the model that `weights` belong to."""
@@ -16,7 +20,10 @@ def transfer(model: Detector, weights: Weights, source: ModelSpec, reporter: Rep
     assert any(key.startswith(model.class_layers) for key in fresh), "class_layers names no layer"
     for key in tensors.keys() & fresh.keys() if source.classes != spec.classes else ():
         if key.startswith(model.class_layers):
-            tensors[key] = _class_rows(model, fresh[key], tensors[key], known, len(source.classes))
+            lag = _new_class_lag(model, key) if weights.is_checkpoint and known else None
+            tensors[key] = _class_rows(
+                model, fresh[key], tensors[key], known, len(source.classes), lag
+            )
     optional = model.optional_layers + (model.mask_layers if source.masks != spec.masks else ())
     if fault := _load(model, tensors, optional + weights.untrained):
         raise InputError(
@@ -51,10 +58,24 @@ def _load(model: Detector, tensors: dict[str, Tensor], optional: tuple[str, ...]
     return f"this does not fit: {surplus[0]}" if surplus else None
 
 
+def _new_class_lag(model: Detector, key: str) -> float:
+    if not key.endswith("bias") or any(part in key for part in model.scoreless_layers):
+        return 0.0
+    return _SOFTMAX_LAG if model.scores_compete else _SIGMOID_LAG
+
+
 def _class_rows(
-    model: Detector, fresh: Tensor, trained: Tensor, known: dict[int, int], trained_classes: int
+    model: Detector,
+    fresh: Tensor,
+    trained: Tensor,
+    known: dict[int, int],
+    trained_classes: int,
+    lag: float | None,
 ) -> Tensor:
-    """A copy of the `fresh` layer, with the `trained` rows of the background and known classes."""
+    """A copy of the `fresh` layer, with the `trained` rows of the background and known classes.
+
+    With a `lag`, new classes start that far under the known ones' mean, so that they never win.
+    """
     classes, first = len(model.spec.classes), int(model.has_background)
     slots = {label + first: source_label + first for label, source_label in known.items()}
     if model.has_background:
@@ -72,4 +93,7 @@ def _class_rows(
         for rows, count in zip((merged, trained), counts, strict=True)
     )
     merged_slots[list(slots)] = trained_slots[list(slots.values())].to(merged.dtype)
+    if lag is not None:
+        new_slots = [label + first for label in range(classes) if label not in known]
+        merged_slots[new_slots] = merged_slots[[label + first for label in known]].mean(0) - lag
     return merged
