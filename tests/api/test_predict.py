@@ -284,3 +284,28 @@ def test_a_late_fault_keeps_the_results_so_far(
     summary, found = read(tmp_path / "predictions.json"), read(tmp_path / "detections.json")
     assert (summary["status"], summary["images"]) == ("failed", 1)
     assert summary["detections"] == len(found) == len(table(tmp_path)) > 0
+
+
+def test_a_published_models_name_is_a_model(trained, first, monkeypatch):
+    asked = []
+
+    def hub_file(repository, reporter, other_way):
+        asked.append((repository, other_way))
+        return local_weights(trained)
+
+    monkeypatch.setattr("steadydet.models.weights.files.hub_file", hub_file)
+    assert len(steadydet.load("detr-r50", threshold=THRESHOLD, **CPU).predict(first))
+    assert asked == [("facebook/detr-resnet-50", "")]  # No advice that only helps training.
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("mask-rcnn-r18", "no published weights, so train it first.*detr-r50"),
+        ("detr-50", r"does not exist\. Did you mean detr-r50"),
+        ("best.pth", r"does not exist\. Name a run folder"),
+    ],
+)
+def test_a_name_with_no_weights_gets_advice_that_works(name, message):
+    with pytest.raises(InputError, match=message):
+        steadydet.load(name, **CPU)

@@ -39,7 +39,9 @@ def _parameter(flag: str, kind: Any, declared: Any) -> Parameter:
 
 
 TRAINED_MODEL = argument(
-    "model", "MODEL", "A run folder, a checkpoint, a hub name or TensorFlow's folder."
+    "model",
+    "MODEL",
+    "A run, a checkpoint, a hub name, TensorFlow's folder, or a name like detr-r50.",
 )
 LABEL_MAP = option("--labels FILE", "The label map of a TensorFlow model.", MODEL)
 DATA_SET = argument("data", "DATA", "A label file, a folder or a pattern.")

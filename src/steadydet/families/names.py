@@ -1,6 +1,7 @@
 """Read model names: a family, a backbone, and sometimes a variant."""
 
 import re
+from contextlib import suppress
 
 from steadydet.core.errors import InputError, did_you_mean
 from steadydet.families.family import ModelName
@@ -51,6 +52,22 @@ def coco_source(name: ModelName) -> str | None:
     """The torchvision builder or the hub name that has this model's COCO weights, if any."""
     sources = COCO_MODELS.items()
     return next((source for text, source in sources if parse_name(text)[1:] == name[1:]), None)
+
+
+def published_model(text: str) -> ModelName:
+    """For a MODEL that is neither a path nor a hub name."""
+    with suppress(InputError):
+        if coco_source(name := parse_name(text)):
+            return name
+    if text in _SUGGESTED_NAMES:
+        raise InputError(
+            f"{text} has no published weights, so train it first, with --model {text}. These have "
+            f"them: {', '.join(COCO_MODELS)}."
+        )
+    raise InputError(
+        f"{text} does not exist.{did_you_mean(text, COCO_MODELS)} Name a run folder, a checkpoint, "
+        "a weights file, a hub model as owner/name, or a published model such as detr-r50."
+    )
 
 
 def unknown_model(text: str) -> InputError:

@@ -7,11 +7,13 @@ from steadydet.core.errors import InputError
 from steadydet.core.reporter import Reporter
 from steadydet.core.tensorflow.saved import is_saved_by_tensorflow
 from steadydet.core.urls import escaped
+from steadydet.families.names import published_model
 from steadydet.models.build import spec_of
 from steadydet.models.spec import ModelSpec
 from steadydet.models.tensorflow.carrying import read_tensorflow
 from steadydet.models.weights.files import (
     Weights,
+    coco_file,
     read_weights,
     web_weights,
     with_stated_labels,
@@ -28,7 +30,7 @@ def find_weights(
     wanted: ModelSpec | None = None,
     pipeline_config: str | None = None,
 ) -> Weights:
-    """A run folder, a checkpoint, a file, a web address or a hub name.
+    """A run folder, a checkpoint, a file, a web address, a hub name or a published model.
 
     The last three arguments are for TensorFlow's files; see `read_tensorflow`.
     """
@@ -36,10 +38,7 @@ def find_weights(
         return web_weights(escaped(source), reporter)
     path = local_weights(Path(source).expanduser())
     if path is None and not is_hub_name(source):
-        raise InputError(
-            f"{source} does not exist. Name a run folder, a checkpoint, a weights file, "
-            "or a hub model as owner/name."
-        )
+        return read_weights(coco_file(published_model(source), reporter))
     if path and is_saved_by_tensorflow(path):
         return read_tensorflow(path, reporter, labels, wanted, pipeline_config)
     if path:

@@ -216,9 +216,11 @@ def _starting_weights(assignment: Assignment, reporter: Reporter) -> files.Weigh
     source, wanted = config.weights or "none", None
     if source == "none":
         return None
-    if source in ("coco", "imagenet"):
-        download = files.coco_file if source == "coco" else files.imagenet_file
-        return files.read_weights(download(name, reporter))
+    if source == "imagenet":
+        return files.read_weights(files.imagenet_file(name, reporter))
+    if source == "coco":
+        other_way = " Or start from --weights imagenet."
+        return files.read_weights(files.coco_file(name, reporter, other_way))
     if config.tf_network:
         wanted = tensorflow_spec(name.text, assignment.model_settings)
         wanted = wanted.changed(classes=list(assignment.training.store.classes))

@@ -76,13 +76,13 @@ def imagenet_file(name: ModelName, reporter: Reporter) -> Path:
     )
 
 
-def coco_file(name: ModelName, reporter: Reporter) -> Path:
+def coco_file(name: ModelName, reporter: Reporter, other_way: str = "") -> Path:
+    """`other_way` ends the message of a failed download."""
     if not (source := coco_source(name)):
         raise InputError(
             f"There are no published COCO weights for {name.text}. "
             f"Use --weights imagenet, or one of: {', '.join(COCO_MODELS)}."
         )
-    other_way = " Or start from --weights imagenet."
     if "/" in source:
         return hub_file(source, reporter, other_way)
     address = get_model_weights(source).COCO_V1.url
