@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from steadydet.api import arguments
+from steadydet.api.listening import OnEvent, listening
 from steadydet.config.options import Settings
 from steadydet.config.schema import Config
 from steadydet.formats.discovery.layout import PathLike
@@ -26,18 +27,29 @@ from steadydet.training.assignment import (
 
 
 def train(
-    config: PathLike | None = None, *, set: Settings = None, quiet: bool = False, **options: Any
+    config: PathLike | None = None,
+    *,
+    set: Settings = None,
+    on_event: OnEvent | None = None,
+    quiet: bool = False,
+    **options: Any,
 ) -> dict[str, Any]:
     """Train a model, or resume the run in `out`.
 
     `config` is our YAML, a pipeline.config or RT-DETR's YAML. `options` override it; they are the
     command's options by their Python names: `data`, `val`, `model`, `weights`, `size`, `batch`,
     `steps`, `ram`, `out` and so on. `set` reaches nested settings: `{"optimizer.lr": 1e-4}`.
+    `on_event` is called with each event of `events.jsonl`. If it returns "stop", the run is saved
+    and its summary returned.
 
     Raises InputError or DoesNotFitError. Ctrl-C saves the run, then raises KeyboardInterrupt.
     """
     started, ranks = time.perf_counter(), Ranks.from_environment()
-    with ranks.leaving_word(), Events(quiet=quiet or not ranks.leads) as events:
+    with (
+        ranks.leaving_word(),
+        Events(quiet=quiet or not ranks.leads) as events,
+        listening(on_event if ranks.leads else None, events),
+    ):
         settings, translated = arguments.runnable_config(config, options, set, events)
         arguments.refuse_missing_trackers(settings.report)
         folder = run_folder(settings)

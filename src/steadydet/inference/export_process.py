@@ -74,7 +74,7 @@ def _export(task: ExportTask) -> dict[str, Any]:
     from steadydet.inference.export_job import write_onnx
 
     events = Events(quiet=True)
-    events.on_event = lambda event: tell_parent(event["message"])
+    events.listeners.append(lambda event: tell_parent(event["message"]))
     return write_onnx(task.source, task.file, task.options, task.ram, task.parent_bytes, events)
 
 

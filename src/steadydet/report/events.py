@@ -22,7 +22,8 @@ Event = dict[str, Any]
 class Events(Reporter):
     def __init__(self, *, quiet: bool = False) -> None:
         self.terminal = Terminal(quiet=quiet)
-        self.on_event: Callable[[Event], None] | None = None
+        self.listeners: list[Callable[[Event], None]] = []
+        self.stop_requested = False  # A listener may set this, to end a run after its step.
         self._file: io.FileIO | None = None
         self._unlogged: list[Event] = []  # Events wait here until there is a log file.
         self._last_write_failed = False
@@ -50,8 +51,8 @@ class Events(Reporter):
             self._append(event)
         else:
             self._unlogged.append(event)
-        if self.on_event:
-            self.on_event(event)
+        for listener in self.listeners:
+            listener(event)
 
     def take_unlogged(self, kinds: Container[str]) -> list[Event]:
         """Hand over the waiting events of these kinds and drop the rest, on a rank with no log."""

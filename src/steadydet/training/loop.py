@@ -92,7 +92,7 @@ class Training:
         # Keep catching signals while a stopped run saves, because torchrun sends one just then.
         with self._stop, self._beat if self._ranks.leads else nullcontext():
             try:
-                while (task := self._next_task()) is not Task.FINISH:
+                while (task := self._next_task()) not in (Task.FINISH, Task.STOP):
                     if task is Task.STEP:
                         self._step()
                         if self._checkpoints.is_due(self._record.step):
@@ -108,14 +108,16 @@ class Training:
                     else:
                         self._wait_for_watcher()
                     self._showing.refresh(self._stop)
-                self._save(required=True)
+                self._save(required=task is Task.FINISH)
             except (Interrupted, SteadydetError) as error:
                 raise self._cut_short(error) from error.__cause__
             finally:
                 self._feed.close()
                 self._governor.close()
             status = "completed" if self._record.step >= self._steps else "early_stopped"
-            return self._ranks.from_leader(self._end(status))
+            return self._ranks.from_leader(
+                self._end("interrupted" if task is Task.STOP else status)
+            )
 
     def _begin(self) -> None:
         folder, record = self._folder, self._record
@@ -143,9 +145,9 @@ class Training:
         self._stop.check()
         peak = self._place.report_to_leader(self._unreadable)
         self._record.peak_ram_bytes = max(self._record.peak_ram_bytes, peak)
-        return self._ranks.from_leader(
-            self._timetable.next_task() if self._ranks.leads else Task.STEP
-        )
+        task = self._timetable.next_task() if self._ranks.leads else Task.STEP
+        stops = self._events.stop_requested and task is not Task.FINISH
+        return self._ranks.from_leader(Task.STOP if stops else task)
 
     def _step(self) -> None:
         record, feed = self._record, self._feed

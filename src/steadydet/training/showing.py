@@ -62,7 +62,7 @@ class Showing:
         if settings.tensorboard:
             with self._optional("start TensorBoard's file"):
                 self._board = TensorBoard(self._run / "tensorboard", step, events)
-                events.on_event = self._board.add
+                events.listeners.append(self._board.add)
         for name in (name for name in TRACKER_BYTES if getattr(settings, name)):
             with self._optional(f"start {name}"):
                 if (needed := needed + TRACKER_BYTES[name]) > self._tracker_room:

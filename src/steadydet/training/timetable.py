@@ -24,6 +24,7 @@ class Task(Enum):
     OFFER = auto()  # Save a checkpoint for the watcher.
     WAIT = auto()  # Wait for the watcher's last score.
     REFIT = auto()  # Change the run's length, so that it fills --time.
+    STOP = auto()  # End early, because the user's `on_event` asks for it.
     FINISH = auto()
 
 
