@@ -13,7 +13,7 @@ from PIL import Image
 import steadydet
 from steadydet import InputError
 from steadydet.cli.main import run as command
-from steadydet.data.class_edits import ClassEdits
+from steadydet.data.combining.class_edits import ClassEdits
 from steadydet.data.finding.run_data import open_for_training
 from steadydet.data.options import DataOptions
 from steadydet.data.pixels.image_copy import open_bytes

@@ -9,7 +9,7 @@ import torch
 
 import steadydet
 from steadydet.core.classes import Category
-from steadydet.data.joined_classes import grown_classes
+from steadydet.data.combining.joined_classes import grown_classes
 from steadydet.models.weights.files import read_weights, write_weights
 
 CPU = {"device": "cpu", "precision": "fp32"}

@@ -13,7 +13,7 @@ from steadydet.config.schema import Section
 from steadydet.config.value_types import Size
 from steadydet.core.problems import Problems
 from steadydet.core.reporter import NotesTo
-from steadydet.data.class_edits import ClassEdits
+from steadydet.data.combining.class_edits import ClassEdits
 from steadydet.data.dataset import Split, open_split
 from steadydet.data.finding.choice import find_layout
 from steadydet.data.finding.ledger import passed_over

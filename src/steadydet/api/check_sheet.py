@@ -12,9 +12,9 @@ from PIL.PngImagePlugin import PngInfo
 from steadydet.core.errors import InputError, explained, plural
 from steadydet.core.files import make_folder, whole_path
 from steadydet.core.geometry.resize import Resize
+from steadydet.data.combining.joined_classes import join_classes
 from steadydet.data.image_survey import Survey, shrunk
 from steadydet.data.indexing.cache import cache_folder, cache_key
-from steadydet.data.joined_classes import join_classes
 from steadydet.data.pixels.decode import UnreadableImageError, open_image
 from steadydet.formats.writers.file_names import last_part
 from steadydet.report.drawing.contact_sheet import TILE, TILES, Tile, contact_sheet

@@ -18,12 +18,12 @@ from steadydet.core.geometry.instances import Ints
 from steadydet.core.problems import Problems
 from steadydet.core.reporter import Reporter
 from steadydet.core.windows_paths import length_advice
-from steadydet.data.class_edits import ClassEdits
+from steadydet.data.combining.class_edits import ClassEdits
+from steadydet.data.combining.joined_classes import join_classes
 from steadydet.data.dataset import Split, open_split
 from steadydet.data.finding.choice import find_layout
 from steadydet.data.finding.ledger import left_out_labels, report_left_out
 from steadydet.data.image_check import MISSING
-from steadydet.data.joined_classes import join_classes
 from steadydet.data.options import DataOptions
 from steadydet.data.pixels.decode import naming_image
 from steadydet.data.pixels.image_copy import ImageCopy, plan_copy

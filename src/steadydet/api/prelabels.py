@@ -8,7 +8,7 @@ from typing import Any
 from steadydet.api.convert import checked_writer, write_data_set
 from steadydet.core.errors import InputError
 from steadydet.core.reporter import Reporter
-from steadydet.data.class_edits import ClassEdits
+from steadydet.data.combining.class_edits import ClassEdits
 from steadydet.data.indexing.cache import cache_folder, writing_to
 from steadydet.data.options import DataOptions
 from steadydet.data.pixels.image_inputs import Inputs

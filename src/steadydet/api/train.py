@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from typing import Any
 
 from steadydet.api import arguments
-from steadydet.api.listening import OnEvent, listening
 from steadydet.config.options import Settings
 from steadydet.config.schema import Config
 from steadydet.formats.discovery.layout import PathLike
@@ -24,6 +23,7 @@ from steadydet.training.assignment import (
     refuse_unlike_ranks,
     run_folder,
 )
+from steadydet.training.listening import OnEvent, listening
 
 
 def train(

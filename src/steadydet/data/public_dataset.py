@@ -19,11 +19,11 @@ from steadydet.core.geometry.masks import Mask, Rle
 from steadydet.core.geometry.resize import Resize
 from steadydet.core.reporter import SILENT, NotesTo
 from steadydet.data.box_check import MIN_VISIBLE_SHARE
+from steadydet.data.combining.joined_classes import join_classes
 from steadydet.data.dataset import open_labels, open_split
 from steadydet.data.finding.choice import find_layout
 from steadydet.data.finding.ledger import left_out_labels, report_left_out
 from steadydet.data.image_table import Entry, ImageTable, save_table
-from steadydet.data.joined_classes import join_classes
 from steadydet.data.options import DataOptions
 from steadydet.data.pixels.decode import decode, naming_image
 from steadydet.data.pixels.warp import Warp

@@ -7,10 +7,10 @@ from pathlib import Path
 from steadydet.config.load import load_config
 from steadydet.config.options import EvalOptions
 from steadydet.core.errors import InputError
-from steadydet.data.class_edits import ClassEdits
+from steadydet.data.combining.class_edits import ClassEdits
+from steadydet.data.combining.joining import joined
 from steadydet.data.dataset import Split, hold_out, open_split
 from steadydet.data.finding.run_data import run_sources, scoring_sources
-from steadydet.data.joining import joined
 from steadydet.data.options import DataOptions
 from steadydet.formats.discovery.layout import Data
 from steadydet.formats.sources import Source

@@ -22,7 +22,7 @@ from steadydet.core.geometry.resize import Resize
 from steadydet.core.reporter import Reporter
 from steadydet.core.tensorflow.saved import find_saved, is_saved_by_tensorflow
 from steadydet.core.urls import without_secrets
-from steadydet.data.class_edits import ClassEdits
+from steadydet.data.combining.class_edits import ClassEdits
 from steadydet.data.dataset import Split
 from steadydet.data.finding.run_data import open_for_training
 from steadydet.data.loading.augment import Augmentation

@@ -11,8 +11,8 @@ from steadydet.core.classes import Category, match_classes
 from steadydet.core.errors import brief, listing, plural
 from steadydet.core.reporter import Reporter
 from steadydet.core.sizes import round_up
-from steadydet.data.class_edits import numbered_like
-from steadydet.data.joined_classes import grown_classes
+from steadydet.data.combining.class_edits import numbered_like
+from steadydet.data.combining.joined_classes import grown_classes
 from steadydet.data.loading.tiling import most_in_a_tile
 from steadydet.data.size_advice import crowding_advice
 from steadydet.engine.learner import Learner

@@ -11,11 +11,11 @@ from steadydet.core.classes import match_classes
 from steadydet.core.errors import InputError, listing
 from steadydet.core.reporter import Reporter
 from steadydet.data.box_check import CORNERS_AS_SIDES, SHARES_AS_PIXELS
-from steadydet.data.class_edits import ClassEdits
+from steadydet.data.combining.class_edits import ClassEdits
+from steadydet.data.combining.joining import joined
 from steadydet.data.dataset import Split, hold_out, open_split
 from steadydet.data.finding.choice import layout_of_run
 from steadydet.data.finding.ledger import left_out_labels, report_left_out
-from steadydet.data.joining import joined
 from steadydet.data.options import DataOptions
 from steadydet.formats.discovery.layout import Data, Layout
 from steadydet.formats.discovery.readings import data_sets, readings

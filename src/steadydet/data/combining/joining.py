@@ -10,11 +10,11 @@ from steadydet.core.classes import Category
 from steadydet.core.geometry.instances import Ints
 from steadydet.core.problems import Problems
 from steadydet.core.reporter import Reporter
-from steadydet.data.class_edits import shown
+from steadydet.data.combining.class_edits import shown
+from steadydet.data.combining.joined_classes import join_classes
 from steadydet.data.dataset import JoinedImages, Split
 from steadydet.data.indexing.cache import cache_key, cached_store
 from steadydet.data.indexing.store_builder import StoreBuilder
-from steadydet.data.joined_classes import join_classes
 from steadydet.formats.records import (
     ClassRecord,
     ImageRecord,

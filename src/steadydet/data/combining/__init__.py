@@ -1,0 +1,1 @@
+"""Joining data sets, and choosing, renaming and numbering their classes."""
