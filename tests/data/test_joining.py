@@ -63,7 +63,7 @@ def test_every_object_keeps_its_image_and_class(tmp_path, to):
     steadydet.convert(tmp_path / "b", tmp_path / to, to)
     training, _, said = opened([tmp_path / "a", tmp_path / to], format="coco")
     assert len(training) == 10 and contents(training) == sorted(expected)
-    assert training.store.classes[:2] == [(1, "cat"), (2, "dog")]
+    assert {(1, "cat"), (2, "dog")} < set(training.store.classes)
     assert "has no class 'owl', which another" in said and "has no class 'dog'" in said
 
 
@@ -149,9 +149,15 @@ def test_a_voc_set_and_a_coco_set_train_resume_and_are_scored_as_one(shapes, tmp
     assert [entry["name"] for entry in summary["per_class"]] == ["round", "square", "triangle"]
     assert steadydet.evaluate(run, **CPU)["per_class"] == summary["per_class"]
     assert summary["images"] == 4
-    whole = steadydet.evaluate(run, data, **CPU)
+    whole = steadydet.evaluate(run, [data[0], data[1] / "ImageSets/Main/train.txt"], **CPU)
     objects = sum(steadydet.check(each)["objects"] for each in data)
     assert (whole["images"], sum(entry["objects"] for entry in whole["per_class"])) == (20, objects)
+    checkpoint = run / "checkpoints/step-00000002"
+    with pytest.raises(InputError, match="the ones to score both by"):
+        steadydet.compare(run, checkpoint, shapes, **CPU)
+    compared = steadydet.compare(run, checkpoint, shapes, rename_class="disc=round", **CPU)
+    assert compared["metrics"]["bbox"]["AP"]["difference"] == 0
+    assert steadydet.evaluate(run, [shapes, tmp_path / "voc"], **CPU)["images"] == 5
     with pytest.raises(InputError, match="rename_class"):
         steadydet.train(**options | {"rename_class": "disc=ball"})
 

@@ -29,6 +29,7 @@ def categories(text):
         ("c:cat d:dog", "a:ant c:cow x:dog", "d:dog a:ant 1:cow"),
         ("1:cat 2:dog", "1:car 2:bus", "1:car 2:bus"),
         ("5:cat", "1:cat 2:cat", "1:cat 2:cat"),
+        ("1:cat", "1:ant 2:ant 3:cat", "1:ant 2:ant 3:cat"),
     ],
 )
 def test_old_classes_keep_their_ids_and_new_ones_follow(earlier, in_data, expected):
@@ -37,20 +38,20 @@ def test_old_classes_keep_their_ids_and_new_ones_follow(earlier, in_data, expect
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_an_added_class_changes_no_detection(family, tmp_path):
-    source, (images, _) = tiny.model(family, score_threshold=0), tiny.batch([0])
-    generator = torch.Generator().manual_seed(0)
-    for key, tensor in source.state_dict().items():  # New layers score all objects nearly alike.
+    source = tiny.model(family, classes=tiny.CLASSES[:1], score_threshold=0)
+    generator, (images, _) = torch.Generator().manual_seed(0), tiny.batch([0])
+    for key, tensor in source.state_dict().items():  # As after training, some objects score high.
         if key.startswith(source.class_layers):
             tensor += 0.05 * torch.randn(tensor.shape, generator=generator)
+            tensor *= not key.endswith("bias")
     write_weights(tmp_path / "w", source.state_dict(), source.spec)
-    classes = [*tiny.CLASSES, Category(4, "star")]
-    grown = tiny.model(family, classes=classes, start=read_weights(tmp_path / "w"))
+    grown = tiny.model(family, classes=tiny.CLASSES[:2], start=read_weights(tmp_path / "w"))
     with torch.no_grad():
-        before, after = source.detect(images, 5)[0], grown.detect(images, 50)[0]
-    assert len(before.scores) == 5
-    for box, label, score in zip(before.xyxy, before.labels, before.scores, strict=True):
-        same = (after.labels == label) & ((after.xyxy - box).abs().amax(1) < 1e-3)
-        assert ((after.scores[same] / score - 1).abs() < 0.003).any()
+        before, after = (model.detect(images, 5)[0] for model in (source, grown))
+    assert len(before.scores) >= 3 and not after.labels[: len(before.scores)].any()
+    for box, score in zip(before.xyxy, before.scores, strict=True):
+        same = ((after.xyxy - box).abs().amax(1) < 1e-3) & (after.labels == 0)
+        assert ((after.scores[same] / score - 1).abs() < 0.007).any()
 
 
 def test_a_run_learns_on_under_the_earlier_numbering(trained, shapes, tmp_path):

@@ -26,7 +26,7 @@ from steadydet.inference.score_job import score_file
 from steadydet.metrics.bootstrap import paired_test
 from steadydet.metrics.scorer import Scorer
 from steadydet.report.events import Events
-from steadydet.run_folder.folder import RunFolder
+from steadydet.run_folder.folder import Record, RunFolder
 from steadydet.run_folder.standings import full_metric
 from steadydet.runtime.ranks import Ranks
 
@@ -52,7 +52,8 @@ def compare(
     """Test whether `b` scores better than `a` on `data` by more than the choice of images explains.
 
     `a` and `b` are each a model, or a `.json` file of COCO results. `options` are the command's:
-    `metric`, `max_dets`, `protocol`, `iou_type`, `ram`, `vram`, `device` and `precision`.
+    `metric`, `max_dets`, `protocol`, `iou_type`, `keep_class`, `rename_class`, `ram`, `vram`,
+    `device` and `precision`.
     """
     Ranks.from_environment().refuse_several("compare")
     checked = read_options(CompareOptions, options, set)
@@ -74,11 +75,7 @@ def _compare(
     caps = [spec.max_dets for spec in map(checkpoint_spec, models) if spec]
     records = list(filter(None, (RunFolder(Path(model).expanduser()).read() for model in models)))
     splits = {(r.data_digests["val"], r.held_out and r.resolved["val_split"]) for r in records}
-    edits = [[record.resolved.get(key) or [] for key in CLASS_EDITS] for record in records]
-    share_classes = len(records) == 2 and edits[0] == edits[1]
-    share_a_split = share_classes and len(splits) == 1
-    if not share_classes and any(map(any, edits)):
-        events.note("The sides differ in --keep-class or --rename-class, so neither is applied.")
+    share_a_split = len(records) == 2 and len(splits) == 1
     if data is None and not share_a_split:
         raise InputError("These are not two runs with one validation set, so give --data.")
     count_crowds = options.crowds_are_objects
@@ -90,13 +87,12 @@ def _compare(
     if cap := options.max_dets or max(caps, default=ScoreOptions().max_dets if models else None):
         rules["max_dets"] = cap
     full_metric(options.metric, ("bbox", "segm"), protocol)  # Refuses a bad metric before scoring.
-    scored = {}
+    scored, edits = {}, _class_edits(options, records, len(models) < len(sides), events)
     for side in sorted(set(sides), key=lambda side: (side in models, side)):  # Files come first.
         if side in models:
             resources = options.model_dump(exclude={"iou_type", "metric"})
-            resources |= {} if share_classes else dict.fromkeys(CLASS_EDITS, ())
             settings = read_options(
-                EvalOptions, resources | rules | {"crowds_are_objects": count_crowds}
+                EvalOptions, resources | rules | edits | {"crowds_are_objects": count_crowds}
             )
             request = read_request(side, data, data_options, settings, held_out=share_a_split)
             scored[side] = _score_model(request, events)
@@ -110,6 +106,30 @@ def _compare(
             )
             scored[side] = scorer.result(), scorer
     return _test_difference(scored[sides[0]], scored[sides[1]], options, data_options.reporter)
+
+
+def _class_edits(
+    options: CompareOptions, records: Sequence[Record], has_files: bool, reporter: Reporter
+) -> dict[str, Any]:
+    """The class options for both sides. Where one is None, each run repeats its own."""
+    given = {key: getattr(options, key) or () for key in CLASS_EDITS}
+    stored = [[set(record.resolved.get(key) or ()) for key in CLASS_EDITS] for record in records]
+    if any(given.values()):
+        if has_files:
+            raise InputError(
+                "--keep-class and --rename-class do not apply to a file of detections. Write the "
+                "data with them by `steadydet convert`, and give that with --data."
+            )
+    elif len(stored) == 2 and stored[0] == stored[1]:
+        return dict.fromkeys(CLASS_EDITS)
+    elif any(map(any, stored)):
+        if not has_files:
+            raise InputError(
+                "The two models were not trained with the same --keep-class and --rename-class. "
+                "Give `compare` the ones to score both by."
+            )
+        reporter.note("Warning: the run's --keep-class and --rename-class are not applied here.")
+    return given
 
 
 def _score_model(request: EvalRequest, events: Events) -> _Scored:

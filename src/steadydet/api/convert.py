@@ -114,8 +114,12 @@ def write_data_set(
 
 
 def _splits(data: Data, writer_class: type[Writer], options: DataOptions) -> dict[str, Split]:
-    if isinstance(data, str | os.PathLike) and holds_predictions(found := Path(data).expanduser()):
-        return {"train": open_predictions(found / IMAGES, found / RESULTS, options)}
+    if isinstance(data, str | os.PathLike):
+        named = Path(os.path.expanduser(data))
+        if holds_predictions(folder := named.parent if named.name in (IMAGES, RESULTS) else named):
+            if options.labels or options.format:
+                raise InputError(f"{folder} holds predictions. Leave out --labels and --format.")
+            return {"train": open_predictions(folder / IMAGES, folder / RESULTS, options)}
     sources = _named((layout := find_layout(data, options)).splits())
     report_left_out(left_out_labels(layout, sources.values(), options), options)
     return {name: _open(source, writer_class, options) for name, source in sources.items()}
@@ -235,7 +239,7 @@ def _filling(folder: Path) -> Iterator[Path]:
     """Yields a hidden folder inside `folder`, whose contents move up once they are complete."""
     _require_empty(folder)
     is_new, unfinished = not os.path.exists(folder), folder / _UNFINISHED
-    make_folder(folder, "another OUT")
+    make_folder(folder, "another folder")
     started = False
     try:
         unfinished.mkdir()  # Of two conversions into one folder, only one gets past this.

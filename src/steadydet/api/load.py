@@ -49,7 +49,7 @@ class Model:
 
     @property
     def classes(self) -> dict[Id, str]:
-        """The class names, keyed by their ids in the training data."""
+        """The class names, keyed by their ids: the training data's, or an earlier model's."""
         return {category.id: str(category) for category in self._spec.classes}
 
     @property

@@ -5,7 +5,10 @@ from __future__ import annotations
 import os
 import time
 from collections import Counter
-from contextlib import ExitStack, closing
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steadydet.api.data_arguments import optional_path
@@ -62,28 +65,38 @@ def predict(
     given: dict[str, Any] = {"threshold": threshold, "tile": tile, "size": size, "ram": ram}
     given |= {"max_dets": max_dets, "vram": vram, "device": device, "precision": precision}
     options = read_options(PredictOptions, given | {"labels": labels}, set)
-    with Events(quiet=quiet) as events, ExitStack() as stack:
+    with Events(quiet=quiet) as events:
         inputs = Inputs(images, events, holds_pictures)
         if inputs.total == 0:
             raise InputError("No images were given. Name an image, a folder or a pattern.")
-        prelabels = Prelabels(to, optional_path(out), overwrite, inputs) if to else None
-        if not prelabels:  # Refuse before the slow load.
-            choose_folder(optional_path(out), overwrite, inputs.paths)
-        budget = ram_budget(options.ram, events)
-        prepare_for_torch(os.fspath(model), options, budget)
-        from steadydet.inference.predictor import Predictor
-        from steadydet.runtime.workplace import tuned_process
+        run = partial(_predict_into, os.fspath(model), inputs, options, events)
+        if to:
+            prelabels = Prelabels(to, optional_path(out), overwrite, inputs)
+            return prelabels.write(partial(run, pictures=False), events)
+        choose = partial(choose_folder, optional_path(out), overwrite, inputs.paths)
+        choose()  # Refuse before the slow load.
+        return run(choose, pictures=pictures)
 
-        stack.enter_context(tuned_process(Ranks()))
-        predictor = Predictor(os.fspath(model), options, budget, events)
-        if prelabels:
-            folder, target = prelabels.new_folder(), prelabels.out
-        else:
-            folder = target = choose_folder(optional_path(out), overwrite, inputs.paths)
+
+def _predict_into(
+    model: str,
+    inputs: Inputs,
+    options: PredictOptions,
+    events: Events,
+    get_folder: Callable[[], Path],
+    *,
+    pictures: bool,
+) -> dict[str, Any]:
+    budget = ram_budget(options.ram, events)
+    prepare_for_torch(model, options, budget)
+    from steadydet.inference.predictor import Predictor
+    from steadydet.runtime.workplace import tuned_process
+
+    with tuned_process(Ranks()):
+        predictor, folder = Predictor(model, options, budget, events), get_folder()
         count = "" if inputs.total is None else f" on {plural(inputs.total, 'image')}"
-        events.note(f"Running {predictor.spec.name} ({predictor.path}){count}, into {target}.")
+        events.note(f"Running {predictor.spec.name} ({predictor.path}){count}, into {folder}.")
         files = PredictionFiles(folder, predictor.spec.classes, predictor.spec.masks)
-        pictures = pictures and not prelabels
         job = _Job(predictor, files, events, pictures)
         try:
             with (
@@ -101,11 +114,7 @@ def predict(
         job.report_limits()
         if ending:
             events.note(f"{folder} has the results of {plural(summary['images'], 'image')}.")
-            if prelabels and summary["images"]:
-                events.note(prelabels.advice(folder))
             raise ending
-        if prelabels:
-            return summary | {"out": str(target), "data_set": prelabels.write(folder, events)}
         return summary
 
 

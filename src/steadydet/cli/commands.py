@@ -144,6 +144,7 @@ add_command(
     argument("b", "B", "The model or the results to compare with A."),
     option("--data DATA", "Default: the validation images that two runs share.", DATA),
     *shared.FOR_READING_DATA,
+    *shared.FOR_EDITING_CLASSES,
     shared.METRIC,
     shared.IOU_TYPE,
     *shared.FOR_SCORING,

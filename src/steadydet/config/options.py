@@ -104,6 +104,8 @@ class CompareOptions(Resources):
     protocol: Protocol | None = None
     metric: TestedMetric | None = None
     crowds_are_objects: bool | None = None
+    keep_class: OneOrMany[str] | None = None
+    rename_class: OneOrMany[str] | None = None
 
 
 class ScoreOptions(Section):

@@ -52,9 +52,9 @@ def open_predictions(listing: Path, results: Path, options: DataOptions) -> Spli
 
 
 def _records(listing: Path, results: Path, problems: Problems) -> Iterator[Record]:
-    yield from _classes_and_images(listing, problems)
-    position = 0
+    position, found_ids = 0, set[Id]()
     for part in read_results(results):
+        found_ids.update(part.class_ids)
         columns = part.image_ids, part.class_ids, part.xywh.tolist(), part.masks
         for image_id, class_id, (x, y, width, height), mask in zip(*columns, strict=True):
             area = width * height if mask is None else mask.area()
@@ -62,6 +62,10 @@ def _records(listing: Path, results: Path, problems: Problems) -> Iterator[Recor
                 position, image_id, class_id, (x, y, width, height), area, False, mask
             )
             position += 1
+    for record in _classes_and_images(listing, problems):
+        # Models that were trained on COCO have a slot called N/A for each gap in its ids.
+        if not isinstance(record, ClassRecord) or record.name != "N/A" or record.id in found_ids:
+            yield record
 
 
 def _classes_and_images(listing: Path, problems: Problems) -> Iterator[Record]:

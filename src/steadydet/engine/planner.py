@@ -77,7 +77,7 @@ class Planner:
             evaluate = partial(probe_evaluation, model, self._place)
             outcome = self._try(lambda: evaluate(workload.scored_canvas), pace)
             if isinstance(outcome, str):
-                raise self._refusal_with_smaller_size(outcome, evaluate)
+                raise self._refusal_with_smaller_size(outcome, evaluate, workload.scored_canvas)
             evaluation = outcome
         pace = self._with_loader(pace, _larger(reading, evaluation), resources)
         if not pace.frugal:
@@ -148,7 +148,7 @@ class Planner:
             if isinstance(outcome, Reading):
                 return pace, outcome
             memory = outcome
-        raise self._refusal_with_smaller_size(memory, probe)
+        raise self._refusal_with_smaller_size(memory, probe, self._workload.canvas)
 
     def _try(self, probe: Callable[[], Reading], pace: Pace) -> Reading | str:
         """Returns the probe's reading if it leaves headroom, or else the memory that is short."""
@@ -218,10 +218,10 @@ class Planner:
                 sizes = [size for size in sizes if size < larger.micro_batch]
 
     def _refusal_with_smaller_size(
-        self, memory: str, probe: Callable[[tuple[int, int]], Reading]
+        self, memory: str, probe: Callable[[tuple[int, int]], Reading], full: tuple[int, int]
     ) -> DoesNotFitError:
-        """Find the largest size that fits, and work out from it what the full size needs."""
-        pace, full = replace(_SINGLE, frugal=True), self._workload.canvas
+        """Find the largest size that fits, and work out from it what the `full` canvas needs."""
+        pace = replace(_SINGLE, frugal=True)
         for scale in _SMALLER_SCALES:
             width, height = (round_up(int(side * scale), STRIDE) for side in full)
             reading = self._try(lambda: probe((width, height)), pace)  # noqa: B023
@@ -232,7 +232,7 @@ class Planner:
         # Padding can enlarge an image, so advise a size a little under the one that was probed.
         short, long = (max(int(side * scale) // 64 * 64, 32) for side in self._spec.size)
         idle = self._idle_reading()
-        at_most = _extrapolate((0, idle), (width * height, reading), self._workload.pixels)
+        at_most = _extrapolate((0, idle), (width * height, reading), full[0] * full[1])
         needed = at_most.vram - idle.vram if self._on_gpu else at_most.ram - idle.ram
         return self._refusal(memory, needed, (short, long))
 

@@ -64,9 +64,11 @@ def published_model(text: str) -> ModelName:
             f"{text} has no published weights, so train it first, with --model {text}. These have "
             f"them: {', '.join(COCO_MODELS)}."
         )
+    is_path = re.search(r"[/\\.]", text)
     raise InputError(
-        f"{text} does not exist.{did_you_mean(text, COCO_MODELS)} Name a run folder, a checkpoint, "
-        "a weights file, a hub model as owner/name, or a published model such as detr-r50."
+        f"{text} does not exist.{did_you_mean(text, () if is_path else COCO_MODELS)} Name a run "
+        "folder, a checkpoint, a weights file, a hub model as owner/name, or a published model "
+        "such as detr-r50."
     )
 
 

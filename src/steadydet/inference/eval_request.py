@@ -83,12 +83,12 @@ def read_request(
     edits.refuse_unknown(parts, excused=inherited_edits)
     split = joined([edits.applied_to(part, where.reporter) for part in parts], where.reporter)
     if record and record.data_digests["data"] == split.store.digest:
-        if record.held_out and (watch or held_out or is_validation):
+        if record.held_out and (is_validation or ((watch or held_out) and not options.split)):
             split = hold_out(split, record.resolved["val_split"])[1]
         elif not is_validation:
             where.reporter.note(
                 f"{run} was trained on {split.source}, so these scores flatter it. "
-                "`eval` without --data scores its validation images."
+                "`eval` without --data and --split scores its validation images."
             )
     has_label_map = where.labels and os.path.isfile(where.labels)
     return EvalRequest(

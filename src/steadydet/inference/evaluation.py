@@ -172,7 +172,7 @@ class Evaluator:
             raise InputError(
                 f"{source} has none of the model's classes. It has {_names(store.classes)}; the "
                 f"model has {_names(self.spec.classes)}. Give the classes the same names, as "
-                "--rename-class OLD=NEW does."
+                "--rename-class DATA_NAME=MODEL_NAME does."
             )
         unknown = [
             category

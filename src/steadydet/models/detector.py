@@ -16,6 +16,8 @@ from steadydet.models.batch import BatchTargets, Images
 from steadydet.models.spec import ModelSpec
 
 Features = tuple[Tensor, ...]
+SOFTMAX_LAG = 5.0  # The class then takes under 0.7% of the others' scores.
+QUERY_CHOICE_LAG = 1.0  # Queries are chosen by the highest logit, so any lag keeps the choice.
 _LIGHT_SETTINGS = {"channels": 128, "mask_rois": 32, "group_width": 16, "dice_weight": 2.0}
 
 
@@ -36,7 +38,9 @@ class Detector(nn.Module, ABC):
     has_background = False  # Whether those tensors have a background slot, before the classes'.
     background_last = False  # Whether some class layers have a background slot after the classes.
     rows_by_anchor = False  # Whether they hold all the slots of one anchor, then of the next.
-    scoreless_layers: tuple[str, ...] = ()  # Parts of the names of those that hold no scores.
+    # Parts of the names of the class layers in which classes compete. For each, how far under the
+    # known classes' mean logit an added class starts, so that their detections stay.
+    competing_layers: Mapping[str, float] = {}
     mask_layers: tuple[str, ...] = ()  # Parts of the names of the mask head's tensors.
     optional_layers: tuple[
         str, ...
@@ -79,11 +83,6 @@ class Detector(nn.Module, ABC):
         """A new model on the pretrained backbone in `file`, which holds `tensors`."""
         check_backbone(spec.parsed_name, file, tensors)
         return cls(spec, file)
-
-    @property
-    def scores_compete(self) -> bool:
-        """Whether the classes may share a softmax, so that a new one lowers the others' scores."""
-        return self.has_background
 
     def known_classes(self, trained: Sequence[Category]) -> dict[int, int]:
         """Maps this model's labels to the labels of the same classes in a `trained` model."""

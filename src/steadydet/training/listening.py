@@ -14,12 +14,17 @@ OnEvent = Callable[[Event], object]
 def listening(on_event: OnEvent | None, events: Events) -> Iterator[None]:
     """An error in `on_event` stops the run too, and is raised only once the run is saved."""
     errors: list[Exception] = []
+    has_steps = False
 
     def listener(event: Event) -> None:
+        nonlocal has_steps
+        has_steps |= event["kind"] in ("step", "non_finite")
         try:
             answer = on_event(copy.deepcopy(event)) if on_event and not errors else None
         except Exception as error:
             errors.append(error)
+            if not has_steps:  # There is nothing to save yet.
+                raise
             answer = "stop"
         events.stop_requested |= isinstance(answer, str) and answer == "stop"
 

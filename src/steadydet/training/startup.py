@@ -164,7 +164,7 @@ def _continued_classes(
         reporter.note(
             f"The data lacks {plural(len(dropped), 'class')} of the earlier model, which this one "
             f"will not find: {listing(dropped, _CLASSES_NAMED)}. If they only have other names, "
-            "use --rename-class OLD=NEW."
+            "use --rename-class DATA_NAME=MODEL_NAME."
         )
     if changed := set(classes) - set(in_data):
         ids = [f"{brief(str(each))} is {each.id}" for each in classes if each in changed]

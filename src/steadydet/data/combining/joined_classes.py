@@ -6,6 +6,7 @@ import numpy as np
 
 from steadydet.core.classes import Category, match_classes
 from steadydet.core.geometry.instances import Ints
+from steadydet.formats.class_table import tidy
 from steadydet.formats.records import id_key
 
 
@@ -35,13 +36,13 @@ def grown_classes(earlier: Sequence[Category], classes: Sequence[Category]) -> l
     """`classes`, with the ids and the order that an `earlier` model gave them. New ones follow.
 
     The id of a class that was dropped is not given to another. If the lists share no class, or a
-    shared name repeats, there is nothing to go by, and `classes` stay as they are.
+    name repeats, there is nothing to go by, and `classes` stay as they are.
     """
     matches = match_classes(classes, earlier)
     known = {
         match: category for category, match in zip(classes, matches, strict=True) if match >= 0
     }
-    if not known or len(known) + matches.count(-1) < len(classes):
+    if not known or len({tidy(str(category)) for category in classes}) < len(classes):
         return list(classes)
     grown = [known[match]._replace(id=earlier[match].id) for match in sorted(known)]
     taken_ids = {id_key(category.id) for category in earlier}

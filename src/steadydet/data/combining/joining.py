@@ -31,6 +31,13 @@ def joined(parts: Sequence[Split], reporter: Reporter) -> Split:
         return parts[0]
     name = " + ".join(str(part.source) for part in parts)
     classes, labels = join_classes(part.store.classes for part in parts)
+    for part in parts:
+        reporter.note(f"Joining {part.describe()}.")
+        if not part.store.object_count:
+            reporter.note(
+                f"Warning: {part.source} has no objects, so its images count as background. If "
+                "`predict` wrote it, `steadydet convert` makes labels of its detections."
+            )
     _report_missing_classes(parts, classes, labels, reporter)
     _report_shared_files(parts, reporter)
     keeps_ids = _have_distinct_ids(parts)

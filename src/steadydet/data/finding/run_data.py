@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,18 +15,19 @@ from steadydet.data.box_check import CORNERS_AS_SIDES, SHARES_AS_PIXELS
 from steadydet.data.combining.class_edits import ClassEdits
 from steadydet.data.combining.joining import joined
 from steadydet.data.dataset import Split, hold_out, open_split
-from steadydet.data.finding.choice import layout_of_run
+from steadydet.data.finding.choice import find_layout, layout_of_run
 from steadydet.data.finding.ledger import left_out_labels, report_left_out
 from steadydet.data.options import DataOptions
 from steadydet.formats.discovery.layout import Data, Layout
 from steadydet.formats.discovery.readings import data_sets, readings
 from steadydet.formats.readers.yolo.labels import PIXELS_AS_SHARES
 from steadydet.formats.sources import LabelSet, Source
-from steadydet.formats.split_names import split_of
+from steadydet.formats.split_names import UNNAMED, split_of
 from steadydet.formats.survey import survey
 from steadydet.formats.table import FORMATS, TFRECORD, YOLO, format_of
 
 Digests = Mapping[str, str | None]  # The digests of a stored run's "data" and "val".
+_SCORED_SPLITS = ("val", "test", UNNAMED)
 Known = Collection[str | None]  # The digests that a stored run knows.
 
 
@@ -96,8 +98,8 @@ def run_sources(
             layouts, training, [each for each in found if each and each not in training]
         )
     options = _for_validation(options)
-    if len(data_sets(val)) == 1:
-        options = _without_foreign_format(val, options)
+    if not any(_without_foreign_format(each, options).format for each in data_sets(val)):
+        options = replace(options, format=None)
     known = [digests["val"]] if digests else []
     return RunSources(layouts, training, scoring_sources(val, options, known))
 
@@ -105,7 +107,18 @@ def run_sources(
 def scoring_sources(
     data: Data, options: DataOptions, known: Known = (), split: str | None = None
 ) -> list[Source]:
-    return [scoring_source(*each, split) for each in _each_set(data, options, known)]
+    """Of several sets, those that lack the split are left out, unless all lack it."""
+    sets, wanted = _each_set(data, options, known), [split_of(split)] if split else _SCORED_SPLITS
+    layouts = [find_layout(each, where.without_notes()) for each, where, _ in sets if len(sets) > 1]
+    lacks = [layout.sources.keys().isdisjoint(wanted) for layout in layouts]
+    if any(lacks) and not all(lacks):
+        names = listing([layout.name for layout in compress(layouts, lacks)])
+        options.reporter.note(
+            f"Not scored, for lack of a {split or 'validation or test'} split: {names}. To score "
+            "another split, name its own folder or file."
+        )
+        sets = [each for each, is_lacking in zip(sets, lacks, strict=True) if not is_lacking]
+    return [scoring_source(*each, split) for each in sets]
 
 
 def scoring_source(
@@ -125,7 +138,10 @@ def _each_set(
     """The digest of joined sets is that of no single one, so it cannot choose their readings."""
     if len(sets := data_sets(data)) == 1:
         return [(data, options, known)]
-    return [(each, _without_foreign_format(each, options), ()) for each in sets]
+    chosen = [_without_foreign_format(each, options) for each in sets]
+    if not any(where.format for where in chosen):  # If no set holds that format, it is a mistake.
+        chosen = [options] * len(sets)
+    return [(each, where, ()) for each, where in zip(sets, chosen, strict=True)]
 
 
 def _without_foreign_format(data: Data, options: DataOptions) -> DataOptions:

@@ -64,8 +64,8 @@ class Layout:
         """The split that a user asks for, by any of its usual names."""
         if split_of(split) == UNNAMED or (source := self.find(split_of(split))) is None:
             names = [name for name in self.sources if name != UNNAMED]
-            others = f"Name one of {', '.join(names)}, or leave" if names else "Leave"
-            raise InputError(f"{self.name} has no split called {split!r}. {others} the split out.")
+            fix = f"Name one of {', '.join(names)}." if names else "It has no splits, so name none."
+            raise InputError(f"{self.name} has no split called {split!r}. {fix}")
         return source
 
     def training_file(self) -> Source:

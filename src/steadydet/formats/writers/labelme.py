@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from steadydet.core.classes import Category
-from steadydet.core.geometry.masks import Rle
+from steadydet.core.geometry.masks import Mask, Polygons, Rle
 from steadydet.core.problems import Problems
 from steadydet.formats.writers.base import Labelled, Writer, new_text, save_image, xml_text
 from steadydet.formats.writers.outlines import one_ring
@@ -45,8 +45,12 @@ class LabelMeWriter(Writer):
     def _shapes(self, image: Labelled) -> Iterator[dict[str, Any]]:
         for number, (label, box, mask) in enumerate(self.plain_objects(image), 1):
             ring = None if mask is None else one_ring(mask, image.width, image.height, _TOLERANCE)
-            if isinstance(mask, Rle):
-                self.lose("pixel masks become polygons that follow them within a pixel", image)
+            if (
+                mask is not None
+                and ring is not None
+                and _pixels(Polygons([ring.ravel()]), image) != _pixels(mask, image)
+            ):
+                self.lose("masks become polygons that follow them within a pixel", image)
             yield {
                 "label": self.names[label],
                 "points": [box[:2], box[2:]] if ring is None else ring.tolist(),
@@ -56,6 +60,10 @@ class LabelMeWriter(Writer):
                 "shape_type": "rectangle" if ring is None else "polygon",
                 "flags": {},
             }
+
+
+def _pixels(mask: Mask, image: Labelled) -> Rle:
+    return mask.to_rle(image.height, image.width)
 
 
 def _allowed(name: str) -> str:

@@ -10,6 +10,7 @@ from steadydet.core.geometry.masks import Mask, Polygons, Rle
 
 _EDGE_TOLERANCE = 1.0  # Points this far outside the image are simply moved onto its edge.
 _POINTS_COMPARED = 64
+_STRIP_COLUMNS = 128
 _FEW_POINTS = 8  # A ring with no more is never simplified.
 
 
@@ -43,7 +44,12 @@ def boxed_bitmap(mask: Mask, width: int, height: int) -> tuple[NDArray[np.bool_]
     """The mask's pixels inside its extent, and the left and top of that extent."""
     rle = mask.to_rle(height, width)
     left, top, columns, rows = map(int, rle.xywh())
-    return rle.sample((left, top, left + columns, top + rows), rows, columns), left, top
+    bitmap = np.empty((rows, columns), bool)
+    for first in range(0, columns, _STRIP_COLUMNS):  # Sampling takes 24 bytes for each pixel.
+        end = min(first + _STRIP_COLUMNS, columns)
+        strip = (left + first, top, left + end, top + rows)
+        bitmap[:, first:end] = rle.sample(strip, rows, end - first)
+    return bitmap, left, top
 
 
 def trace(mask: Rle) -> list[Floats]:

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from steadydet.core.errors import InputError
 from steadydet.models.batch import BatchTargets, Images
-from steadydet.models.detector import Features
+from steadydet.models.detector import SOFTMAX_LAG, Features
 from steadydet.models.detr import loss as set_loss
 from steadydet.models.detr.base import SetDetector, in_float32
 from steadydet.models.detr.loss import Guesses, Truth
@@ -19,7 +19,7 @@ _QUERIES = "model.query_position_embeddings.weight"
 
 class Detr(SetDetector):
     class_layers = ("class_labels_classifier.",)
-    scores_compete = True
+    competing_layers: Mapping[str, float] = {"class_labels_classifier.": SOFTMAX_LAG}
     class_labels_classifier: nn.Linear
     bbox_predictor: nn.Module
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from steadydet.core.errors import InputError
 from steadydet.models.batch import BatchTargets, Images
-from steadydet.models.detector import Features
+from steadydet.models.detector import QUERY_CHOICE_LAG, Features
 from steadydet.models.detr import loss as set_loss
 from steadydet.models.detr.base import SetDetector, in_float32
 from steadydet.models.detr.denoising import Denoising
@@ -41,6 +41,7 @@ class RtDetr(SetDetector):
         f"model.{name}."
         for name in ("decoder.class_embed", "enc_score_head", "denoising_class_embed")
     )
+    competing_layers: Mapping[str, float] = {"enc_score_head.": QUERY_CHOICE_LAG}
 
     def __init__(self, spec: ModelSpec, backbone: Mapping[str, Tensor] | None) -> None:
         layer, layers = spec.detr.eval_layer, spec.detr.decoder_layers

@@ -1,5 +1,6 @@
 """SSD and SSDLite. With torchvision's own two bodies, the state dict is torchvision's."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -10,7 +11,7 @@ from torchvision.models.detection.ssdlite import SSDLiteHead
 
 from steadydet.models import boxes, matching
 from steadydet.models.anchors import VGG_STRIDES, Sides, default_box_shapes, default_boxes
-from steadydet.models.detector import Features
+from steadydet.models.detector import SOFTMAX_LAG, Features
 from steadydet.models.norms import norm_layer
 from steadydet.models.one_stage import base
 from steadydet.models.one_stage.base import RARE, Assigned, Candidates, FinalConv, Level
@@ -23,6 +24,7 @@ _NEGATIVES_PER_POSITIVE = 3
 
 class Ssd(base.OneStage):
     has_background = True
+    competing_layers: Mapping[str, float] = {"classification_head.": SOFTMAX_LAG}
     box_weights = (10.0, 5.0)
     halves: Tensor  # Half of each default box's sides, as shares of the input.
 

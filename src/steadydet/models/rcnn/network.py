@@ -1,12 +1,13 @@
 """Faster and Mask R-CNN, on a pyramid with torchvision's state dict, or on a single map."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from torch import Tensor, nn
 
 from steadydet.models.backbone import STRIDES, PyramidBackbone, SingleMapBackbone, has_region_stage
 from steadydet.models.batch import BatchTargets, Images
-from steadydet.models.detector import Detector, Features, Prediction
+from steadydet.models.detector import SOFTMAX_LAG, Detector, Features, Prediction
 from steadydet.models.rcnn.proposals import propose
 from steadydet.models.rcnn.roi_align import Pyramid
 from steadydet.models.rcnn.roi_heads import RegionHeads
@@ -20,7 +21,7 @@ _CANONICAL_ANCHORS = 7  # torchvision pools a 224 px box at stride 16, with 32 p
 
 class Rcnn(Detector):
     class_layers = ("roi_heads.box_predictor.", "roi_heads.mask_predictor.mask_fcn_logits.")
-    scoreless_layers = ("bbox_pred.", "mask_predictor.")
+    competing_layers: Mapping[str, float] = {"cls_score.": SOFTMAX_LAG}
     has_background = True
     mask_layers = (MASK_LAYERS,)
 

@@ -20,7 +20,7 @@ from steadydet.families.family import ModelName
 from steadydet.families.rfdetr_presets import DINOV2
 from steadydet.models.batch import BatchTargets, Images
 from steadydet.models.detection_rows import DetectionRows
-from steadydet.models.detector import Detector, Features, Prediction
+from steadydet.models.detector import QUERY_CHOICE_LAG, Detector, Features, Prediction
 from steadydet.models.detr import loss as set_loss
 from steadydet.models.detr.base import in_float32
 from steadydet.models.detr.loss import Guesses, Pairs, Truth
@@ -42,6 +42,7 @@ class Stages(NamedTuple):
 class RfDetr(Detector):
     counts_whole_batch = True
     class_layers = CLASS_LAYERS
+    competing_layers: Mapping[str, float] = {"enc_out_class_embed.": QUERY_CHOICE_LAG}
     mask_layers = ("mask_head.",)
 
     def __init__(self, spec: ModelSpec, backbone_weights: Mapping[str, Tensor] | None) -> None:

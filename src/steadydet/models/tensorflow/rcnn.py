@@ -1,5 +1,7 @@
 """The API's Faster and Mask R-CNN, on one map of Inception v2 or a ResNet."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
@@ -7,7 +9,7 @@ from steadydet.families.tensorflow_network import LayerStyle
 from steadydet.models import boxes, matching
 from steadydet.models.anchors import Sides
 from steadydet.models.batch import BatchTargets, Images
-from steadydet.models.detector import Features, Prediction
+from steadydet.models.detector import SOFTMAX_LAG, Features, Prediction
 from steadydet.models.rcnn import rpn
 from steadydet.models.rcnn.proposals import propose
 from steadydet.models.rcnn.roi_targets import MaskExamples, sample_regions
@@ -21,7 +23,7 @@ from steadydet.models.tensorflow.resnet import rcnn_resnet
 
 
 class TensorflowRcnn(TensorflowDetector):
-    scoreless_layers = ("bbox_pred.", "mask_head.")
+    competing_layers: Mapping[str, float] = {"cls_score.": SOFTMAX_LAG}
     has_background = True
     mask_layers = ("roi_heads.mask_head.",)
     head_layers = ("rpn.", "roi_heads.box_predictor.", *mask_layers)

@@ -11,7 +11,7 @@ from steadydet.models import boxes, matching
 from steadydet.models.anchors import Sides
 from steadydet.models.batch import Images
 from steadydet.models.detection_rows import DetectionRows
-from steadydet.models.detector import Features
+from steadydet.models.detector import SOFTMAX_LAG, Features
 from steadydet.models.one_stage.base import (
     Assigned,
     Candidates,
@@ -62,6 +62,8 @@ class TensorflowSsd(TensorflowDetector, OneStage):
         head = SharedHead if network.shared_head else SeparateHeads
         self.head = head(spec, Maker(network.head, spec.head_norm), neck.channels, self._counts)
         self.class_layers = self.head.class_layers
+        if network.scores_by_softmax:
+            self.competing_layers = {"classification_head.": SOFTMAX_LAG}
         self.eval()
 
     def features(self, pixels: Tensor) -> Features:

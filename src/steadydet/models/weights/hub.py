@@ -44,7 +44,7 @@ def download_failed(address: str, error: Exception, other_way: str) -> DownloadE
     cause = first_line(error).partition(". ")[0][:120]
     return DownloadError(
         f"Could not download {address} ({cause}). Fetch it on a machine that can, and pass the "
-        f"file with --weights FILE (to `eval`, as its MODEL).{other_way}"
+        f"file with --weights FILE (to other commands, as MODEL).{other_way}"
     )
 
 

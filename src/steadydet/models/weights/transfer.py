@@ -8,10 +8,6 @@ from steadydet.models.detector import Detector
 from steadydet.models.spec import ModelSpec
 from steadydet.models.weights.files import Weights
 
-# How far under the known classes' mean logit a class starts when it is added to a checkpoint.
-# In a softmax it then takes under 0.7% of their scores. A larger lag takes longer to make up.
-_SOFTMAX_LAG, _SIGMOID_LAG = 5.0, 1.0
-
 
 def transfer(model: Detector, weights: Weights, source: ModelSpec, reporter: Reporter) -> None:
     """`source` describes the model that `weights` belong to."""
@@ -58,10 +54,10 @@ def _load(model: Detector, tensors: dict[str, Tensor], optional: tuple[str, ...]
     return f"this does not fit: {surplus[0]}" if surplus else None
 
 
-def _new_class_lag(model: Detector, key: str) -> float:
-    if not key.endswith("bias") or any(part in key for part in model.scoreless_layers):
-        return 0.0
-    return _SOFTMAX_LAG if model.scores_compete else _SIGMOID_LAG
+def _new_class_lag(model: Detector, key: str) -> float | None:
+    """None unless classes compete in this layer. Only a bias takes the lag."""
+    lags = (lag for part, lag in model.competing_layers.items() if part in key)
+    return next((lag if key.endswith("bias") else 0.0 for lag in lags), None)
 
 
 def _class_rows(
@@ -74,7 +70,7 @@ def _class_rows(
 ) -> Tensor:
     """A copy of the `fresh` layer, with the `trained` rows of the background and known classes.
 
-    With a `lag`, new classes start that far under the known ones' mean, so that they never win.
+    With a `lag`, new classes start that far under the known ones' mean.
     """
     classes, first = len(model.spec.classes), int(model.has_background)
     slots = {label + first: source_label + first for label, source_label in known.items()}
