@@ -152,7 +152,7 @@ def test_a_voc_set_and_a_coco_set_train_resume_and_are_scored_as_one(shapes, tmp
     whole = steadydet.evaluate(run, [data[0], data[1] / "ImageSets/Main/train.txt"], **CPU)
     objects = sum(steadydet.check(each)["objects"] for each in data)
     assert (whole["images"], sum(entry["objects"] for entry in whole["per_class"])) == (20, objects)
-    checkpoint = run / "checkpoints/step-00000002"
+    checkpoint = run / f"checkpoints/step-{summary['best_step']:08}"
     with pytest.raises(InputError, match="the ones to score both by"):
         steadydet.compare(run, checkpoint, shapes, **CPU)
     compared = steadydet.compare(run, checkpoint, shapes, rename_class="disc=round", **CPU)

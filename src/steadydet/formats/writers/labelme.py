@@ -26,7 +26,7 @@ class LabelMeWriter(Writer):
     def write_split(self, split: str, images: Iterable[Labelled]) -> None:
         for image in images:
             save_image(image, self.folder / split)
-            document = {
+            document: dict[str, Any] = {
                 "version": _VERSION,
                 "flags": {},
                 "shapes": list(self._shapes(image)),
