@@ -50,7 +50,6 @@ def large_masks(folder):
 def shapes(folder):
     write_data(folder / "data", SILENT)
     options = ["--model", "rfdetr-seg-s", "--weights", DINOV2, "--size", SIDE, "--steps", 500]
-    options += ["--set=detr.groups=3"]  # With all 13 groups, a step takes twice as long.
     run = measure(steadydet("train", "--data", folder / "data", *options, "--out", folder / "run"))
     scores = run.result["metrics"]
     shown = ", ".join(f"{k} {row['AP50']:.3f} (AP {row['AP']:.3f})" for k, row in scores.items())
