@@ -29,6 +29,7 @@ GROUPS = {
     "results": [
         "scoring",
         "prediction",
+        "label-errors",
         "onnx-accuracy",
         "tensorflow-models",
         "report-pages",

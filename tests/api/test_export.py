@@ -21,11 +21,13 @@ import steadydet
 from steadydet.cli.main import run
 from steadydet.core.classes import Category
 from steadydet.core.coco_classes import COCO_CLASSES
+from steadydet.core.reporter import SILENT
 from steadydet.inference import export_job
 from steadydet.memory.usage import process_bytes
 from steadydet.models.exporting import check, graph
 from steadydet.models.spec import SPEC_KEY
 from steadydet.models.weights.files import Weights
+from steadydet.run_folder.thresholds import store_thresholds
 
 CLASSES = [Category("a", "<b>é</b>"), Category("b", "=1+1"), Category(7, None)]
 TRACED = list(tiny.FAMILIES) if os.environ.get("STEADYDET_TEST_ALL") else ["mask-rcnn-c4"]
@@ -86,6 +88,29 @@ def test_the_file_describes_itself_and_is_checked_though_it_finds_nothing(export
     boxes, _, _ = session.run(None, {"image": np.zeros((50, 70, 3), np.uint8)})
     assert boxes.shape == (0, 4)
     assert b"site-packages" not in (weights.parent / "new" / "model.onnx").read_bytes()
+
+
+def test_the_file_can_keep_each_class_from_its_best_threshold(
+    exported, tmp_path, monkeypatch, in_this_process
+):
+    weights, result = exported
+    traced, inputs = onnx.load(result["file"]), {"image": np.asarray(check._picture(90, 70, 0))}
+    (lowest,) = (value for value in traced.graph.initializer if value.name == "score_threshold")
+    lowest.CopyFrom(onnx.numpy_helper.from_array(np.array(0, np.float32), lowest.name))
+    _, scores, ids = onnxruntime.InferenceSession(traced.SerializeToString()).run(None, inputs)
+    least = {"a": 1.0, "b": 1.0, "7": 1.0} | {ids[0]: float(np.median(scores[ids == ids[0]]))}
+    rows = {"threshold": 0.5, "classes": [{"threshold": value} for value in least.values()]}
+    store_thresholds(weights, CLASSES, rows, SILENT)
+    monkeypatch.setattr(graph, "whole_graph", lambda model: traced)
+    options = {"threshold": "best", "set": ["one_stage.score_threshold=0"]}
+    session = onnxruntime.InferenceSession(
+        steadydet.export(weights, tmp_path / "model.onnx", **options)["file"]
+    )
+    boxes, kept, _ = session.run(None, inputs)
+    expected = [score for score, key in zip(scores, ids, strict=True) if score >= least[key]]
+    assert kept.tolist() == expected and 0 < len(boxes) == len(kept) < len(scores)
+    recorded = session.get_modelmeta().custom_metadata_map["class_thresholds"]
+    assert json.loads(recorded) == list(least.values())
 
 
 @pytest.mark.parametrize("fault", [None, "corner_axes", "ids_by_label"])

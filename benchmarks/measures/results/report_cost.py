@@ -8,7 +8,7 @@ from logs import Log, diagnose
 from benchmarks.tools.outside import MIB, events, measure, steadydet
 from benchmarks.tools.targets import run_chosen, verdict
 from steadydet.data.shapes import write_shapes
-from steadydet.training.side_sizes import DRAWING_BYTES
+from steadydet.report.page import DRAWING_BYTES
 
 STEPS, CLASSES, EVALUATIONS = int(os.environ.get("STEPS", 1_000_000)), 1000, 100
 

@@ -47,7 +47,7 @@ def evaluate(
 
     For a run folder, `data` defaults to the run's validation images, or to the `split` of its
     data. With `watch`, each newest checkpoint of the run is scored until the run ends. `out` is a
-    folder for the scores.
+    folder for the scores and, without `watch`, for an analysis of the errors.
     """
     given: dict[str, Any] = {"ram": ram, "vram": vram, "device": device, "precision": precision}
     given |= {"max_dets": max_dets, "size": size, "protocol": protocol, "subset": subset}

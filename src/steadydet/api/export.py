@@ -27,7 +27,7 @@ def export(
     *,
     size: int | str | tuple[int, int] | None = None,
     max_dets: int | None = None,
-    threshold: float | None = None,
+    threshold: float | str | None = None,
     labels: PathLike | None = None,
     ram: int | str | None = None,
     vram: int | str | None = None,

@@ -64,7 +64,7 @@ class Model:
         return self._predictor.recipe
 
     def predict(
-        self, image: OneImage, *, threshold: float | None = None, tile: int | None = None
+        self, image: OneImage, *, threshold: float | str | None = None, tile: int | None = None
     ) -> Detections:
         """The objects in one file, PIL image, or uint8 array of shape (height, width, 3) in RGB.
 
@@ -77,7 +77,7 @@ class Model:
         return detections
 
     def stream(
-        self, images: Images, *, threshold: float | None = None, tile: int | None = None
+        self, images: Images, *, threshold: float | str | None = None, tile: int | None = None
     ) -> Iterator[Detections]:
         """One result for each image, in order. Folders, patterns and generators work too.
 
@@ -87,14 +87,14 @@ class Model:
         inputs = Inputs(images, Events(quiet=self._quiet), holds_pictures)
         return self._results(inputs, self._options(threshold, tile), strict=False)
 
-    def _options(self, threshold: float | None, tile: int | None) -> PredictOptions:
+    def _options(self, threshold: float | str | None, tile: int | None) -> PredictOptions:
         given = {"threshold": threshold, "tile": tile}
         options = read_options(
             PredictOptions,
             self._predictor.options.model_dump()
             | {k: v for k, v in given.items() if v is not None},
         )
-        if options.threshold < self._spec.score_threshold:
+        if options.threshold != "best" and options.threshold < self._spec.score_threshold:
             raise InputError(
                 f"As it was loaded, this model drops scores under {self._spec.score_threshold}. "
                 f"Use steadydet.load(..., threshold={options.threshold})."
@@ -131,7 +131,7 @@ class Model:
 def load(
     model: PathLike,
     *,
-    threshold: float | None = None,
+    threshold: float | str | None = None,
     tile: int | None = None,
     size: int | str | tuple[int, int] | None = None,
     max_dets: int | None = None,

@@ -44,7 +44,7 @@ def predict(
     to: str | None = None,
     overwrite: bool = False,
     pictures: bool = True,
-    threshold: float | None = None,
+    threshold: float | str | None = None,
     tile: int | None = None,
     size: int | str | tuple[int, int] | None = None,
     max_dets: int | None = None,

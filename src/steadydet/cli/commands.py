@@ -20,6 +20,7 @@ _FOREIGN_FLAGS = (
     "see docs/tensorflow.md and docs/rtdetr.md."
 )
 _SUBSET = "Estimate the scores from this many images, or from this share of them."
+_THRESHOLD = "The lowest score that is kept, or each class's best."
 _FOR_TRAINING = (
     argument("config", "CONFIG", "Our YAML, a pipeline.config, or RT-DETR's YAML.", default=None),
     option(
@@ -119,7 +120,7 @@ add_command(
     option("--subset N|SHARE", _SUBSET, EVALUATION, float),
     shared.INTERVAL,
     option("--save-detections FILE", "Write the detections as COCO results.", EVALUATION),
-    option("--out DIR", "Write the scores here, as JSON and for TensorBoard.", EVALUATION),
+    option("--out DIR", "Write the scores and an analysis of the errors here.", EVALUATION),
     *shared.FOR_SCORING,
     *shared.FOR_RUNNING_A_MODEL,
     shared.SET,
@@ -187,7 +188,7 @@ add_command(
     shared.LABEL_MAP,
     shared.SIZE,
     option("--max-dets N", "The most detections in an image. Default: the model's.", MODEL, int),
-    option("--threshold T", "The lowest score that is kept. Default: as in `eval`.", MODEL, float),
+    option("--threshold T|best", f"{_THRESHOLD} Default: as in `eval`.", MODEL),
     shared.RAM,
     option("--vram SIZE", ""),  # Accepted but hidden, since exporting uses no GPU.
     option("--device NAME", ""),
@@ -203,7 +204,7 @@ add_command(
     option("--to FORMAT", f"Write a data set to correct instead: {_WRITTEN_FORMATS}.", _OUTPUT),
     switch("--overwrite", "Replace earlier predictions in that folder.", _OUTPUT),
     switch("--pictures/--no-pictures", "Draw the objects over each image.", _OUTPUT, default=True),
-    option("--threshold T", "The lowest score that is kept. Default: 0.5.", MODEL, float),
+    option("--threshold T|best", f"{_THRESHOLD} Default: 0.5.", MODEL),
     shared.LABEL_MAP,
     shared.TILE,
     shared.SIZE,

@@ -113,14 +113,17 @@ def predictions(result: dict[str, Any]) -> str:
         if rest := classes[_CLASSES_SHOWN:]:
             rows.append([f"{len(rest):,} more", f"{sum(entry['detections'] for entry in rest):,}"])
         lines += [text.table([["class", "objects"], *rows]), ""]
+    kept = "each class's best threshold"
+    if result["threshold"] != "best":
+        kept = f"scores of {result['threshold']:g} or more"
     lines.append(
         f"Found {plural(result['detections'], 'object')} in {plural(result['images'], 'image')}, "
-        f"at scores of {result['threshold']:g} or more."
+        f"at {kept}."
     )
     if not classes and result["threshold"]:
         lines.append(
-            "A lower --threshold keeps less certain objects (a run's report.html names the best "
-            "threshold), and --tile finds smaller ones."
+            "A lower --threshold keeps less certain objects (`--threshold best` has the best F1), "
+            "and --tile finds smaller ones."
         )
     if "data_set" in result:
         warning = "These labels are the model's own. Correct them before you train on them."

@@ -20,10 +20,10 @@ from steadydet.config.value_types import (
     MaxDets,
     OneOrMany,
     Protocol,
-    Share,
     Size,
     TestedMetric,
     Text,
+    Threshold,
     Tile,
 )
 from steadydet.core.errors import InputError
@@ -84,18 +84,20 @@ class EvalOptions(ModelOptions):
 
 
 class PredictOptions(ModelOptions):
-    threshold: Share = 0.5
+    threshold: Threshold = 0.5
     tile: Tile | None = None
 
     def lowest_score(self, stored_threshold: float) -> float:
+        if self.threshold == "best":  # An evaluation saw no lower scores to choose from.
+            return stored_threshold
         return min(stored_threshold, self.threshold)
 
 
 class ExportOptions(ModelOptions):
-    threshold: Share | None = None
+    threshold: Threshold | None = None
 
     def lowest_score(self, stored_threshold: float) -> float:
-        return stored_threshold if self.threshold is None else self.threshold
+        return self.threshold if isinstance(self.threshold, float) else stored_threshold
 
 
 class CompareOptions(Resources):

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -84,6 +85,15 @@ def _amount(value: float) -> float:
     return value
 
 
+def _threshold(value: Any) -> Any:
+    if value == "best":
+        return value
+    with suppress(TypeError, ValueError):
+        if 0 <= float(value) <= 1:
+            return float(value)
+    raise ValueError("give a score from 0 to 1, or best")
+
+
 def _text(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
@@ -123,6 +133,7 @@ Triple = Annotated[tuple[Item, Item, Item], BeforeValidator(partial(_split_at_co
 
 Bytes = Annotated[PositiveInt, BeforeValidator(_bytes)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Threshold = Annotated[float | Literal["best"], BeforeValidator(_threshold)]
 PositiveShare = Annotated[float, Field(gt=0, le=1)]
 Count = Annotated[int, Field(ge=0)]
 Side = Annotated[int, Field(ge=32, le=16_384)]

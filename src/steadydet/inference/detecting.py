@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from steadydet.core.geometry.instances import Flags, Floats
 from steadydet.core.geometry.paste import SoftDetections
 from steadydet.core.geometry.resize import Resize
 from steadydet.core.geometry.tiles import Tiling
@@ -69,7 +70,7 @@ class Finder:
 
     context: EvaluationContext
     tile: int | None
-    threshold: float  # Detections that score less are dropped.
+    threshold: float | Floats  # Lower scores are dropped. An array has one for each class.
     progress: Callable[[str], None]
 
     def find(self, photo: Photo) -> ViewDetections:
@@ -117,10 +118,11 @@ class Finder:
             )
 
     def objects(self, views: ViewDetections) -> SoftDetections:
-        if not views.tiling:
-            return views.whole.select(np.flatnonzero(views.whole.scores >= self.threshold))
-        views.tiling.add_overview(views.whole)
-        return views.tiling.merged()
+        found = views.whole
+        if views.tiling:
+            views.tiling.add_overview(found)
+            found = views.tiling.merged()
+        return found.select(np.flatnonzero(self._is_kept(found)))
 
     def _fill(self, tiling: Tiling, pixels: Pixels, batched: bool) -> bool:
         """Add each tile's detections to `tiling`. Returns whether a tile reached `max_dets`."""
@@ -136,11 +138,16 @@ class Finder:
         return capped
 
     def _tiling(self, size: tuple[int, int]) -> Tiling | None:
-        tile = self.tile
-        return Tiling(size, tile, self.threshold) if tile and max(size) > tile else None
+        tile, lowest = self.tile, float(np.min(self.threshold))
+        return Tiling(size, tile, lowest) if tile and max(size) > tile else None
 
     def _is_capped(self, detections: SoftDetections) -> bool:
-        return bool((detections.scores >= self.threshold).sum() >= self.context.model.spec.max_dets)
+        return bool(self._is_kept(detections).sum() >= self.context.model.spec.max_dets)
+
+    def _is_kept(self, detections: SoftDetections) -> Flags:
+        if isinstance(self.threshold, np.ndarray):
+            return detections.scores >= self.threshold[detections.labels]
+        return detections.scores >= self.threshold
 
 
 def _tile_batches(

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from steadydet.core.errors import InputError
@@ -12,20 +13,24 @@ from steadydet.data.indexing.cache import cache_key
 from steadydet.engine.planner import Planner
 from steadydet.formats.coco_results import write_results
 from steadydet.inference.batching import EvaluationContext
+from steadydet.inference.error_analysis import diagnostics_of, write_page, write_tables
 from steadydet.inference.eval_request import EvalRequest
 from steadydet.inference.evaluation import Evaluator
 from steadydet.inference.stored_model import find_labelled_weights, with_options
 from steadydet.inference.tiled_evaluation import with_tiles
 from steadydet.memory.budget import Budget
+from steadydet.metrics.analysis import Analysis
 from steadydet.metrics.scorer import Scorer
 from steadydet.models.build import spec_of
 from steadydet.models.spec import WEIGHTS_FILE, ModelSpec
 from steadydet.models.weights.files import Weights, read_weights
+from steadydet.report.analysis_files import analysis_folder
 from steadydet.report.events import Events
 from steadydet.report.score_files import ScoreFiles
 from steadydet.run_folder.folder import Record, checkpoint_step
 from steadydet.run_folder.integrity import refuse_damaged_weights
 from steadydet.run_folder.standings import full_metric
+from steadydet.run_folder.thresholds import store_thresholds
 from steadydet.run_folder.watching import Watch
 from steadydet.runtime.forecast import PLANNED_SHARE, detections_bytes
 from steadydet.runtime.governor import Governor
@@ -43,28 +48,43 @@ def evaluate(
     events: Events,
     files: ScoreFiles | None = None,
 ) -> tuple[dict[str, Any], Scorer]:
-    start = time.perf_counter()
-    with open_workplace(request.options, ram, ranks, events) as place:
+    """With `files`, the model's errors are analysed too."""
+    start, page, diagnostics = time.perf_counter(), None, None
+    folder = analysis_folder(files.folder, events) if files else None
+    with open_workplace(request.options, ram, ranks, events) as place, ExitStack() as stack:
         weights = (
             find_labelled_weights(request.model, request.options, events) if ranks.leads else None
         )
         stored = ranks.from_leader(weights and spec_of(weights))
         assert stored
-        events.note(
-            f"Evaluating {stored.name} ({weights and weights.path}) on {request.split.describe()}."
-        )
+        described = f"{stored.name} ({weights and weights.path}) on {request.split.describe()}"
+        events.note(f"Evaluating {described}.")
         evaluator = _evaluator(stored, request, events)
+        store = evaluator.split.store
+        analysis = Analysis(store, stack.enter_context(TemporaryFile())) if files else None
         with (
             _open_context(weights, request, evaluator, place) as context,
             write_results(save) if save and ranks.leads else nullcontext() as writer,
         ):
-            scorer = evaluator.run(context, writer)
+            scorer = evaluator.run(context, writer, analysis)
+            if analysis:
+                diagnostics = diagnostics_of(analysis, scorer, evaluator, context.governor)
         if save:
             events.note(f"Saved the detections to {save}.")
         result = evaluator.result(scorer, interval=request.options.interval and ranks.leads)
-        if files and weights:
+        if files and folder and weights and analysis and diagnostics:
             files.add(checkpoint_step(weights.path.parent), result, time.perf_counter() - start)
-        return ranks.from_leader(result | _counts(context, place)), scorer
+            write_tables(folder, analysis, evaluator, diagnostics["threshold"], events)
+            if request.was_trained_on:
+                events.note("No thresholds are stored, since the model knows these images.")
+            elif diagnostics["correct"]:
+                store_thresholds(weights.path, store.classes, diagnostics, events)
+            page = {"subject": described, "scored": result, "diagnostics": diagnostics}
+        result = ranks.from_leader(result | _counts(context, place))
+    del context, weights
+    if folder and page:
+        write_page(folder, page, ram, events)
+    return result, scorer
 
 
 def watch(

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
@@ -17,6 +17,7 @@ from steadydet.core.errors import InputError, listing
 from steadydet.core.geometry.instances import Ints
 from steadydet.core.geometry.paste import SoftDetections
 from steadydet.core.reporter import Reporter
+from steadydet.core.urls import without_secrets
 from steadydet.data.dataset import Split, subset
 from steadydet.data.indexing.cache import cache_key
 from steadydet.data.loading.batches import plain_plan
@@ -99,12 +100,22 @@ class Evaluator:
         """Score the split. Only the leader's writer, scorer and diagnosis receive the results."""
         return self._score(self.split.images, context, writer, diagnosis)
 
-    def picture(self, example: Example, threshold: float, governor: Governor) -> Picture | None:
+    def caption(self, example: Example, threshold: float) -> dict[str, Any]:
+        name = without_secrets(self.split.store.image_name(example.image))
+        return {"name": name} | example.counts(threshold)
+
+    def picture(
+        self,
+        example: Example,
+        threshold: float,
+        governor: Governor,
+        ringed: Sequence[float] | None = None,
+    ) -> Picture | None:
         """The labels beside the detections that reach `threshold`. None if it cannot be drawn."""
         plan = plain_plan(self.split, example.image, self.spec.resizing)
         rows = np.flatnonzero(example.detections.scores >= threshold)
         shown = example.detections.select(rows)
-        pair = Pair(plan._replace(store=self.split.store.folder), shown)
+        pair = Pair(plan._replace(store=self.split.store.folder), shown, ringed)
         if governor.pace.workers:  # The memory plan gives only the workers room to decode.
             return governor.loader.offload(side_by_side, pair, plan.first.path).result()
         return side_by_side(pair)
@@ -121,8 +132,8 @@ class Evaluator:
         diagnosis: Diagnosis | None,
     ) -> Scorer:
         ranks, start = context.governor.ranks, time.perf_counter()
-        as_text, self.peak_ram = ranks.from_leader(writer is not None), 0
-        scoring = self._scoring._replace(as_text=as_text, as_example=diagnosis is not None)
+        as_text, as_example = ranks.from_leader((writer is not None, diagnosis is not None))
+        scoring, self.peak_ram = self._scoring._replace(as_text=as_text, as_example=as_example), 0
         scorer = Scorer(self.split.store, self.iou_types, scoring.max_dets, scoring.protocol)
         stride = 1 if ranks.size == 1 else _IMAGES_BETWEEN_MEETINGS * ranks.size
         with closing(self._scored(images[ranks.part], context, scoring)) as stream:

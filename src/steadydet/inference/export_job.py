@@ -2,12 +2,14 @@
 
 import gc
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from steadydet.config.options import ModelOptions
+from steadydet.config.options import ExportOptions
 from steadydet.config.schema import Resources
 from steadydet.core.errors import InputError, SteadydetError, explained, first_line
+from steadydet.core.geometry.instances import Floats
 from steadydet.core.sizes import GIB, format_bytes
 from steadydet.inference import export_budget
 from steadydet.inference.stored_model import find_model
@@ -18,6 +20,7 @@ from steadydet.models.detector import Detector
 from steadydet.models.exporting import check, graph
 from steadydet.models.spec import ModelSpec
 from steadydet.report.events import Events
+from steadydet.run_folder.thresholds import best_thresholds
 from steadydet.runtime.forecast import too_little_ram
 from steadydet.runtime.out_of_memory import Exhausted, exhausted_memory
 from steadydet.runtime.ranks import Ranks
@@ -27,22 +30,25 @@ _LARGEST_WEIGHTS = int(1.95 * GIB)  # A protocol buffer ends at 2 GiB.
 
 
 def write_onnx(
-    source: str, file: Path, options: ModelOptions, ram: Budget, parent_bytes: int, events: Events
+    source: str, file: Path, options: ExportOptions, ram: Budget, parent_bytes: int, events: Events
 ) -> dict[str, Any]:
     """`parent_bytes` is the part of the budget that the parent process holds."""
     left = ram._replace(bytes=ram.bytes - parent_bytes)
     with open_workplace(Resources(device="cpu", precision="fp32"), left, Ranks(), events) as place:
-        model, trials = _prepared(source, options, place, parent_bytes)
+        model, trials, class_thresholds = _prepared(source, options, place, parent_bytes)
         spec = model.spec
         events.note("Tracing the model, which takes a minute or two.")
         traced = _explained(spec, "be traced", graph.whole_graph, model)
         del model
+        if class_thresholds is not None:
+            graph.keep_over(traced, class_thresholds)
         _release()
         with explained(file, "cannot write it", "Make room, or choose another folder."):
             file.write_bytes(traced.SerializeToString())
         del traced
         _release()
-        agreements = _explained(spec, "run in onnxruntime", check.run_trials, file, trials)
+        checking = partial(check.run_trials, file, trials, class_thresholds)
+        agreements = _explained(spec, "run in onnxruntime", checking)
         _refuse_disagreement(spec, agreements)
         return {
             "outputs": list(trials[0].expected),
@@ -52,12 +58,15 @@ def write_onnx(
 
 
 def _prepared(
-    source: str, options: ModelOptions, place: Workplace, parent_bytes: int
-) -> tuple[Detector, list[check.Trial]]:
+    source: str, options: ExportOptions, place: Workplace, parent_bytes: int
+) -> tuple[Detector, list[check.Trial], Floats | None]:
     weights, spec = find_model(source, options, place.events)
     place.events.note(
         f"Exporting {spec.name} ({weights.path}) at size {spec.size[0]},{spec.size[1]}."
     )
+    class_thresholds = None
+    if options.threshold == "best":
+        class_thresholds = best_thresholds(weights.path, spec.classes, place.events)
     if spec.tile:
         place.events.note(
             f"Warning: this model was trained on tiles of {spec.tile:,} pixels, and the file does "
@@ -74,11 +83,11 @@ def _prepared(
                 "2 GiB. Train a smaller backbone."
             )
         _release()
-        trials = place.guarded(lambda: check.make_trials(model))
+        trials = place.guarded(lambda: check.make_trials(model, class_thresholds))
     except Exhausted:
         raise too_little_ram(place.ram, rough, None) from None
     _release()
-    return model, trials
+    return model, trials, class_thresholds
 
 
 def _explained(spec: ModelSpec, doing: str, work: Callable[..., Any], *arguments: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from steadydet.config.options import ModelOptions
+from steadydet.config.options import ExportOptions
 from steadydet.core.errors import DoesNotFitError, SteadydetError
 from steadydet.core.host_settings import dedicate_process
 from steadydet.core.reporter import Reporter
@@ -31,14 +31,14 @@ _RAISE_BY = 1.4  # An export that was ended has not shown how much it needs.
 class ExportTask(NamedTuple):
     source: str
     file: Path
-    options: ModelOptions
+    options: ExportOptions
     ram: Budget
     parent_pid: int
     parent_bytes: int
 
 
 def export_within(
-    source: str, file: Path, options: ModelOptions, ram: Budget, reporter: Reporter
+    source: str, file: Path, options: ExportOptions, ram: Budget, reporter: Reporter
 ) -> dict[str, Any]:
     task = ExportTask(source, file, options, ram, os.getpid(), held_bytes())
     with closing(Worker()) as worker:

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from steadydet.config.options import PredictOptions
 from steadydet.core.errors import DoesNotFitError
-from steadydet.core.geometry.instances import Detections
+from steadydet.core.geometry.instances import Detections, Floats
 from steadydet.core.geometry.paste import SoftDetections
 from steadydet.core.sizes import MIB, format_bytes
 from steadydet.data.pixels.decode import UnreadableImageError
@@ -22,6 +22,7 @@ from steadydet.inference.stored_model import find_model
 from steadydet.memory.budget import Budget
 from steadydet.report.events import Events
 from steadydet.run_folder.recipe import stored_recipe
+from steadydet.run_folder.thresholds import best_thresholds
 from steadydet.runtime.device_choice import open_device
 from steadydet.runtime.forecast import PLANNED_SHARE, Forecast, sufficient_budget, worst_workload
 from steadydet.runtime.governor import Governor, Phase
@@ -64,6 +65,8 @@ class Predictor:
         with workplace_on(self._device, ram, Ranks(), events) as place:
             weights, spec = find_model(source, options, events)
             self.spec, self.path, self.recipe = spec, weights.path, stored_recipe(weights.path)
+            self._best_thresholds: Floats | None = None
+            self.threshold_of(options, events)  # Refuse before the slow probe.
             planner = Planner(place, spec, worst_workload(spec.resizing), copies=0)
             in_process = options.model_copy(update={"workers": 0})
             self._model, self._forecast = planner.for_inference(weights, in_process)
@@ -72,6 +75,13 @@ class Predictor:
             chosen = {"device": place.device.name, "precision": place.device.precision}
             self.options = options.model_copy(update=chosen | {"tile": spec.tile or None})
             self.peak_ram_bytes = place.watch.peak
+
+    def threshold_of(self, options: PredictOptions, events: Events) -> float | Floats:
+        if options.threshold != "best":
+            return options.threshold
+        if self._best_thresholds is None:
+            self._best_thresholds = best_thresholds(self.path, self.spec.classes, events)
+        return self._best_thresholds
 
     @contextmanager
     def working(
@@ -85,7 +95,8 @@ class Predictor:
             unreadable, spare_ram = UnreadableImages(events), partial(_spare_ram, place)
             context = EvaluationContext(self._model, governor, unreadable, stop, spare_ram)
             try:
-                yield PredictionSession(context, place, self._forecast)
+                threshold_of = partial(self.threshold_of, events=events)
+                yield PredictionSession(context, place, self._forecast, threshold_of)
             finally:
                 self.peak_ram_bytes = max(self.peak_ram_bytes, place.watch.peak)
 
@@ -95,6 +106,7 @@ class PredictionSession:
     _context: EvaluationContext
     _place: Workplace
     _forecast: Forecast
+    _threshold_of: Callable[[PredictOptions], float | Floats]
 
     def outcomes(
         self,
@@ -108,7 +120,7 @@ class PredictionSession:
 
         Only a list is read ahead: another iterable may reuse a buffer, or wait for a result.
         """
-        finder = Finder(self._context, options.tile, options.threshold, progress)
+        finder = Finder(self._context, options.tile, self._threshold_of(options), progress)
 
         def paste(opened: _Opened, views: ViewDetections) -> Outcome:
             image, pasted = opened.image, finder.objects(views).pasted()

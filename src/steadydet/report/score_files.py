@@ -11,11 +11,11 @@ from steadydet.report.tracking.tensorboard import TensorBoard
 class ScoreFiles:
     def __init__(self, folder: Path, reporter: Reporter) -> None:
         make_folder(folder, "--out")
-        self._folder, self._board = folder, TensorBoard(folder, None, reporter)
+        self.folder, self._board = folder, TensorBoard(folder, None, reporter)
 
     def add(self, step: int, result: dict[str, Any], seconds: float) -> None:
         self._board.add({"kind": "evaluation", "step": step, "seconds": seconds} | result)
         try:
-            write_json(self._folder / "scores.json", {"version": 1, "step": step} | result)
+            write_json(self.folder / "scores.json", {"version": 1, "step": step} | result)
         except OSError as error:
-            raise unwritable_folder(self._folder, error) from error
+            raise unwritable_folder(self.folder, error) from error

@@ -1,6 +1,5 @@
 """Keep a run's report.html, TensorBoard file and trackers fresh. No failure here ends the run."""
 
-import base64
 import json
 import os
 import time
@@ -11,14 +10,14 @@ from pathlib import Path
 from steadydet.core.errors import first_line
 from steadydet.core.files import whole_file
 from steadydet.core.sizes import MIB, format_bytes
-from steadydet.core.urls import without_secrets
 from steadydet.data.loading.sample import Sample
 from steadydet.memory.allocator import release_free_memory
 from steadydet.memory.machine import tightest_limit
 from steadydet.memory.usage import held_bytes
 from steadydet.metrics.diagnosis import Diagnosis
 from steadydet.metrics.scorer import Scorer
-from steadydet.report.drawing.examples import Picture, training_input
+from steadydet.report.drawing.examples import as_base64, training_input
+from steadydet.report.page import DRAWING_BYTES
 from steadydet.report.tracking.tensorboard import TensorBoard
 from steadydet.report.tracking.trackers import GRACE_SECONDS
 from steadydet.run_folder.folder import Record
@@ -26,7 +25,7 @@ from steadydet.runtime.governor import Governor
 from steadydet.runtime.stop import StopRequest
 from steadydet.runtime.workplace import GUARDED_SHARE, Workplace
 from steadydet.training.side_process import SideProcess
-from steadydet.training.side_sizes import DRAWING_BYTES, TRACKER_BYTES
+from steadydet.training.side_sizes import TRACKER_BYTES
 from steadydet.training.startup import Ready
 
 _DRAWING_SHARE = 0.01  # Drawing the page may take this share of the run's time.
@@ -107,11 +106,8 @@ class Showing:
             if will_store:
                 diagnostics["names"] = list(map(str, store.classes))
                 diagnostics["worst"] = [
-                    {
-                        "name": without_secrets(store.image_name(worst.image)),
-                        "jpeg": _base64(drawn[worst.image]),
-                    }
-                    | worst.counts(diagnostics["threshold"])
+                    evaluator.caption(worst, diagnostics["threshold"])
+                    | {"jpeg": as_base64(drawn[worst.image])}
                     for worst in diagnosis.worst
                 ]
                 with whole_file(path) as file:
@@ -191,7 +187,3 @@ def _diagnosed_step(path: Path) -> int | None:
     with suppress(OSError, ValueError, LookupError, TypeError):
         return json.loads(path.read_bytes())["step"]
     return None
-
-
-def _base64(picture: Picture | None) -> str:
-    return base64.b64encode(picture.jpeg).decode() if picture else ""

@@ -5,9 +5,9 @@ from dataclasses import replace
 from steadydet.config.schema import ReportConfig
 from steadydet.core.sizes import MIB
 from steadydet.memory.budget import Budget
+from steadydet.report.page import DRAWING_BYTES
 from steadydet.runtime.forecast import PLANNED_SHARE, Forecast, Workload
 
-DRAWING_BYTES = 75 * MIB  # Held only briefly, between two steps.
 TRACKER_BYTES = {"mlflow": 85 * MIB, "wandb": 70 * MIB}
 
 

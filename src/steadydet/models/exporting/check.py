@@ -9,10 +9,11 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
+from steadydet.core.geometry.instances import Floats
 from steadydet.data.pixels.pointwise import resampled
 from steadydet.models.batch import Images
 from steadydet.models.detector import Detector
-from steadydet.models.exporting.graph import metadata, resizer
+from steadydet.models.exporting.graph import CLASS_THRESHOLDS, metadata, resizer
 from steadydet.models.exporting.network import THRESHOLD, scoring_over
 
 Outputs = dict[str, NDArray[Any]]
@@ -41,7 +42,7 @@ class Agreement(NamedTuple):
         return self.agreeing >= _LEAST_AGREEING * self.detections
 
 
-def make_trials(model: Detector) -> list[Trial]:
+def make_trials(model: Detector, class_thresholds: Floats | None = None) -> list[Trial]:
     """Wide and shrunk, tall and enlarged, and a strip. A good model finds nothing in made-up
     pictures, so these keep every score; the last trial is of the file as users will run it.
     """
@@ -50,11 +51,17 @@ def make_trials(model: Detector) -> list[Trial]:
     trials = []
     for seed, (across, down, threshold) in enumerate([*shapes, (0.9, 0.9, None)]):
         picture = _picture(round(across * side), round(down * side), seed)
-        trials.append(Trial(np.asarray(picture), threshold, detect(model, picture, threshold)))
+        expected = detect(model, picture, threshold, None if threshold else class_thresholds)
+        trials.append(Trial(np.asarray(picture), threshold, expected))
     return trials
 
 
-def detect(model: Detector, picture: Image.Image, threshold: float | None = None) -> Outputs:
+def detect(
+    model: Detector,
+    picture: Image.Image,
+    threshold: float | None = None,
+    class_thresholds: Floats | None = None,
+) -> Outputs:
     """The outputs that the file must give, computed with PyTorch and Pillow."""
     spec = model.spec
     width, height = size = spec.resizing.fitted(*picture.size)
@@ -69,22 +76,35 @@ def detect(model: Detector, picture: Image.Image, threshold: float | None = None
     with torch.no_grad(), scoring_over(model, threshold):
         (found,) = model.detect(images, spec.max_dets)
     ids = np.array([category["id"] for category in metadata(spec)["classes"]], object)
-    return {
+    outputs = {
         "boxes": found.xyxy.numpy() * np.tile(np.divide(picture.size, size), 2),
         "scores": found.scores.numpy(),
         "class_ids": ids[found.labels.numpy()],
     } | ({} if found.masks is None else {"masks": found.masks.numpy()})
+    if class_thresholds is None:
+        return outputs
+    is_kept = outputs["scores"] >= class_thresholds[found.labels.numpy()]
+    return {name: values[is_kept] for name, values in outputs.items()}
 
 
-def run_trials(file: Path, trials: list[Trial]) -> list[Agreement]:
+def run_trials(
+    file: Path, trials: list[Trial], class_thresholds: Floats | None = None
+) -> list[Agreement]:
+    shapes: dict[str, tuple[int, ...]] = {THRESHOLD: ()}
+    if class_thresholds is not None:
+        shapes[CLASS_THRESHOLDS] = class_thresholds.shape
     agreements = []
     for threshold in dict.fromkeys(trial.threshold for trial in trials):
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # Both take much memory.
-        value = onnxruntime.OrtValue.ortvalue_from_numpy(np.array(threshold or 0, np.float32))
-        if threshold is not None:
-            options.add_initializer(THRESHOLD, value)
+        replaced = {  # The session only borrows these values, so they must outlive it.
+            name: onnxruntime.OrtValue.ortvalue_from_numpy(np.full(shape, threshold, np.float32))
+            for name, shape in shapes.items()
+            if threshold is not None
+        }
+        for name, value in replaced.items():
+            options.add_initializer(name, value)
         session = onnxruntime.InferenceSession(file, options, _PROVIDERS)
         for trial in trials:
             if trial.threshold == threshold:

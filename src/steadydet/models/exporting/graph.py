@@ -7,12 +7,14 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from steadydet.core.geometry.instances import Floats
 from steadydet.core.geometry.resize import STRIDE, Resize
 from steadydet.models.detector import Detector
 from steadydet.models.exporting.network import THRESHOLD, comes_in_blocks, trace
 from steadydet.models.exporting.operators import OPSET
 from steadydet.models.spec import ModelSpec
 
+CLASS_THRESHOLDS = "class_thresholds"
 # Sizes are a height and a width. The resizing is Pillow's bilinear one, which training used.
 _SIZE = "image_size = Shape <end = 2> (image)\n image_sides = Cast <to = 11> (image_size)"
 _FIT = """
@@ -96,6 +98,28 @@ def whole_graph(model: Detector) -> onnx.ModelProto:
     file.producer_name, file.producer_version = "steadydet", ""
     helper.set_model_props(file, {key: json.dumps(value) for key, value in metadata(spec).items()})
     return file
+
+
+def keep_over(file: onnx.ModelProto, class_thresholds: Floats) -> None:
+    """Make the file drop each detection that scores less than its class's threshold."""
+    graph = file.graph
+    outputs = {output.name: f"all_{output.name}" for output in graph.output}
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [outputs.get(name, name) for name in names]
+    graph.node.extend(
+        _nodes(
+            f"least_scores = Gather ({CLASS_THRESHOLDS}, labels)",
+            "is_kept = GreaterOrEqual (all_scores, least_scores)",
+            *(
+                f"{kept} = Compress <axis = 0> ({every}, is_kept)"
+                for kept, every in outputs.items()
+            ),
+        )
+    )
+    values = class_thresholds.astype(np.float32)
+    graph.initializer.append(numpy_helper.from_array(values, CLASS_THRESHOLDS))
+    file.metadata_props.add(key=CLASS_THRESHOLDS, value=json.dumps(class_thresholds.tolist()))
 
 
 def resizer() -> onnx.ModelProto:

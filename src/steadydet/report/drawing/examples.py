@@ -1,13 +1,14 @@
 """Small JPEG pictures of a run's images, with their labels and detections."""
 
+import base64
 import io
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
-from steadydet.core.geometry.instances import Detections, to_xywh
+from steadydet.core.geometry.instances import Detections, Floats, to_xywh
 from steadydet.data.loading.sample import Sample, SamplePlan
 from steadydet.data.pixels.decode import UnreadableImageError, decode
 from steadydet.data.pixels.warp import Warp
@@ -27,11 +28,12 @@ class Picture(NamedTuple):
 class Pair(NamedTuple):
     plan: SamplePlan  # Its `store` must be set, since the labels are read from there.
     detections: Detections
+    ringed: Sequence[float] | None = None  # A box to point out, as x, y, width and height.
 
 
 def side_by_side(pair: Pair) -> Picture | None:
     """Labels on the left and detections on the right. Returns None if the image is unreadable."""
-    plan, detections = pair
+    plan, detections, ringed = pair
     source = plan.first
     assert plan.store
     store, (width, height) = shared_store(plan.store), map(int, source.warp.window[2:])
@@ -50,6 +52,9 @@ def side_by_side(pair: Pair) -> Picture | None:
         draw(right, zoom, _clipped(detections, (width, height)), names)
     except (UnreadableImageError, MemoryError, OSError, ValueError):
         return None
+    if ringed:
+        for half in (left, right):
+            _ring(half, np.multiply(ringed, zoom))
     both = Image.new("RGB", (2 * left.width + _GAP, left.height), "white")
     both.paste(left)
     both.paste(right, (left.width + _GAP, 0))
@@ -65,6 +70,19 @@ def training_input(sample: Sample, names: Sequence[str]) -> Picture:
     truth = Detections(to_xywh(xyxy), sample.targets.labels, np.ones(len(xyxy)))
     draw(image, zoom, truth, names, scored=False)
     return _encoded(image)
+
+
+def as_base64(picture: Picture | None) -> str:
+    return base64.b64encode(picture.jpeg).decode() if picture else ""
+
+
+def _ring(image: Image.Image, xywh: Floats) -> None:
+    """White with a black edge, which shows on any ground and is no class's colour."""
+    centre = (xywh[:2] + xywh[2:] / 2).clip(0, image.size)
+    radii, canvas = xywh[2:].clip(0, _SIDE) / 2**0.5 + 6, ImageDraw.Draw(image)
+    for colour, margin, width in (("black", 1, 4), ("white", 0, 2)):
+        corners = [*(centre - radii - margin), *(centre + radii + margin)]
+        canvas.ellipse(corners, outline=colour, width=width)
 
 
 def _clipped(detections: Detections, size: tuple[int, int]) -> Detections:

@@ -44,7 +44,7 @@ def per_class(scored: Mapping[str, Any], diagnostics: Mapping[str, Any] | None) 
         threshold = diagnostics["threshold"]
         note += f" Precision and recall count the boxes that score {threshold:.2f} or more."
     if (hidden := len(present) - _MOST_CLASSES) > 0:
-        note += f" The {hidden:,} strongest are left out; events.jsonl has them."
+        note += f" The {hidden:,} strongest are left out; the JSON scores have them."
     return Table(heads, rows, note)
 
 

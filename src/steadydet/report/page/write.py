@@ -1,4 +1,4 @@
-"""Write a run's report.html: one file, with no scripts and no network requests."""
+"""Write report.html, of a run or an evaluation: one file, with no scripts or requests."""
 
 import json
 import os
@@ -19,6 +19,7 @@ from steadydet.report.page import charts, tables, verdict
 from steadydet.report.text import duration, printable, shortened
 
 _LONGEST_NAME, _LONGEST_SETTINGS = 120, 50_000
+_TIME_FORMAT = "%Y-%m-%d %H:%M %Z"
 _ERROR_KINDS = {
     "class": "on an object, with another class",
     "location": "the right class, but an IoU of only 0.1 to 0.5",
@@ -41,7 +42,7 @@ def write_page(run: Path, out: Path, *, is_running: bool) -> dict[str, Any]:
     content = {
         "name": Path(os.path.abspath(run)).name,
         "history": history,
-        "as_of": time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(history.time)),
+        "as_of": time.strftime(_TIME_FORMAT, time.localtime(history.time)),
         "findings": findings,
         "phases": {verdict.PHASES[phase]: spent for phase, spent in seconds.items()},
         "charts": charts.run_charts(history),
@@ -61,6 +62,24 @@ def write_page(run: Path, out: Path, *, is_running: bool) -> dict[str, Any]:
         "steps": history.step,
         "verdict": [{"topic": f.topic, "answer": f.answer, "detail": f.detail} for f in findings],
     }
+
+
+def write_analysis_page(
+    out: Path, subject: str, scored: dict[str, Any], diagnostics: dict[str, Any]
+) -> None:
+    """The page of `eval --out`, which has the parts of a run's page that need no run."""
+    content = {
+        "name": "Error analysis",
+        "subject": without_secrets(subject),
+        "history": None,
+        "as_of": time.strftime(_TIME_FORMAT),
+        "scored": scored,
+        "overall": tables.overall(scored),
+        "per_class": tables.per_class(scored, diagnostics),
+        "error_kinds": _ERROR_KINDS,
+    }
+    with whole_file(out) as file:
+        file.writelines(_template().generate(content | _drawn(diagnostics)))
 
 
 def refresh_page(run: str, is_running: bool) -> None:
@@ -88,17 +107,19 @@ def _diagnostics_content(run: Path, scored: dict[str, Any] | None) -> tuple[dict
             "trained it, or its disk was full. The next evaluation by the run itself adds them."
         )
     try:
-        diagnostics = read_versioned_json(path, 1)
-        drawn = charts.diagnostic_charts(diagnostics)
-        return {
-            "diagnostics": diagnostics,
-            "diagnostic_charts": drawn,
-            "confusion": tables.confusion(diagnostics),
-        }, ""
+        return _drawn(read_versioned_json(path, 1)), ""
     except InputError as error:
         return {}, str(error)
     except (LookupError, TypeError, ValueError) as error:
         return {}, f"{path} is damaged ({error!r})."
+
+
+def _drawn(diagnostics: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "diagnostics": diagnostics,
+        "diagnostic_charts": charts.diagnostic_charts(diagnostics),
+        "confusion": tables.confusion(diagnostics),
+    }
 
 
 def _settings(run: Path) -> str:

@@ -1,0 +1,103 @@
+"""`eval --out`, and the thresholds that it stores."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import steadydet
+from steadydet import InputError
+from steadydet.cli.main import run
+from steadydet.core.classes import Category
+from steadydet.core.reporter import SILENT
+from steadydet.report.analysis_files import analysis_folder
+from steadydet.run_folder.folder import local_weights
+from steadydet.run_folder.thresholds import best_thresholds, store_thresholds
+
+CPU = {"device": "cpu", "precision": "fp32", "quiet": True}
+
+
+def rows(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_spoiled_label_is_listed_and_the_thresholds_reach_predict(
+    trained, shapes, tmp_path, capsys
+):
+    model = shutil.copy(local_weights(trained), tmp_path / "model.safetensors")
+    data, out = shutil.copytree(shapes / "train", tmp_path / "data/test"), tmp_path / "out"
+    with pytest.raises(InputError, match="No best thresholds are known"):
+        steadydet.load(model, threshold="best", **CPU)
+    labels = json.loads((path := data / "_annotations.coco.json").read_text())
+    emptied = labels["images"][0]
+    labels["annotations"] = [a for a in labels["annotations"] if a["image_id"] != emptied["id"]]
+    path.write_text(json.dumps(labels))
+
+    steadydet.evaluate(model, data.parent, split="test", out=out, set=["workers=0"], **CPU)
+    images, errors = rows(out / "images.csv"), rows(out / "label_errors.csv")
+    assert len(images) == len(labels["images"])
+    assert sum(int(row["hits"]) + int(row["misses"]) for row in images) == len(
+        labels["annotations"]
+    )
+    doubts = [float(row["doubt"]) for row in errors]
+    assert doubts == sorted(doubts, reverse=True)
+    assert {row["kind"] for row in errors if row["image"] == emptied["file_name"]} == {"missing"}
+    page = (out / "report.html").read_text(encoding="utf-8")
+    assert "Likely label errors" in page and "could not be drawn" not in page
+
+    stored = json.loads((tmp_path / "model.thresholds.json").read_text())
+    least = {
+        entry["name"]: entry["threshold"] or stored["threshold"] for entry in stored["classes"]
+    }
+    command = ["predict", str(model), str(data), "--out", str(tmp_path / "found"), "--no-pictures"]
+    assert run([*command, "--threshold", "best", "--device=cpu", "--precision=fp32"]) == 0
+    assert "at each class's best threshold" in capsys.readouterr().out
+    expected = [
+        name
+        for found in steadydet.load(model, threshold=0.05, **CPU).stream(data)
+        for name, score in zip(found.class_names, found.scores, strict=True)
+        if score >= least[name]
+    ]
+    assert [row["class_name"] for row in rows(tmp_path / "found/detections.csv")] == expected != []
+
+
+def test_a_run_has_thresholds_from_its_own_evaluation(trained):
+    diagnostics = json.loads((trained / "diagnostics.json").read_text())
+    classes = [Category(n, name) for n, name in enumerate(diagnostics["names"])][::-1]
+    expected = [row["threshold"] for row in diagnostics["classes"]][::-1]
+    assert best_thresholds(local_weights(trained), classes, SILENT).tolist() == expected
+
+
+def test_thresholds_go_by_name_and_belong_to_one_set_of_weights(tmp_path):
+    (weights := tmp_path / "model.pth").write_bytes(b"first")
+    diagnostics = {"threshold": 0.4, "classes": [{"threshold": 0.7}, {"threshold": None}]}
+    store_thresholds(weights, [Category(1, "cat"), Category(2, "dog")], diagnostics, SILENT)
+    classes = [Category(1, "dog"), Category(2, "cat"), Category(3, "fox")]
+    np.testing.assert_array_equal(best_thresholds(weights, classes, SILENT), [0.4, 0.7, 0.4])
+    weights.write_bytes(b"second")
+    with pytest.raises(InputError, match="No best thresholds are known"):
+        best_thresholds(weights, classes, SILENT)
+
+
+@pytest.mark.parametrize(
+    ("present", "subfolder"),
+    [
+        (["scores.json"], ""),
+        (["report.html", "images.csv", "label_errors.csv"], ""),
+        (["images.csv"], "analysis"),
+        (["events.jsonl"], "analysis"),
+    ],
+)
+def test_only_an_earlier_analysis_is_replaced(present, subfolder, tmp_path):
+    for name in present:
+        (tmp_path / name).touch()
+    assert analysis_folder(tmp_path, SILENT) == tmp_path / subfolder
+
+
+@pytest.mark.parametrize("value", ["good", "1.5", "nan"])
+def test_a_threshold_is_a_score_or_best(value, capsys):
+    assert run(["predict", "model", "photo.jpg", "--threshold", value]) == 2
+    assert "give a score from 0 to 1, or best" in capsys.readouterr().err
