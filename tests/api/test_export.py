@@ -163,7 +163,7 @@ def test_the_ids_of_a_file_that_names_no_classes_can_be_stated(
     guessed = Weights(tmp_path / "a.pth", model.state_dict(), model.spec, guessed_classes=True)
     monkeypatch.setattr("steadydet.inference.stored_model.find_weights", lambda *_: guessed)
 
-    def stop(built):
+    def stop(built, class_thresholds):
         specs.append(built.spec)
         raise KeyboardInterrupt
 

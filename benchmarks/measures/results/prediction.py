@@ -79,6 +79,28 @@ def flat(folder, many=5000):
     return [verdict(f"{many:,} images within 1.03x of 50: {figures}", peaks[1] <= 1.03 * peaks[0])]
 
 
+def long_video(folder, many=10_000):
+    """The drawn video, COCO results, CSV and tracks for 100 frames and for 10,000."""
+    import av
+
+    write_shapes(folder / "shapes", 10, CELL, seed=2)
+    pictures = [Image.open(path).resize((320, 240)) for path in (folder / "shapes").glob("*.jpg")]
+    peaks = []
+    for count in (100, many):
+        with av.open(clip := folder / f"{count}.mp4", "w") as container:
+            stream = container.add_stream("h264", 30, {"preset": "ultrafast"})
+            stream.width, stream.height = pictures[0].size
+            for number in range(count):  # Ten frames of each picture, so that tracks come and go.
+                container.mux(stream.encode(av.VideoFrame.from_image(pictures[number // 10 % 10])))
+            container.mux(stream.encode())
+        options = ["--track", "--out", folder / f"out-{count}"]
+        run = measure(steadydet("predict", small_model(), clip, *options))
+        assert run.result["frames"] == count and run.result["detections"] > count / 2
+        peaks.append(run.peak)
+    figures = f"{peaks[1]:.0f} MiB and {peaks[0]:.0f} MiB, {peaks[1] / peaks[0]:.3f}x"
+    return [verdict(f"{many:,} frames within 1.03x of 100: {figures}", peaks[1] <= 1.03 * peaks[0])]
+
+
 def huge(folder, side=10_000):
     """The PNG goes to an untrained Mask R-CNN R18 at size 512, which fills each tile with masks.
 
@@ -127,4 +149,5 @@ def tiny_objects(folder, scenes=4, across=10):
 
 
 def main():
-    run_chosen({"flat": flat, "huge": huge, "tiny-objects": tiny_objects}, __doc__)
+    parts = {"flat": flat, "long-video": long_video, "huge": huge, "tiny-objects": tiny_objects}
+    run_chosen(parts, __doc__)

@@ -79,7 +79,7 @@ class Model:
     def stream(
         self, images: Images, *, threshold: float | str | None = None, tile: int | None = None
     ) -> Iterator[Detections]:
-        """One result for each image, in order. Folders, patterns and generators work too.
+        """One result for each image, in order. Folders, patterns, videos and generators work too.
 
         An image that cannot be read, or is too large, gives an empty result with `error` set.
         On a GPU, lists, folders and patterns are read ahead. A generator never is.
@@ -110,7 +110,7 @@ class Model:
             self._predictor.working(ram, events, StopRequest()) as session,
             closing(session.outcomes(inputs, options, events.progress)) as outcomes,
         ):
-            for image, photo, detections, error, capped, notes, _ in outcomes:
+            for image, photo, detections, error, capped, notes, *_ in outcomes:
                 if error and strict:
                     raise _refusal(image, error)
                 for note in notes:
@@ -124,7 +124,7 @@ class Model:
                 events.terminal.clear()
                 size = photo.size if photo else (0, 0)
                 yield published(
-                    image.name, size, detections, self._spec.classes, str(error) if error else None
+                    image, size, detections, self._spec.classes, str(error) if error else None
                 )
 
 

@@ -1,4 +1,4 @@
-"""The `predict` verb: images in, a folder of results out."""
+"""The `predict` verb: images or videos in, a folder of results out."""
 
 from __future__ import annotations
 
@@ -9,20 +9,19 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from steadydet.api.data_arguments import optional_path
 from steadydet.api.load import prepare_for_torch
+from steadydet.api.painter import FilePainter
 from steadydet.api.prelabels import Prelabels
 from steadydet.config.options import PredictOptions, Settings, read_options
 from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError, plural
 from steadydet.core.files import unwritable_folder
-from steadydet.data.pixels.decode import UnreadableImageError
 from steadydet.data.pixels.image_inputs import Images, Input, Inputs
-from steadydet.data.pixels.photo import Photo
 from steadydet.formats.discovery.layout import PathLike
+from steadydet.inference.tracking import Tracker
 from steadydet.memory.budget import ram_budget
-from steadydet.report.drawing.pictures import draw
 from steadydet.report.events import Events
 from steadydet.report.prediction_files import IMAGES, PredictionFiles, choose_folder, holds_pictures
 from steadydet.report.text import duration
@@ -31,9 +30,6 @@ from steadydet.runtime.stop import StopRequest
 
 if TYPE_CHECKING:
     from steadydet.inference.predictor import Outcome, PredictionSession, Predictor
-
-_PICTURE_SIDE, _TILED_PICTURE_SIDE = 2048, 4096  # The longest side that is drawn.
-_PICTURE_BYTES_PER_PIXEL = 12  # For the picture, a turned copy of it, and one mask.
 
 
 def predict(
@@ -44,6 +40,7 @@ def predict(
     to: str | None = None,
     overwrite: bool = False,
     pictures: bool = True,
+    track: bool = False,
     threshold: float | str | None = None,
     tile: int | None = None,
     size: int | str | tuple[int, int] | None = None,
@@ -56,10 +53,11 @@ def predict(
     set: Settings = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Find objects in files, folders, patterns, arrays or PIL images, and save them in `out`.
+    """Find objects in files, folders, patterns, arrays or videos, and save them in `out`.
 
     To get the detections themselves, use `steadydet.load`. On Ctrl-C or an error, the results
     so far are saved. With `to`, one of `convert`'s formats, `out` becomes a data set to correct.
+    `track` gives each object of a video an id that it keeps from frame to frame.
     """
     Ranks.from_environment().refuse_several("predict")
     given: dict[str, Any] = {"threshold": threshold, "tile": tile, "size": size, "ram": ram}
@@ -69,7 +67,10 @@ def predict(
         inputs = Inputs(images, events, holds_pictures)
         if inputs.total == 0:
             raise InputError("No images were given. Name an image, a folder or a pattern.")
-        run = partial(_predict_into, os.fspath(model), inputs, options, events)
+        if track and not inputs.videos:
+            raise InputError("--track follows objects through a video. Name one, or leave it out.")
+        tracker = Tracker() if track else None
+        run = partial(_predict_into, os.fspath(model), inputs, options, tracker, events)
         if to:
             prelabels = Prelabels(to, optional_path(out), overwrite, inputs)
             return prelabels.write(partial(run, pictures=False), events)
@@ -82,6 +83,7 @@ def _predict_into(
     model: str,
     inputs: Inputs,
     options: PredictOptions,
+    tracker: Tracker | None,
     events: Events,
     get_folder: Callable[[], Path],
     *,
@@ -96,8 +98,9 @@ def _predict_into(
         predictor, folder = Predictor(model, options, budget, events), get_folder()
         count = "" if inputs.total is None else f" on {plural(inputs.total, 'image')}"
         events.note(f"Running {predictor.spec.name} ({predictor.path}){count}, into {folder}.")
-        files = PredictionFiles(folder, predictor.spec.classes, predictor.spec.masks)
-        job = _Job(predictor, files, events, pictures)
+        classes, masks = predictor.spec.classes, predictor.spec.masks
+        files = PredictionFiles(folder, classes, masks, bool(inputs.videos), bool(tracker))
+        job = _Job(predictor, files, events, pictures, tracker)
         try:
             with (
                 StopRequest() as stop,
@@ -122,37 +125,50 @@ class _Job:
     """Runs the model over the inputs, saves each outcome, and counts them for the summary."""
 
     def __init__(
-        self, predictor: Predictor, files: PredictionFiles, events: Events, pictures: bool
+        self,
+        predictor: Predictor,
+        files: PredictionFiles,
+        events: Events,
+        pictures: bool,
+        tracker: Tracker | None,
     ) -> None:
         self._predictor, self._files, self._events = predictor, files, events
-        self._options, self._pictures = predictor.options, pictures
+        self._options, self._pictures, self._tracker = predictor.options, pictures, tracker
         self._names = list(map(str, predictor.spec.classes))
         self._by_label: Counter[int] = Counter()
         self._done = self._empty = self._capped = self._unreadable = self._too_large = 0
         self._largest: DoesNotFitError | None = None
         self._position = ""  # Such as "image 3/20", for the live line.
+        self._frames, self._video_start = 0, 0.0
+        self._last_notes: tuple[str, ...] = ()
 
     def run(self, inputs: Inputs, session: PredictionSession) -> BaseException | None:
         """Returns the error that ended the run early, so the caller can finish the files first."""
-        start, total = time.perf_counter(), inputs.total
+        start = time.perf_counter()
 
         def begin(image: Input) -> None:
-            done = image.number - 1
-            self._position = f"image {image.number:,}" + (f"/{total:,}" if total else "")
+            noun, done, total, since = "image", image.number - 1, inputs.total, start
+            if frame := image.frame:
+                if frame.number == 0:
+                    self._video_start = time.perf_counter()
+                    self._files.end_video()
+                noun, done, total, since = "frame", frame.number, frame.total, self._video_start
+            self._position = f"{noun} {done + 1:,}" + (f"/{total:,}" if total else "")
             if total and done:
-                left = (time.perf_counter() - start) / done * (total - done)
+                left = (time.perf_counter() - since) / done * max(total - done, 0)
                 self._events.progress(f"{self._position}  {duration(left)} left")
             elif done:
                 self._events.progress(self._position)
 
-        painter = _Painter(session, self._files, self._names, bool(self._options.tile))
-        outcomes = session.outcomes(
-            inputs, self._options, self._progress, begin, painter if self._pictures else None
-        )
+        painter = FilePainter(session, self._files, self._names, bool(self._options.tile))
+        draws_late = self._pictures and bool(self._tracker)  # The captions show the track ids.
+        at_once = painter if self._pictures and not draws_late else None
+        outcomes = session.outcomes(inputs, self._options, self._progress, begin, at_once)
         try:
             with closing(outcomes):
-                for outcome in outcomes:
-                    self._record(outcome)
+                for outcome in map(self._tracked, outcomes):
+                    is_drawn_now = draws_late and not outcome.error
+                    self._record(painter.paint(outcome) if is_drawn_now else outcome)
         except (Exception, KeyboardInterrupt) as error:  # Also from a user's generator of images.
             if self._files.is_torn:
                 raise
@@ -168,7 +184,9 @@ class _Job:
                 self._largest.facts,
             )
         if not self._done:
-            return InputError("No image could be read. Give whole JPEG, PNG, TIFF or WebP files.")
+            return InputError(
+                "No image could be read. Give whole JPEG, PNG, TIFF, WebP or MP4 files."
+            )
         return None
 
     def summary(self, status: str, out: str) -> dict[str, Any]:
@@ -185,7 +203,9 @@ class _Job:
             ],
             "images_without_detections": self._empty,
             "unreadable_images": self._unreadable,
+            "frames": self._frames,
             "pictures": self._pictures,
+            "videos": self._files.videos,
             "threshold": self._options.threshold,
             "tile": self._options.tile,
             "peak_ram_bytes": self._predictor.peak_ram_bytes,
@@ -207,11 +227,21 @@ class _Job:
     def _progress(self, detail: str) -> None:
         self._events.progress(f"{self._position}  {detail}")
 
+    def _tracked(self, outcome: Outcome) -> Outcome:
+        if self._tracker and (frame := outcome.image.frame):
+            return outcome._replace(track_ids=self._tracker.track_ids(frame, outcome.detections))
+        return outcome
+
     def _record(self, outcome: Outcome) -> None:
-        image, photo, detections, error, capped, notes, picture = outcome
-        for note in notes:
-            self._events.line(note)
+        image, photo, detections, error, capped, notes, picture, track_ids = outcome
+        if not image.frame or notes != self._last_notes:  # Each frame would say the same.
+            for note in notes:
+                self._events.line(note)
+        self._last_notes = notes
         facts: dict[str, Any] = {"width": photo.size[0], "height": photo.size[1]} if photo else {}
+        if image.frame:
+            facts |= {"frame": image.frame.number, "time": round(image.frame.seconds, 4)}
+            self._frames += not error
         if error:
             facts["error"] = str(error)
             if isinstance(error, DoesNotFitError):
@@ -226,50 +256,4 @@ class _Job:
             self._done, self._capped = self._done + 1, self._capped + capped
             self._empty += not len(detections)
             self._by_label.update(detections.labels.tolist())
-        self._files.add(image.number, image.name, detections, facts)
-
-
-class _Painter:
-    """Draws and saves each image's picture."""
-
-    def __init__(
-        self, session: PredictionSession, files: PredictionFiles, names: list[str], tiled: bool
-    ) -> None:
-        self._session, self._files, self._names = session, files, names
-        self._longest = _TILED_PICTURE_SIDE if tiled else _PICTURE_SIDE
-
-    def peak_bytes(self, photo: Photo) -> int:
-        return _picture_within(photo, self._longest).peak_bytes
-
-    def paint(self, outcome: Outcome) -> Outcome:
-        image, photo, notes, path = outcome.image, outcome.photo, list(outcome.notes), None
-        assert photo
-        for side in (self._longest, self._longest // 2, self._longest // 4):
-            zoom, (width, height), need = _picture_within(photo, side)
-            if self._session.has_room(need):
-                break
-        try:
-            self._session.check_room(photo, need)
-            if side < self._longest:
-                notes.append(f"To fit in RAM, {image.name} is drawn at {width:,} x {height:,}.")
-            picture = photo.decoded(zoom).view((0, 0, *photo.size), (width, height))
-            draw(picture, zoom, outcome.detections, self._names)
-            path = self._files.save_picture(image.number, image.name, picture)
-        except (UnreadableImageError, DoesNotFitError) as fault:
-            notes.append(f"No picture of {image.name}: {fault}.")
-        except OSError as fault:
-            raise unwritable_folder(self._files.folder, fault) from fault
-        return outcome._replace(notes=tuple(notes), picture=path)
-
-
-class _Picture(NamedTuple):
-    zoom: float
-    size: tuple[int, int]
-    peak_bytes: int
-
-
-def _picture_within(photo: Photo, side: int) -> _Picture:
-    zoom = min(side / max(photo.size), 1.0)
-    width, height = (max(round(length * zoom), 1) for length in photo.size)
-    drawing = photo.held_bytes(zoom) + _PICTURE_BYTES_PER_PIXEL * width * height
-    return _Picture(zoom, (width, height), max(photo.decoding_bytes(zoom), drawing))
+        self._files.add(image.number, image.name, detections, facts, track_ids)

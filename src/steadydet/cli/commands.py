@@ -196,14 +196,15 @@ add_command(
 )
 add_command(
     "predict",
-    "Find objects in images, and save pictures, COCO results and a CSV table.",
+    "Find objects in images or videos, and save pictures, COCO results and a CSV table.",
     calls("predict", results.predictions),
     shared.TRAINED_MODEL,
-    argument("images", "IMAGE_OR_FOLDER...", "Files, folders or patterns.", list[str]),
+    argument("images", "IMAGE_OR_FOLDER...", "Images, videos, folders or patterns.", list[str]),
     option("--out DIR", "Default: predictions, or predictions-2 and so on.", _OUTPUT),
     option("--to FORMAT", f"Write a data set to correct instead: {_WRITTEN_FORMATS}.", _OUTPUT),
     switch("--overwrite", "Replace earlier predictions in that folder.", _OUTPUT),
     switch("--pictures/--no-pictures", "Draw the objects over each image.", _OUTPUT, default=True),
+    switch("--track", "Give each object of a video an id that it keeps.", _OUTPUT),
     option("--threshold T|best", f"{_THRESHOLD} Default: 0.5.", MODEL),
     shared.LABEL_MAP,
     shared.TILE,

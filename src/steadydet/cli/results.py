@@ -116,10 +116,9 @@ def predictions(result: dict[str, Any]) -> str:
     kept = "each class's best threshold"
     if result["threshold"] != "best":
         kept = f"scores of {result['threshold']:g} or more"
-    lines.append(
-        f"Found {plural(result['detections'], 'object')} in {plural(result['images'], 'image')}, "
-        f"at {kept}."
-    )
+    counts = {"image": result["images"] - result["frames"], "frame": result["frames"]}
+    seen = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
+    lines.append(f"Found {plural(result['detections'], 'object')} in {seen}, at {kept}.")
     if not classes and result["threshold"]:
         lines.append(
             "A lower --threshold keeps less certain objects (`--threshold best` has the best F1), "
@@ -130,6 +129,7 @@ def predictions(result: dict[str, Any]) -> str:
         return "\n".join([*lines, data_text.conversion(result["data_set"]), warning])
     if unreadable := result["unreadable_images"]:
         lines.append(f"images.json names {plural(unreadable, 'unreadable image')}.")
+    lines += [f"Drawn: {Path(result['out'], video)}" for video in result["videos"]]
     kinds = "Pictures, COCO results" if result["pictures"] else "COCO results"
     return "\n".join([*lines, f"{kinds} and a CSV table: {result['out']}"])
 

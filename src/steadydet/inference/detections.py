@@ -13,6 +13,7 @@ from steadydet.core.errors import InputError, pip_install
 from steadydet.core.geometry import instances
 from steadydet.core.geometry.instances import Floats, Ints, to_xyxy
 from steadydet.core.geometry.masks import Rle
+from steadydet.data.pixels.image_inputs import Input
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,8 @@ class Detections:
     labels: Ints = field(repr=False)  # Positions in `Model.classes`.
     masks: list[dict[str, Any]] | None = field(repr=False)  # COCO run lengths.
     error: str | None = None  # In a stream, why this image has no result.
+    frame: int | None = None  # In a video, counted from 0.
+    time: float | None = None  # In a video, the seconds since its first frame.
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -70,7 +73,7 @@ class Detections:
 
 
 def published(
-    image: str,
+    image: Input,
     size: tuple[int, int],
     rows: instances.Detections,
     classes: Sequence[Category],
@@ -80,6 +83,6 @@ def published(
     if rows.masks is not None:
         masks = [rle.coco() | {"counts": rle.counts.decode()} for rle in rows.masks]
     ids, names = [category.id for category in categories], list(map(str, categories))
-    return Detections(
-        image, size, to_xyxy(rows.xywh), rows.scores, ids, names, rows.labels, masks, error
-    )
+    columns = to_xyxy(rows.xywh), rows.scores, ids, names, rows.labels, masks
+    number, seconds = image.frame[:2] if image.frame else (None, None)
+    return Detections(image.name, size, *columns, error, number, seconds)

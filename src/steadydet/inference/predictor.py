@@ -19,6 +19,7 @@ from steadydet.inference.batching import EvaluationContext
 from steadydet.inference.detecting import Finder, ViewDetections, needed_scale, view_canvas
 from steadydet.inference.overlap import Steps, overlapped
 from steadydet.inference.stored_model import find_model
+from steadydet.inference.tracking import TrackIds
 from steadydet.memory.budget import Budget
 from steadydet.report.events import Events
 from steadydet.run_folder.recipe import stored_recipe
@@ -42,6 +43,7 @@ class Outcome(NamedTuple):
     capped: bool = False
     notes: tuple[str, ...] = ()  # The caller shows these, so that they keep the images' order.
     picture: str | None = None
+    track_ids: TrackIds | None = None
 
 
 class Painter(Protocol):
@@ -192,6 +194,8 @@ def _spare_ram(place: Workplace) -> int:
 
 
 def _open(image: Input) -> _Opened:
+    if isinstance(image.content, UnreadableImageError):
+        return _Opened(image, None, image.content)
     try:
         return _Opened(image, Photo.of(image.content))
     except Exception as error:  # `_find` raises the error when this image's turn comes.

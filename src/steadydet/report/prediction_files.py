@@ -4,8 +4,8 @@ import csv
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,10 @@ from steadydet.core.errors import InputError
 from steadydet.core.files import make_folder, remove, whole_file, whole_path, write_json
 from steadydet.core.geometry.instances import Detections, to_xyxy
 from steadydet.core.windows_paths import length_advice, not_a_device
+from steadydet.data.pixels.video import Frame
 from steadydet.formats.coco_results import result_lines, write_results
 from steadydet.report.text import spreadsheet_cell
+from steadydet.report.video_file import video_file
 
 SUMMARY, RESULTS, IMAGES = "predictions.json", "detections.json", "images.json"
 TABLE, PICTURES = "detections.csv", "pictures"
@@ -55,7 +57,7 @@ def choose_folder(out: Path | None, overwrite: bool, inputs: Sequence[str]) -> P
         pictures = Path(os.path.realpath(out / PICTURES))
         for name in inputs:
             path = Path(os.path.realpath(name))
-            if path.parent == pictures and _is_prediction_picture(path):
+            if path.parent == pictures and _was_drawn(path):
                 raise InputError(
                     f"--overwrite would remove the input {name}. Choose another --out."
                 )
@@ -65,8 +67,20 @@ def choose_folder(out: Path | None, overwrite: bool, inputs: Sequence[str]) -> P
 class PredictionFiles:
     """Pictures appear as they are drawn. The other files appear once they are complete."""
 
-    def __init__(self, folder: Path, classes: Sequence[Category], masks: bool) -> None:
-        self.folder, self._classes, self._masks = folder, classes, masks
+    def __init__(
+        self,
+        folder: Path,
+        classes: Sequence[Category],
+        masks: bool,
+        frames: bool = False,
+        tracks: bool = False,
+    ) -> None:
+        self.folder, self._classes = folder, classes
+        self._extra_columns = ("mask_area",) * masks + ("frame", "time") * frames
+        self._extra_columns += ("track_id",) * tracks
+        self.videos: list[str] = []  # Those that were drawn, as paths inside the folder.
+        self._open_video = ExitStack()
+        self._add_frame: Callable[[Image.Image, float], None] | None = None
         self.renamed = 0
         self.is_torn = False  # True while an image's rows are half written.
 
@@ -79,7 +93,7 @@ class PredictionFiles:
             for name in (TABLE, RESULTS, IMAGES):
                 for earlier in (folder / name, *folder.glob(f"{name}.*.partial")):
                     remove(earlier)
-            for earlier in filter(_is_prediction_picture, (folder / PICTURES).glob("*")):
+            for earlier in filter(_was_drawn, (folder / PICTURES).glob("*")):
                 remove(earlier)
         self.summarise({"status": "running"})
         with ExitStack() as stack:
@@ -87,13 +101,21 @@ class PredictionFiles:
             self._images, self._separator = stack.enter_context(whole_file(folder / IMAGES)), "\n"
             table = stack.enter_context(whole_file(folder / TABLE))
             self._table = csv.writer(table, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-            self._table.writerow(_COLUMNS + ("mask_area",) * self._masks)
+            self._table.writerow(_COLUMNS + self._extra_columns)
             categories = json.dumps([category._asdict() for category in self._classes])
             self._images.write(f'{{"info": {{}}, "categories": {categories},\n"images": [')
+            stack.enter_context(self._open_video)
             yield
             self._images.write('\n],\n"annotations": []}\n')
 
-    def add(self, image_id: int, name: str, detections: Detections, facts: dict[str, Any]) -> None:
+    def add(
+        self,
+        image_id: int,
+        name: str,
+        detections: Detections,
+        facts: dict[str, Any],
+        track_ids: Sequence[int | None] | None = None,
+    ) -> None:
         self.is_torn = True
         entry = {"id": image_id, "file_name": name} | facts
         self._images.write(self._separator + json.dumps(entry))
@@ -102,34 +124,59 @@ class PredictionFiles:
         for row, box in enumerate(to_xyxy(detections.xywh).round(2).tolist()):
             category = self._classes[detections.labels[row]]
             cells = [image_id, name, category.id, str(category)]
-            area = [] if detections.masks is None else [int(detections.masks[row].area())]
+            area = detections.masks and int(detections.masks[row].area())
+            known = facts | {"mask_area": area, "track_id": track_ids and track_ids[row]}
+            extras = map(known.get, self._extra_columns)
             score = round(float(detections.scores[row]), 4)
-            self._table.writerow([*map(spreadsheet_cell, cells), score, *box, *area])
+            self._table.writerow([*map(spreadsheet_cell, cells), score, *box, *extras])
         self.is_torn = False
 
     def save_picture(self, image_id: int, name: str, picture: Image.Image) -> str:
+        path = self._free_path(image_id, name, ".jpg")
+        with whole_path(path, ".partial") as partial:
+            picture.save(partial, "JPEG", quality=90, comment=_MAKER)
+        return f"{PICTURES}/{path.name}"
+
+    def save_frame(self, image_id: int, name: str, picture: Image.Image, frame: Frame) -> str:
+        """Add to the video that is being drawn. Call `end_video` before the next one starts."""
+        if self._add_frame is None:
+            path = self._free_path(image_id, name, ".mp4")
+            drawing = video_file(path, picture.size, frame.rate)
+            self._add_frame = self._open_video.enter_context(drawing)
+            self.videos.append(f"{PICTURES}/{path.name}")
+            self.summarise({"status": "running", "videos": self.videos})
+        self._add_frame(picture, frame.seconds)
+        return self.videos[-1]
+
+    def end_video(self) -> None:
+        self._add_frame = None
+        self._open_video.close()
+
+    def summarise(self, summary: dict[str, Any]) -> None:
+        write_json(self.folder / SUMMARY, _STAMP | summary)
+
+    def _free_path(self, image_id: int, name: str, ending: str) -> Path:
         """Name the picture after its image, and add the image's id if that name is taken."""
         folder = self.folder / PICTURES
         folder.mkdir(exist_ok=True)
         stem = Path(name).stem.encode(errors="replace")[:_LONGEST_STEM].decode(errors="ignore")
         stem = re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", stem)
         stem = not_a_device(stem)
-        path = first_choice = folder / f"{stem}.jpg"
+        path = first_choice = folder / f"{stem}{ending}"
         while os.path.lexists(path):
-            path = folder / f"{path.stem}-{image_id}.jpg"
+            path = folder / f"{path.stem}-{image_id}{ending}"
         if advice := length_advice(path):
             raise InputError(f"{path}: cannot write this picture.{advice}")
         self.renamed += path != first_choice
-        with whole_path(path, ".partial") as partial:
-            picture.save(partial, "JPEG", quality=90, comment=_MAKER)
-        return f"{PICTURES}/{path.name}"
-
-    def summarise(self, summary: dict[str, Any]) -> None:
-        write_json(self.folder / SUMMARY, _STAMP | summary)
+        return path
 
 
-def _is_prediction_picture(path: Path) -> bool:
-    """Checks the JPEG comment, because users also put their own files into this folder."""
+def _was_drawn(path: Path) -> bool:
+    """Users also put files into the pictures folder. Ours have a JPEG comment, or are listed."""
+    if path.suffix == ".mp4":
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            drawn = json.loads((path.parent.parent / SUMMARY).read_bytes())["videos"]
+            return f"{PICTURES}/{path.name}" in drawn
     return path.suffix == ".jpg" and _has_mark_near_start(path, _MAKER)
 
 

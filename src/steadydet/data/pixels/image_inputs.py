@@ -1,9 +1,10 @@
-"""Turn what a user names (files, folders, patterns, arrays, PIL images) into a stream of images."""
+"""Turn what a user names (files, folders, patterns, arrays, videos) into a stream of images."""
 
 import glob
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,9 @@ from PIL import Image
 from steadydet.core.errors import InputError, plural
 from steadydet.core.reporter import Reporter
 from steadydet.core.windows_paths import length_advice
+from steadydet.data.pixels.decode import UnreadableImageError
 from steadydet.data.pixels.photo import Content
+from steadydet.data.pixels.video import Frame, frames, is_video, refuse_without_decoder
 
 OneImage = str | os.PathLike[str] | Image.Image | NDArray[Any]
 Images = OneImage | Iterable[OneImage]
@@ -25,12 +28,13 @@ _ENDINGS |= {".heic", ".heif"}  # Without Pillow's plugin, these are reported as
 
 class Input(NamedTuple):
     number: int  # Counted from 1.
-    name: str  # The image's path, or "image-N" if it has none.
-    content: Content
+    name: str  # The image's path, or "image-N" if it has none. A frame has its video's path.
+    content: Content | UnreadableImageError
+    frame: Frame | None = None
 
 
 class Inputs:
-    """The images to predict on. A list is checked at once, and has a `total`.
+    """The images to predict on. A list is checked at once, and has a `total` if it has no video.
 
     Any other iterable is read on demand. Searches skip folders for which `is_output` is true.
     """
@@ -47,18 +51,35 @@ class Inputs:
         self._members: Iterable[str | Content] = self._expanded(given)
         self.total: int | None = None
         self.paths: list[str] = []
+        self.videos: list[str] = []
         if is_batch or isinstance(given, list | tuple):
             self._members = list(self._members)
-            self.total = len(self._members)
             self.paths = [member for member in self._members if isinstance(member, str)]
+            self.videos = list(filter(is_video, self.paths))
+            self.total = None if self.videos else len(self._members)
+        if self.videos:
+            refuse_without_decoder(self.videos[0])
 
     def __iter__(self) -> Iterator[Input]:
-        for number, member in enumerate(self._members, 1):
-            if isinstance(member, str):
-                yield Input(number, member, Path(member))
+        numbers = count(1)
+        for member in self._members:
+            if isinstance(member, str) and is_video(member):
+                yield from self._frames(member, numbers)
+            elif isinstance(member, str):
+                yield Input(next(numbers), member, Path(member))
             else:
+                number = next(numbers)
                 name = getattr(member, "filename", None) if isinstance(member, Image.Image) else ""
                 yield Input(number, os.fsdecode(name or f"image-{number}"), member)
+
+    def _frames(self, video: str, numbers: Iterator[int]) -> Iterator[Input]:
+        if not self.videos:  # The output's columns are chosen before a generator is read.
+            raise InputError(f"{video} is a video. Give it alone or in a list, not by a generator.")
+        try:
+            for frame, pixels in frames(Path(video)):
+                yield Input(next(numbers), video, pixels, frame)
+        except UnreadableImageError as error:
+            yield Input(next(numbers), video, error)
 
     def _expanded(self, given: Iterable[Any]) -> Iterator[str | Content]:
         for number, member in enumerate(given, 1):
@@ -83,6 +104,8 @@ class Inputs:
                 files.update((file, _is_image(file)) for file in self._walk(place, visited))
             elif not os.path.isdir(place) and not self._is_output(str(Path(place).parent)):
                 files[place] = _is_image(place)
+        if not any(files.values()):  # Among photos, a video is passed over: it could take hours.
+            files = {file: is_video(file) for file in files}
         others = Counter(
             Path(file).suffix.lower() or "no ending" for file in files if not files[file]
         )
@@ -94,7 +117,7 @@ class Inputs:
             self._reporter.line(
                 f"{name}: left out {plural(others.total(), 'other file')} ({kinds})."
             )
-        return [file for file, is_image in files.items() if is_image]
+        return [file for file, is_wanted in files.items() if is_wanted]
 
     def _walk(self, top: str, visited: set[str]) -> Iterator[str]:
         def report(error: OSError) -> None:

@@ -27,6 +27,7 @@ def draw(
     names: Sequence[str],
     *,
     scored: bool = True,
+    track_ids: Sequence[int | None] | None = None,
 ) -> None:
     """Draw on `picture`, which shows the detections' image at `zoom` times its size.
 
@@ -47,6 +48,8 @@ def draw(
         for row, (x0, y0, _, _) in reversed(list(enumerate(boxes))):
             label, score = detections.labels[row], f" {detections.scores[row]:.2f}"
             caption = shortened(names[label], _LONGEST_NAME) + score * scored
+            if track_ids and track_ids[row]:
+                caption = f"#{track_ids[row]} {caption}"
             _caption(picture, caption, x0, y0, font, class_colour(label))
 
 

@@ -1,0 +1,60 @@
+"""Decode a video file with PyAV, one upright frame at a time."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steadydet.core.errors import InputError, pip_install
+from steadydet.data.pixels.decode import UnreadableImageError
+
+_ENDINGS = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".wmv", ".flv", ".3gp"}
+_ENDINGS |= {".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".h264"}
+_USUAL_RATE = 30
+
+
+class Frame(NamedTuple):
+    number: int  # Counted from 0.
+    seconds: float  # Since the first frame.
+    rate: float  # The video's mean frames a second.
+    total: int  # The video's frames, or 0 if its header does not say.
+
+
+def is_video(path: str) -> bool:
+    return Path(path).suffix.lower() in _ENDINGS
+
+
+def refuse_without_decoder(path: str) -> None:
+    if not find_spec("av"):
+        install = pip_install('"steadydet[video]"')
+        raise InputError(f"{path} is a video, and reading it needs PyAV. Run: {install}")
+
+
+def frames(path: Path) -> Iterator[tuple[Frame, NDArray[np.uint8]]]:
+    """Yields RGB pixels. Raises UnreadableImageError where the file can be read no further."""
+    import av
+
+    count, start = 0, None
+    try:
+        # FFmpeg gets an open file, since it would take a name with a colon for a web address.
+        with path.open("rb") as file, av.open(file, "r", metadata_errors="replace") as container:
+            stream = container.streams.best("video")
+            if not isinstance(stream, av.VideoStream):
+                raise UnreadableImageError("it has no picture track")
+            rate = float(stream.average_rate or _USUAL_RATE)
+            for decoded in container.decode(stream):
+                seconds = count / rate if decoded.pts is None else decoded.time
+                start = seconds if start is None else start
+                pixels = np.asarray(decoded.to_ndarray(format="rgb24"), np.uint8)
+                # A phone stores frames as its sensor lay, with the turn that shows them upright.
+                upright = np.ascontiguousarray(np.rot90(pixels, round(decoded.rotation / 90)))
+                yield Frame(count, seconds - start, rate, stream.frames), upright
+                count += 1
+    except (av.FFmpegError, OSError) as error:
+        place = f" from frame {count:,} on" if count else ""
+        raise UnreadableImageError(f"it cannot be read{place} ({error.strerror})") from None
+    if not count:
+        raise UnreadableImageError("it has no frames")
