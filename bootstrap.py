@@ -57,6 +57,8 @@ def main(arguments: "list[str]") -> int:
         sys.exit(__doc__)
     if arguments[0] in ("test", "wine"):
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # Two processes beat two threads here.
+        # Many containers set this. Each process that a test starts would compile our source anew.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     if arguments[0] == "wine":
         if sys.platform != "linux":
             sys.exit("This runs Wine on Linux. On Windows itself, use `python bootstrap.py test`.")

@@ -10,11 +10,14 @@ import pytest
 import steadydet
 from steadydet import InputError
 from steadydet.cli.main import run
+from steadydet.config.options import EvalOptions
 from steadydet.core.classes import Category
 from steadydet.core.reporter import SILENT
+from steadydet.data.options import DataOptions
+from steadydet.inference.eval_request import read_request
 from steadydet.report.analysis_files import analysis_folder
 from steadydet.run_folder.folder import local_weights
-from steadydet.run_folder.thresholds import best_thresholds, store_thresholds
+from steadydet.run_folder.thresholds import best_thresholds, store_thresholds, threshold_obstacle
 
 CPU = {"device": "cpu", "precision": "fp32", "quiet": True}
 
@@ -71,6 +74,13 @@ def test_a_run_has_thresholds_from_its_own_evaluation(trained):
     assert best_thresholds(local_weights(trained), classes, SILENT).tolist() == expected
 
 
+def test_a_checkpoints_training_images_give_no_thresholds(trained, shapes):
+    for split, obstacle in (("train", "the model was trained on these images"), ("valid", None)):
+        request = read_request(str(trained), shapes / split, DataOptions(), EvalOptions())
+        assert threshold_obstacle(local_weights(trained), request.split, {"correct": 1}) == obstacle
+    assert "no detection" in threshold_obstacle(trained, request.split, {"correct": 0})
+
+
 def test_thresholds_go_by_name_and_belong_to_one_set_of_weights(tmp_path):
     (weights := tmp_path / "model.pth").write_bytes(b"first")
     diagnostics = {"threshold": 0.4, "classes": [{"threshold": 0.7}, {"threshold": None}]}
@@ -88,12 +98,14 @@ def test_thresholds_go_by_name_and_belong_to_one_set_of_weights(tmp_path):
         (["scores.json"], ""),
         (["report.html", "images.csv", "label_errors.csv"], ""),
         (["images.csv"], "analysis"),
+        (["images.csv", "theirs"], "analysis"),
         (["events.jsonl"], "analysis"),
     ],
 )
 def test_only_an_earlier_analysis_is_replaced(present, subfolder, tmp_path):
     for name in present:
-        (tmp_path / name).touch()
+        header = "image_id,image,doubt,kind,labelled,predicted" * (name == "label_errors.csv")
+        (tmp_path / name.replace("theirs", "label_errors.csv")).write_text(header)
     assert analysis_folder(tmp_path, SILENT) == tmp_path / subfolder
 
 

@@ -1,8 +1,10 @@
 """Videos go through `predict` frame by frame. They are written here without loss."""
 
 import csv
+import errno
 import json
 import shutil
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -50,6 +52,16 @@ def test_frames_come_upright_with_their_own_times(turn, pixels, tmp_path):
     np.testing.assert_array_equal(frames[0][1], pixels)
 
 
+def test_opencv_turns_a_phones_video_the_same_way(pixels, tmp_path):
+    cv2 = pytest.importorskip("cv2", exc_type=ImportError)
+    path = write_video(tmp_path / "clip.mov", pixels, -90)
+    capture = cv2.VideoCapture(str(path))
+    capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
+    theirs = capture.read()[1][..., ::-1]
+    capture.release()
+    np.testing.assert_array_equal(theirs, next(video.frames(path))[1])
+
+
 def test_a_video_gives_its_frames_detections_and_is_drawn(trained, pixels, tmp_path, capsys):
     clip, out = write_video(tmp_path / "clip.mov", pixels, -90), tmp_path / "out"
     (damaged := tmp_path / "damaged.mp4").write_bytes(b"not a video")
@@ -72,6 +84,8 @@ def test_a_video_gives_its_frames_detections_and_is_drawn(trained, pixels, tmp_p
         assert [round(10 * frame.seconds) for frame, _ in frames] == TICKS
         assert frames[0][1].shape == (70, 92, 3)
 
+    with pytest.raises(InputError, match="is a frame of the video"):
+        steadydet.convert(out, tmp_path / "set", "coco")
     with pytest.raises(InputError, match="would remove the input"):
         steadydet.predict(trained, out / drawn[0], out=out, overwrite=True, **CPU)
     shutil.copy(out / drawn[0], out / "pictures/mine.mp4")
@@ -81,6 +95,35 @@ def test_a_video_gives_its_frames_detections_and_is_drawn(trained, pixels, tmp_p
     with (out / "detections.csv").open(encoding="utf-8") as table:
         ids = [int(row["track_id"]) for row in csv.DictReader(table) if row["frame"] == "3"]
     assert sorted(ids) == list(range(1, len(expected) + 1))
+
+
+def test_a_video_that_is_cut_off_says_so(tmp_path):
+    rng, path = np.random.default_rng(0), tmp_path / "cut.mkv"
+    with av.open(path, "w") as container:
+        stream = container.add_stream("mpeg4", 10)
+        stream.width = stream.height = 32
+        for _ in range(100):
+            noise = rng.integers(0, 256, (32, 32, 3), np.uint8)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(noise, "rgb24")))
+        container.mux(stream.encode())
+    assert len(list(video.frames(path))) == 100
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    *frames, last = Inputs(path, SILENT, lambda folder: False)
+    assert 20 < len(frames) < 60 and "of its 10.0 seconds" in str(last.content)
+
+
+def test_a_full_disk_at_the_videos_end_keeps_the_tables(trained, pixels, tmp_path, monkeypatch):
+    @contextmanager
+    def failing(path, size, rate):
+        yield lambda picture, seconds: None
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("steadydet.report.prediction_files.video_file", failing)
+    with pytest.raises(steadydet.SteadydetError, match=r"Cannot finish .*clip\.mp4"):
+        steadydet.predict(trained, write_video(tmp_path / "clip.mov", pixels), out=tmp_path, **CPU)
+    summary = json.loads((tmp_path / "predictions.json").read_text())
+    assert (summary["status"], summary["frames"], summary["videos"]) == ("failed", 4, [])
+    assert len(json.loads((tmp_path / "detections.json").read_text())) == summary["detections"] > 0
 
 
 def test_tracks_follow_objects_whatever_their_order():
@@ -107,10 +150,12 @@ def test_refusals(tmp_path, monkeypatch):
         (tmp_path / name).touch()
     with pytest.raises(InputError, match="--track follows objects through a video"):
         steadydet.predict("model", tmp_path / "b.jpg", track=True)
-    with pytest.raises(InputError, match="--to needs images"):
+    with pytest.raises(InputError, match="--to takes only images"):
         steadydet.predict("model", tmp_path / "a.mp4", to="coco")
-    with pytest.raises(InputError, match="not by a generator"):
-        list(Inputs(iter([tmp_path / "a.mp4"]), SILENT, lambda folder: False))
+    (given,) = Inputs(iter([tmp_path / "a.mp4"]), SILENT, lambda folder: False)
+    assert "a generator can give only images" in str(given.content)
     monkeypatch.setattr(video, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"needs PyAV.*steadydet\[video\]"):
         steadydet.predict("model", tmp_path / "a.mp4")
+    mixed = Inputs([tmp_path / "a.mp4", tmp_path / "b.jpg"], SILENT, lambda folder: False)
+    assert mixed.total == 2 and "needs PyAV" in str(next(iter(mixed)).content)

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 from steadydet.api.data_arguments import optional_path
 from steadydet.api.load import prepare_for_torch
-from steadydet.api.painter import FilePainter
 from steadydet.api.prelabels import Prelabels
 from steadydet.config.options import PredictOptions, Settings, read_options
 from steadydet.core.errors import DoesNotFitError, InputError, SteadydetError, plural
 from steadydet.core.files import unwritable_folder
 from steadydet.data.pixels.image_inputs import Images, Input, Inputs
 from steadydet.formats.discovery.layout import PathLike
+from steadydet.inference.painter import FilePainter
 from steadydet.inference.tracking import Tracker
 from steadydet.memory.budget import ram_budget
 from steadydet.report.events import Events
@@ -64,7 +64,7 @@ def predict(
     given |= {"max_dets": max_dets, "vram": vram, "device": device, "precision": precision}
     options = read_options(PredictOptions, given | {"labels": labels}, set)
     with Events(quiet=quiet) as events:
-        inputs = Inputs(images, events, holds_pictures)
+        inputs = Inputs(images, events, holds_pictures, "--to takes only images" if to else None)
         if inputs.total == 0:
             raise InputError("No images were given. Name an image, a folder or a pattern.")
         if track and not inputs.videos:
@@ -164,6 +164,7 @@ class _Job:
         draws_late = self._pictures and bool(self._tracker)  # The captions show the track ids.
         at_once = painter if self._pictures and not draws_late else None
         outcomes = session.outcomes(inputs, self._options, self._progress, begin, at_once)
+        ending: BaseException | None = None
         try:
             with closing(outcomes):
                 for outcome in map(self._tracked, outcomes):
@@ -172,8 +173,12 @@ class _Job:
         except (Exception, KeyboardInterrupt) as error:  # Also from a user's generator of images.
             if self._files.is_torn:
                 raise
-            return error
-        return None
+            ending = error
+        try:
+            self._files.end_video()
+        except SteadydetError as error:
+            ending = ending or error
+        return ending
 
     def shortfall(self, listing: str) -> SteadydetError | None:
         """The error to end with if an image was too large, or if none could be read."""

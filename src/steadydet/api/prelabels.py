@@ -30,10 +30,6 @@ class Prelabels:
                 "--to never replaces a data set, since it may hold corrections. Leave out "
                 "--overwrite, and name a new or empty folder with --out."
             )
-        if inputs.videos:
-            raise InputError(
-                f"--to needs images, and {inputs.videos[0]} is a video. Leave one out."
-            )
         if len(inputs.paths) != inputs.total:
             raise InputError("--to copies image files. Name files, folders or patterns in a list.")
         checked_writer(self._to, self._out)

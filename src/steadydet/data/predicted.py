@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from steadydet.core.classes import Category, Id
+from steadydet.core.errors import InputError
 from steadydet.core.problems import Problems
 from steadydet.data.dataset import Split, find_locator
 from steadydet.data.image_check import check_images
@@ -31,6 +32,7 @@ class _Image(msgspec.Struct):
     width: int = 0
     height: int = 0
     error: str | None = None
+    frame: int | None = None
 
 
 def open_predictions(listing: Path, results: Path, options: DataOptions) -> Split:
@@ -84,6 +86,11 @@ def _classes_and_images(listing: Path, problems: Problems) -> Iterator[Record]:
                     )
                 if isinstance(read, _Class):
                     yield ClassRecord(read.id, str(Category(read.id, read.name)), None)
+                elif read.frame is not None:
+                    raise InputError(
+                        f"{listing}: {place} is a frame of the video {read.file_name}, and a data "
+                        "set needs image files. Save the frames as images, and predict on those."
+                    )
                 elif read.error:
                     problems.add("images that got no result are left out", read.file_name)
                 else:

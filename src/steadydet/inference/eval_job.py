@@ -30,7 +30,7 @@ from steadydet.report.score_files import ScoreFiles
 from steadydet.run_folder.folder import Record, checkpoint_step
 from steadydet.run_folder.integrity import refuse_damaged_weights
 from steadydet.run_folder.standings import full_metric
-from steadydet.run_folder.thresholds import store_thresholds
+from steadydet.run_folder.thresholds import store_thresholds, threshold_obstacle
 from steadydet.run_folder.watching import Watch
 from steadydet.runtime.forecast import PLANNED_SHARE, detections_bytes
 from steadydet.runtime.governor import Governor
@@ -61,7 +61,9 @@ def evaluate(
         events.note(f"Evaluating {described}.")
         evaluator = _evaluator(stored, request, events)
         store = evaluator.split.store
-        analysis = Analysis(store, stack.enter_context(TemporaryFile())) if files else None
+        analysis = None
+        if folder:
+            analysis = Analysis(store, stack.enter_context(TemporaryFile(dir=folder)))
         with (
             _open_context(weights, request, evaluator, place) as context,
             write_results(save) if save and ranks.leads else nullcontext() as writer,
@@ -75,9 +77,9 @@ def evaluate(
         if files and folder and weights and analysis and diagnostics:
             files.add(checkpoint_step(weights.path.parent), result, time.perf_counter() - start)
             write_tables(folder, analysis, evaluator, diagnostics["threshold"], events)
-            if request.was_trained_on:
-                events.note("No thresholds are stored, since the model knows these images.")
-            elif diagnostics["correct"]:
+            if obstacle := threshold_obstacle(weights.path, request.split, diagnostics):
+                events.note(f"No thresholds are stored, since {obstacle}.")
+            else:
                 store_thresholds(weights.path, store.classes, diagnostics, events)
             page = {"subject": described, "scored": result, "diagnostics": diagnostics}
         result = ranks.from_leader(result | _counts(context, place))

@@ -34,7 +34,6 @@ class EvalRequest:
     model: str
     split: Split
     options: EvalOptions
-    was_trained_on: bool = False
 
     def workload(self, spec: ModelSpec) -> Workload:
         return measure_workload(
@@ -83,19 +82,17 @@ def read_request(
     parts = [open_split(source, where) for source in sources]
     edits.refuse_unknown(parts, excused=inherited_edits)
     split = joined([edits.applied_to(part, where.reporter) for part in parts], where.reporter)
-    was_trained_on = False
     if record and record.data_digests["data"] == split.store.digest:
         if record.held_out and (is_validation or ((watch or held_out) and not options.split)):
             split = hold_out(split, record.resolved["val_split"])[1]
         elif not is_validation:
-            was_trained_on = True
             where.reporter.note(
                 f"{run} was trained on {split.source}, so these scores flatter it. "
                 "`eval` without --data and --split scores its validation images."
             )
     has_label_map = where.labels and os.path.isfile(where.labels)
     options = options.model_copy(update={"labels": where.labels if has_label_map else None})
-    return EvalRequest(model, split, options, was_trained_on)
+    return EvalRequest(model, split, options)
 
 
 def _sources_of_run(

@@ -53,6 +53,7 @@ def write_onnx(
         return {
             "outputs": list(trials[0].expected),
             **{key: value for key, value in graph.metadata(spec).items() if key != "version"},
+            "class_thresholds": None if class_thresholds is None else class_thresholds.tolist(),
             "check": [agreement._asdict() for agreement in agreements],
         }
 

@@ -2,9 +2,11 @@
 
 import csv
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from steadydet.core.errors import explained
 from steadydet.core.files import make_folder, whole_file
 from steadydet.core.reporter import Reporter
 from steadydet.core.urls import without_secrets
@@ -26,12 +28,22 @@ _MEANINGS = {
 
 def analysis_folder(out: Path, reporter: Reporter) -> Path:
     """`out`, or a subfolder if the analysis would replace a run's report or someone's table."""
-    is_taken = any((out / name).exists() for name in (PAGE, IMAGES))
-    if (out / "events.jsonl").exists() or (is_taken and not (out / LABEL_ERRORS).exists()):
+    present = [out / name for name in (PAGE, IMAGES, LABEL_ERRORS) if (out / name).exists()]
+    if (out / "events.jsonl").exists() or (present and not _lists_errors(out / LABEL_ERRORS)):
         reporter.note(f"{out} holds other results, so the analysis goes in a subfolder.")
         return analysis_folder(out / "analysis", reporter)
     make_folder(out, "--out")
+    for path in present:  # A spreadsheet on Windows locks its file. Say so before the long work.
+        with explained(path, "cannot replace it", "Close it, or choose another --out."):
+            path.open("ab").close()
     return out
+
+
+def _lists_errors(path: Path) -> bool:
+    """Whether we wrote this table. A spreadsheet may have saved it again, without the quotes."""
+    with suppress(OSError), path.open("rb") as file:
+        return ",".join(_ERROR_COLUMNS).encode() in file.read(200).replace(b'"', b"")
+    return False
 
 
 def write_tables(folder: Path, analysis: Analysis, store: Store, threshold: float) -> None:

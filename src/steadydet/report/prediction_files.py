@@ -12,7 +12,7 @@ from typing import Any
 from PIL import Image
 
 from steadydet.core.classes import Category
-from steadydet.core.errors import InputError
+from steadydet.core.errors import InputError, SteadydetError, first_line
 from steadydet.core.files import make_folder, remove, whole_file, whole_path, write_json
 from steadydet.core.geometry.instances import Detections, to_xyxy
 from steadydet.core.windows_paths import length_advice, not_a_device
@@ -149,8 +149,15 @@ class PredictionFiles:
         return self.videos[-1]
 
     def end_video(self) -> None:
+        """A video that cannot be finished is removed, which leaves room for the tables."""
         self._add_frame = None
-        self._open_video.close()
+        try:
+            self._open_video.close()
+        except Exception as error:  # PyAV has several kinds of error for a failed write.
+            raise SteadydetError(
+                f"Cannot finish {self.folder / self.videos.pop()} ({first_line(error)}). Make "
+                "room, choose another --out, or use --no-pictures."
+            ) from error
 
     def summarise(self, summary: dict[str, Any]) -> None:
         write_json(self.folder / SUMMARY, _STAMP | summary)

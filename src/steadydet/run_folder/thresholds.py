@@ -1,6 +1,7 @@
 """Each class's best score threshold, from `eval --out` or else from the run's own evaluation."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,21 @@ from steadydet.core.errors import InputError, listing
 from steadydet.core.files import read_versioned_json, write_json
 from steadydet.core.geometry.instances import Floats
 from steadydet.core.reporter import Reporter
+from steadydet.data.dataset import Split
 from steadydet.data.indexing.cache import file_digest
-from steadydet.run_folder.folder import checkpoint_step
+from steadydet.run_folder.folder import RunFolder, checkpoint_step
+
+
+def threshold_obstacle(weights: Path, scored: Split, diagnostics: Mapping[str, Any]) -> str | None:
+    """Why this evaluation's thresholds would not suit new images, if there is a reason."""
+    if not diagnostics["correct"]:
+        return "no detection is correct"
+    checkpoint, store = weights.absolute().parent, scored.store
+    with suppress(InputError):  # A checkpoint still works when its run's record is damaged.
+        record = RunFolder(checkpoint.parent.parent).read() if checkpoint_step(checkpoint) else None
+        if record and record.data_digests["data"] == store.digest and len(scored) == len(store):
+            return "the model was trained on these images"
+    return None
 
 
 def store_thresholds(

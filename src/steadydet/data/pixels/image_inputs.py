@@ -17,7 +17,7 @@ from steadydet.core.reporter import Reporter
 from steadydet.core.windows_paths import length_advice
 from steadydet.data.pixels.decode import UnreadableImageError
 from steadydet.data.pixels.photo import Content
-from steadydet.data.pixels.video import Frame, frames, is_video, refuse_without_decoder
+from steadydet.data.pixels.video import Frame, frames, is_video, missing_decoder
 
 OneImage = str | os.PathLike[str] | Image.Image | NDArray[Any]
 Images = OneImage | Iterable[OneImage]
@@ -37,10 +37,15 @@ class Inputs:
     """The images to predict on. A list is checked at once, and has a `total` if it has no video.
 
     Any other iterable is read on demand. Searches skip folders for which `is_output` is true.
+    `video_obstacle` says why videos cannot be taken. Among images, they then count as unreadable.
     """
 
     def __init__(
-        self, images: Images, reporter: Reporter, is_output: Callable[[str], bool]
+        self,
+        images: Images,
+        reporter: Reporter,
+        is_output: Callable[[str], bool],
+        video_obstacle: str | None = None,
     ) -> None:
         self._reporter, self._is_output = reporter, is_output
         is_batch = isinstance(images, np.ndarray) and images.ndim == 4
@@ -52,13 +57,17 @@ class Inputs:
         self.total: int | None = None
         self.paths: list[str] = []
         self.videos: list[str] = []
+        # The output's columns are chosen before a generator is read.
+        self._video_obstacle: str | None = "a generator can give only images"
         if is_batch or isinstance(given, list | tuple):
             self._members = list(self._members)
             self.paths = [member for member in self._members if isinstance(member, str)]
-            self.videos = list(filter(is_video, self.paths))
+            videos = list(filter(is_video, self.paths))
+            self._video_obstacle = (video_obstacle or missing_decoder()) if videos else None
+            if self._video_obstacle and len(videos) == len(self._members):
+                raise InputError(f"{videos[0]} is a video, and {self._video_obstacle}")
+            self.videos = [] if self._video_obstacle else videos
             self.total = None if self.videos else len(self._members)
-        if self.videos:
-            refuse_without_decoder(self.videos[0])
 
     def __iter__(self) -> Iterator[Input]:
         numbers = count(1)
@@ -73,9 +82,9 @@ class Inputs:
                 yield Input(number, os.fsdecode(name or f"image-{number}"), member)
 
     def _frames(self, video: str, numbers: Iterator[int]) -> Iterator[Input]:
-        if not self.videos:  # The output's columns are chosen before a generator is read.
-            raise InputError(f"{video} is a video. Give it alone or in a list, not by a generator.")
         try:
+            if self._video_obstacle:
+                raise UnreadableImageError(f"it is a video, and {self._video_obstacle}")
             for frame, pixels in frames(Path(video)):
                 yield Input(next(numbers), video, pixels, frame)
         except UnreadableImageError as error:

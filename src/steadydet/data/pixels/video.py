@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from steadydet.core.errors import InputError, pip_install
+from steadydet.core.errors import pip_install
 from steadydet.data.pixels.decode import UnreadableImageError
 
 _ENDINGS = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".wmv", ".flv", ".3gp"}
 _ENDINGS |= {".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".h264"}
 _USUAL_RATE = 30
+_SPARE_SECONDS = 2  # A file's stated length may be that of a slightly longer sound track.
 
 
 class Frame(NamedTuple):
@@ -27,17 +28,16 @@ def is_video(path: str) -> bool:
     return Path(path).suffix.lower() in _ENDINGS
 
 
-def refuse_without_decoder(path: str) -> None:
-    if not find_spec("av"):
-        install = pip_install('"steadydet[video]"')
-        raise InputError(f"{path} is a video, and reading it needs PyAV. Run: {install}")
+def missing_decoder() -> str | None:
+    install = pip_install('"steadydet[video]"')
+    return None if find_spec("av") else f"reading it needs PyAV. Run: {install}"
 
 
 def frames(path: Path) -> Iterator[tuple[Frame, NDArray[np.uint8]]]:
     """Yields RGB pixels. Raises UnreadableImageError where the file can be read no further."""
     import av
 
-    count, start = 0, None
+    count, start, length = 0, None, 0.0
     try:
         # FFmpeg gets an open file, since it would take a name with a colon for a web address.
         with path.open("rb") as file, av.open(file, "r", metadata_errors="replace") as container:
@@ -45,6 +45,9 @@ def frames(path: Path) -> Iterator[tuple[Frame, NDArray[np.uint8]]]:
             if not isinstance(stream, av.VideoStream):
                 raise UnreadableImageError("it has no picture track")
             rate = float(stream.average_rate or _USUAL_RATE)
+            stated = (container.duration or 0) / av.time_base
+            if stream.duration and stream.time_base:
+                stated = float(stream.duration * stream.time_base)
             for decoded in container.decode(stream):
                 seconds = count / rate if decoded.pts is None else decoded.time
                 start = seconds if start is None else start
@@ -52,9 +55,14 @@ def frames(path: Path) -> Iterator[tuple[Frame, NDArray[np.uint8]]]:
                 # A phone stores frames as its sensor lay, with the turn that shows them upright.
                 upright = np.ascontiguousarray(np.rot90(pixels, round(decoded.rotation / 90)))
                 yield Frame(count, seconds - start, rate, stream.frames), upright
-                count += 1
+                shown_for = (decoded.duration or 0) * (decoded.time_base or 0)
+                count, length = count + 1, seconds - start + float(shown_for)
     except (av.FFmpegError, OSError) as error:
         place = f" from frame {count:,} on" if count else ""
         raise UnreadableImageError(f"it cannot be read{place} ({error.strerror})") from None
     if not count:
         raise UnreadableImageError("it has no frames")
+    if length + _SPARE_SECONDS < stated:  # FFmpeg takes the end of a cut-off file for a true end.
+        raise UnreadableImageError(
+            f"its frames end after {length:,.1f} of its {stated:,.1f} seconds, so it may be cut off"
+        )
