@@ -26,6 +26,7 @@ NOT_RUN = {
     "python bootstrap.py ": "it installs an environment",
     "python -m benchmarks ": "it takes minutes, or a GPU",
     "torchrun ": "it needs GPUs; tests/runtime/test_ranks.py runs ranks on CPUs",
+    "import albumentations": "it needs an OpenCV build that clashes with the tracker's",
     "from ...core import register": "it is a file of RT-DETR's own package",
 }
 RTDETR_CONFIG = "configs/rtdetr/rtdetr_r18vd_6x_coco.yml"

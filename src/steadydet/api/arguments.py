@@ -17,6 +17,7 @@ from steadydet.core.reporter import SILENT
 from steadydet.core.urls import is_url
 from steadydet.data.indexing.cache import cache_folder
 from steadydet.data.indexing.record_files import local_copy
+from steadydet.data.user_samples import holds_samples, stored_samples
 from steadydet.formats.discovery.layout import PathLike
 from steadydet.formats.remote import Url
 from steadydet.inference.early_check import checkpoint_spec
@@ -103,6 +104,11 @@ def runnable_config(
 
     Also returns the settings that the translation chose, and the user's options did not.
     """
+    options = dict(options)
+    for key in ("data", "val"):
+        if holds_samples(options.get(key)):
+            cache = cache_folder(optional_path(options.get("cache_dir")))
+            options[key] = stored_samples(options[key], key, cache, events)
     config, translation = config_of(file, options, settings)
     if translation:
         if translation.problems:

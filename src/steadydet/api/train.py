@@ -3,11 +3,14 @@
 import time
 from collections.abc import Collection
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 from steadydet.api import arguments
 from steadydet.config.options import Settings
 from steadydet.config.schema import Config
+from steadydet.core.errors import InputError
+from steadydet.data.loading.user_transform import Transform, name_of
 from steadydet.formats.discovery.layout import PathLike
 from steadydet.inference.early_check import early_parts, refuse_before_torch
 from steadydet.memory.allocator import shrink_kernel_caches
@@ -30,6 +33,7 @@ def train(
     config: PathLike | None = None,
     *,
     set: Settings = None,
+    transform: Transform | None = None,
     on_event: OnEvent | None = None,
     quiet: bool = False,
     **options: Any,
@@ -39,6 +43,8 @@ def train(
     `config` is our YAML, a pipeline.config or RT-DETR's YAML. `options` override it; they are the
     command's options by their Python names: `data`, `val`, `model`, `weights`, `size`, `batch`,
     `steps`, `ram`, `out` and so on. `set` reaches nested settings: `{"optimizer.lr": 1e-4}`.
+    `data` and `val` may also be objects that yield samples. `transform(image, boxes, masks, seed)`
+    returns a training sample's changed image, boxes and masks. docs/extending.md describes both.
     `on_event` is called with each event of `events.jsonl`. If it returns "stop", the run is saved
     and its summary returned.
 
@@ -50,14 +56,20 @@ def train(
         Events(quiet=quiet or not ranks.leads) as events,
         listening(on_event if ranks.leads else None, events),
     ):
+        options |= {"transform": None if transform is None else name_of(transform)}
         settings, translated = arguments.runnable_config(config, options, set, events)
+        if settings.transform and transform is None:
+            raise InputError(
+                f"The settings name a transform, {settings.transform}, and a name imports nothing. "
+                "Pass the function to steadydet.train(transform=...), or remove that setting."
+            )
         arguments.refuse_missing_trackers(settings.report)
         folder = run_folder(settings)
         with folder.locked() if ranks.leads else nullcontext():
             assignment, ram = checked_assignment(settings, folder, ranks, events, translated)
             from steadydet.training import job
 
-            return job.train(assignment, folder, ram, events, started)
+            return job.train(replace(assignment, transform=transform), folder, ram, events, started)
 
 
 def plan(
@@ -69,6 +81,7 @@ def plan(
     """
     ranks = Ranks.from_environment()
     with ranks.leaving_word(), Events(quiet=quiet or not ranks.leads) as events:
+        options.pop("transform", None)  # It keeps each sample's size, so the plan is the same.
         settings, _ = arguments.runnable_config(config, options, set, events)
         assignment, ram = checked_assignment(settings, None, ranks, events)
         from steadydet.training import job

@@ -305,6 +305,7 @@ class Config(Resources):
     resize: Mode | None = None
     tile: Tile | None = None
     balance: bool = False
+    transform: str | None = None  # Only the name of the function that `train` was given.
     batch: Annotated[int, Field(ge=1, le=65_536)] = 4
     micro_batch: PositiveInt | None = None
     cuda_graphs: bool = False  # Whether the plan tries CUDA graphs.

@@ -7,8 +7,10 @@ from functools import partial
 from itertools import islice, tee
 from operator import is_
 
+from steadydet.core.errors import InputError
 from steadydet.data.loading.batches import BatchPlan, TrainingBatches
 from steadydet.data.loading.sample import Sample
+from steadydet.data.loading.user_transform import Transform, transformed
 from steadydet.engine.upload import upload_labelled
 from steadydet.models.batch import BatchTargets, Images
 from steadydet.runtime.governor import Governor
@@ -16,7 +18,15 @@ from steadydet.runtime.out_of_memory import Exhausted, attempt
 
 
 class Feed:
-    def __init__(self, batches: TrainingBatches, steps: range, governor: Governor) -> None:
+    def __init__(
+        self,
+        batches: TrainingBatches,
+        steps: range,
+        governor: Governor,
+        transform: Transform | None,
+    ) -> None:
+        self._transform = transform
+        self._transform_error: InputError | None = None
         self._governor, self._part = governor, governor.ranks.part
         self._plans, loaded_plans = tee(map(batches.plan, steps))
         self._next_plan = next(self._plans, None)
@@ -34,6 +44,10 @@ class Feed:
         plan, self._next_plan = self._next_plan, next(self._plans, None)
         assert plan
         self._take(len(plan.members[self._part]))
+        if (
+            self._transform_error
+        ):  # It waits until now, since a run can be saved only between steps.
+            raise self._transform_error
         samples, self._early = self._early, []
         return plan, samples
 
@@ -66,5 +80,10 @@ class Feed:
     def _take(self, count: int) -> None:
         """Wait until `count` samples of the next batch are loaded."""
         start = time.perf_counter()
-        self._early += islice(self._samples, count - len(self._early))
+        for sample in islice(self._samples, count - len(self._early)):
+            try:
+                sample = transformed(self._transform, sample) if self._transform else sample
+            except InputError as error:
+                self._transform_error = self._transform_error or error
+            self._early.append(sample)
         self.waited_seconds += time.perf_counter() - start

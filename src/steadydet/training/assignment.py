@@ -28,6 +28,7 @@ from steadydet.data.finding.run_data import open_for_training
 from steadydet.data.loading.augment import Augmentation
 from steadydet.data.loading.batches import TrainingBatches
 from steadydet.data.loading.epochs import Epochs
+from steadydet.data.loading.user_transform import Transform
 from steadydet.data.options import DataOptions
 from steadydet.data.size_advice import size_advice
 from steadydet.families.family import ModelName
@@ -56,6 +57,7 @@ class Assignment:
     ranks: Ranks
     started: float  # By `time.perf_counter`.
     timed_steps: int | None  # The steps that fill --time, once they are known.
+    transform: Transform | None = None
 
     @property
     def name(self) -> ModelName:

@@ -57,7 +57,7 @@ class Training:
             record.resources, record.eval_interval, record.eval_seconds = resources, None, None
         elif record.micro_batch:
             self._governor.resume_at(record.micro_batch)
-        self._feed = Feed(self._batches, range(record.step, self._steps), self._governor)
+        self._feed = self._new_feed()
         self._unreadable = UnreadableImages(place.events, record.unreadable_images)
         self._stop, self._beat = StopRequest(), Beat(WatchFolder(folder.path).trainer)
         self._checkpoints = Checkpoints(
@@ -264,7 +264,11 @@ class Training:
         refitted = replace(self._assignment, timed_steps=self._steps)
         self._batches, self._schedule = refitted.batches(), refitted.schedule
         self._feed.close()
-        self._feed = Feed(self._batches, range(self._record.step, self._steps), self._governor)
+        self._feed = self._new_feed()
+
+    def _new_feed(self) -> Feed:
+        steps = range(self._record.step, self._steps)
+        return Feed(self._batches, steps, self._governor, self._assignment.transform)
 
     def _offer(self) -> None:
         """Save a checkpoint for `eval --watch` to score."""

@@ -13,7 +13,7 @@ from steadydet.data.box_check import MIN_VISIBLE_SHARE
 from steadydet.data.pixels.warp import Warp
 
 MASK_GRID = 56  # Twice the mask head's 28, so that a loose proposal still gets a sharp target.
-_MIN_SIDE = 0.01  # In output pixels; a thinner box has no finite regression target.
+MIN_SIDE = 0.01  # In output pixels; a thinner box has no finite regression target.
 _STEPS = (np.arange(MASK_GRID) + 0.5) / MASK_GRID
 _CELLS = np.stack(np.meshgrid(_STEPS, _STEPS), axis=-1)  # Each cell's x and y, as shares of a box.
 _WHOLE_BOX = np.ones((MASK_GRID, MASK_GRID), bool)
@@ -145,7 +145,7 @@ def _cells_at(cells: Flags, box: Floats, points: Floats) -> Flags:
 
 
 def _has_size(xyxy: Floats, warp: Warp) -> NDArray[np.bool_]:
-    return ((xyxy[:, 2:] - xyxy[:, :2]) * warp.scale).min(axis=1) > _MIN_SIDE
+    return ((xyxy[:, 2:] - xyxy[:, :2]) * warp.scale).min(axis=1) > MIN_SIDE
 
 
 def _area(xyxy: Floats) -> Floats:

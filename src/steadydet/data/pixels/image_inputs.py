@@ -95,7 +95,7 @@ class Inputs:
             if isinstance(member, str | os.PathLike):
                 yield from self._files(os.path.expanduser(member))
             else:
-                yield _checked_image(member, f"Image {number:,}")
+                yield checked_image(member, f"Image {number:,}")
 
     def _files(self, name: str) -> list[str]:
         if os.path.exists(name) and not os.path.isdir(name):
@@ -146,7 +146,7 @@ class Inputs:
             visited.add(real)
 
 
-def _checked_image(image: object, place: str) -> Image.Image | NDArray[Any]:
+def checked_image(image: object, place: str) -> Image.Image | NDArray[Any]:
     if isinstance(image, Image.Image):
         return image
     if not isinstance(image, np.ndarray):
