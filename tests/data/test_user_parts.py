@@ -87,8 +87,10 @@ def test_samples_are_stored_without_loss(tmp_path):
 
     assert holds_samples(Endless()) and holds_samples(given) and not holds_samples([photo])
     folder = stored_samples(given, "data", tmp_path, SILENT)
+    (folder / "2.png").write_bytes(b"")  # As after a power cut.
+    locks = {path.name for path in tmp_path.glob("*.lock")}
     assert stored_samples(Endless(), "data", tmp_path, SILENT) == folder
-    assert {path.name for path in tmp_path.iterdir()} == {folder.name, photo.name}
+    assert {path.name for path in tmp_path.iterdir()} == {folder.name, photo.name} | locks
     coco = COCO(folder / "_annotations.coco.json")
     np.testing.assert_array_equal(coco.annToMask(coco.anns[3]), given[2]["masks"][0])
     np.testing.assert_array_equal(Image.open(folder / coco.imgs[2]["file_name"]), given[2]["image"])
@@ -100,6 +102,7 @@ def test_samples_are_stored_without_loss(tmp_path):
     ("change", "cause"),
     [
         ({"labels": []}, "one label for each of its 1 boxes"),
+        ({"labels": [3]}, "all be names, or all be whole numbers"),
         ({"boxes": [[1, 2, 3]]}, "four finite values"),
         ({"masks": [np.zeros((2, 2))]}, "a mask has the shape"),
         ({"image": "absent.jpg"}, ""),
@@ -110,6 +113,23 @@ def test_a_faulty_sample_is_named_and_nothing_stays(change, cause, tmp_path):
     with pytest.raises(InputError, match=f"val=, sample 1: .*{cause}"):
         stored_samples([first, second | change], "val", tmp_path, SILENT)
     assert not list(tmp_path.iterdir())
+
+
+def test_numbers_stay_ids_and_an_exif_tag_turns_nothing(tmp_path):
+    exif = Image.Exif()
+    exif[274] = 6
+    Image.new("RGB", (9, 7)).save(tmp_path / "phone.jpg", exif=exif)
+
+    def opened(*names):
+        for name in names:
+            yield {"image": Image.open(tmp_path / name), "boxes": [[0, 0, 9, 2]], "labels": [7]}
+
+    folder = stored_samples(opened("phone.jpg"), "data", tmp_path, SILENT)
+    coco = COCO(folder / "_annotations.coco.json")
+    assert (coco.cats, coco.imgs[0]["width"]) == ({7: {"id": 7, "name": "7"}}, 9)
+    assert not Image.open(folder / "0.png").getexif()
+    with pytest.raises(InputError, match=r"sample 1: your object failed.*absent\.jpg"):
+        stored_samples(opened("phone.jpg", "absent.jpg"), "data", tmp_path, SILENT)
 
 
 def test_a_run_on_both_resumes_exactly_and_only_with_its_function(tmp_path):

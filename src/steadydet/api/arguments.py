@@ -104,11 +104,11 @@ def runnable_config(
 
     Also returns the settings that the translation chose, and the user's options did not.
     """
-    options = dict(options)
-    for key in ("data", "val"):
-        if holds_samples(options.get(key)):
-            cache = cache_folder(optional_path(options.get("cache_dir")))
-            options[key] = stored_samples(options[key], key, cache, events)
+    if sampled := [key for key in ("data", "val") if holds_samples(options.get(key))]:
+        # Check the other settings first, since a generator can be read only once.
+        early, _ = config_of(file, {**options, **dict.fromkeys(sampled, "samples")}, settings)
+        cache = cache_folder(early.cache_dir)
+        options = {**options, **{k: stored_samples(options[k], k, cache, events) for k in sampled}}
     config, translation = config_of(file, options, settings)
     if translation:
         if translation.problems:

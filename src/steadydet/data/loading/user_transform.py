@@ -29,8 +29,8 @@ def transformed(transform: Transform, sample: Sample) -> Sample:
     regions = targets.ignored_xyxy[_has_size(targets.ignored_xyxy)]
     corners = np.concatenate([targets.xyxy, regions])
     boxes = np.column_stack([corners, np.arange(1, len(corners) + 1, dtype=np.float32)])
-    layers, layer_of = _as_layers(targets, sample.pixels.shape[:2])
     try:
+        layers, layer_of = _as_layers(targets, sample.pixels.shape[:2])
         given = sample.pixels.copy(), boxes, layers.copy() if len(layers) else None
         image, new_boxes, new_layers = transform(*given, sample.plan.seed % 2**32)
         image = _like(image, sample.pixels, "image")
@@ -79,7 +79,7 @@ def _grid_over(layer: NDArray[np.uint16], box: NDArray[np.float32], side: int) -
 
 
 def _like(returned: Any, given: NDArray[Any], name: str) -> NDArray[Any]:
-    array = np.ascontiguousarray(returned)
+    array = np.array(returned, order="C")  # A copy, since the function may reuse its buffer.
     if (array.shape, array.dtype) != (given.shape, given.dtype):
         raise ValueError(
             f"it must return {name} as it got it, {given.dtype} of shape {given.shape}, and not "

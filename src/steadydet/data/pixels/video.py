@@ -1,9 +1,10 @@
 """Decode a video file with PyAV, one upright frame at a time."""
 
+import re
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from steadydet.data.pixels.decode import UnreadableImageError
 _ENDINGS = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".wmv", ".flv", ".3gp"}
 _ENDINGS |= {".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".h264"}
 _USUAL_RATE = 30
-_SPARE_SECONDS = 2  # A file's stated length may be that of a slightly longer sound track.
+_SPARE_SECONDS = 2  # Stated lengths are not exact.
 
 
 class Frame(NamedTuple):
@@ -45,9 +46,7 @@ def frames(path: Path) -> Iterator[tuple[Frame, NDArray[np.uint8]]]:
             if not isinstance(stream, av.VideoStream):
                 raise UnreadableImageError("it has no picture track")
             rate = float(stream.average_rate or _USUAL_RATE)
-            stated = (container.duration or 0) / av.time_base
-            if stream.duration and stream.time_base:
-                stated = float(stream.duration * stream.time_base)
+            stated = _stated_seconds(stream)
             for decoded in container.decode(stream):
                 seconds = count / rate if decoded.pts is None else decoded.time
                 start = seconds if start is None else start
@@ -62,7 +61,16 @@ def frames(path: Path) -> Iterator[tuple[Frame, NDArray[np.uint8]]]:
         raise UnreadableImageError(f"it cannot be read{place} ({error.strerror})") from None
     if not count:
         raise UnreadableImageError("it has no frames")
-    if length + _SPARE_SECONDS < stated:  # FFmpeg takes the end of a cut-off file for a true end.
+    # FFmpeg takes the end of a cut-off file for a true end.
+    if max(start or 0, 0) + length + _SPARE_SECONDS < stated:
         raise UnreadableImageError(
             f"its frames end after {length:,.1f} of its {stated:,.1f} seconds, so it may be cut off"
         )
+
+
+def _stated_seconds(stream: Any) -> float:
+    """The picture track's length, or 0. The file's own length may be that of its sound."""
+    if stream.duration and stream.time_base:
+        return float(stream.duration * stream.time_base)
+    tag = re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", ""))  # Matroska.
+    return 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3]) if tag else 0.0
