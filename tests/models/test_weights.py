@@ -38,7 +38,10 @@ def test_new_classes_keep_everything_but_their_own_rows(saved):
     for key in changed:
         new, old = state[key].chunk(3), saved.tensors[key].chunk(4)
         assert new[0].equal(old[0])  # The background.
-        assert new[1].abs().max() < 0.1
+        if "cls_score" in key:  # In a softmax, a new class starts well under the known ones.
+            assert new[1].allclose(old[1] - 5 * key.endswith("bias"))
+        else:
+            assert new[1].abs().max() < 0.1
         assert new[2].equal(old[1])
 
 
