@@ -79,8 +79,8 @@ def test_checkpointing_is_the_last_resort_and_then_the_advice_works(family, shap
     assert tight["activation_checkpointing"]
     assert tight["vram_parts"]["activations"] < 0.9 * roomy["vram_parts"]["activations"]
 
-    # At its figure, RF-DETR-Seg has room for a step, but not for an evaluation.
-    too_few_mib = {"tf-ssd": 40, "rfdetr": 24, "rfdetr-seg": 32}.get(family, 75)
+    # RF-DETR-Seg samples as many mask points at any size, so a smaller one saves it little.
+    too_few_mib = {"tf-ssd": 40, "rfdetr": 24, "rfdetr-seg": 64}.get(family, 75)
     too_small = options | {"vram": RESERVED + too_few_mib * MIB}
     with pytest.raises(steadydet.DoesNotFitError, match=r"GPU memory.*context.*weights") as refusal:
         on_gpu(steadydet.plan, 8 * GIB, too_small)
