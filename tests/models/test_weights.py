@@ -1,4 +1,5 @@
 import hashlib
+import logging.handlers
 
 import huggingface_hub
 import pytest
@@ -74,14 +75,16 @@ def test_a_backbone_file_gives_timms_features_with_the_stem_and_norms_frozen(tmp
         tiny.model(name="mask-rcnn-test_efficientnet", start=weights)
 
 
-def test_the_small_preset_takes_timms_file_whole_and_quietly(tmp_path, caplog):
+def test_the_small_preset_takes_timms_file_whole_and_quietly(tmp_path, monkeypatch):
+    log = logging.handlers.BufferingHandler(100)
+    monkeypatch.setattr(logging.getLogger("timm"), "handlers", [log])
     source = timm.create_model("mobilenetv4_conv_small").eval()
     save_file(source.state_dict(), tmp_path / "backbone.safetensors")
     weights = read_weights(tmp_path / "backbone.safetensors")
     body = tiny.model(name="mask-rcnn-nano", start=weights).backbone.body
     pixels = torch.randn(1, 3, 64, 64)
     torch.testing.assert_close(body(pixels)[-1], source.forward_features(pixels))
-    assert "Unexpected keys" not in caplog.text
+    assert not any("Unexpected keys" in record.getMessage() for record in log.buffer)
 
 
 class Payload:
