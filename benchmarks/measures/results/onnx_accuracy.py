@@ -1,9 +1,10 @@
-"""Each family's AP from its ONNX file under onnxruntime, against `steadydet eval` in float32.
+"""Each family's AP from each kind of ONNX file under onnxruntime, against `eval` in float32.
 
 Small models are trained briefly on generated shapes. They are scored on JPEGs of many sizes and
 shapes, some large enough that `eval` decodes them small; the ONNX side decodes them whole, and
 pycocotools scores it. DETR takes far longer to train, so it is facebook/detr-resnet-50 on the
-COCO sample in STEADYDET_TEST_DATA (default: ../shared/data).
+COCO sample in STEADYDET_TEST_DATA (default: ../shared/data). int8 is calibrated on the training
+images, and for DETR on 64 of the scored ones.
 """
 
 import contextlib
@@ -24,7 +25,15 @@ from benchmarks.tools.targets import run_chosen, verdict
 from benchmarks.workloads.images import LABELS
 from steadydet.data.shapes import write_shapes
 
-SIDE, SCORED_IMAGES, LEAST_AP, MOST_POINTS = 96, 400, 0.1, 0.2
+SIDE, SCORED_IMAGES, LEAST_POINTS = 96, 400, 10
+VARIANTS = {  # The options of each, and the AP points by which it may differ.
+    "plain": ({}, 0.2),
+    "batch": ({"batch": 2}, 0.3),
+    "half": ({"half": True}, 0.3),
+    "int8": ({"int8": True}, 2),
+    "no-nms": ({"nms": False}, 0.3),
+    "tensorrt": ({"runtime": "tensorrt"}, None),  # Its one canvas shows tall images smaller.
+}
 RCNN = {"channels": 32, "box_features": 64, "rois": 32, "anchor_size": 16}
 RCNN |= {"train_proposals": 64, "proposals": 32}
 SINGLE_MAP = RCNN | {"rpn_channels": 32, "anchor_scales": (1, 2, 3), "mask_size": 15}
@@ -33,6 +42,10 @@ SSD = {"one_stage": {"channels": 64, "maps": 3}, "size": SIDE}
 QUERIES = {"channels": 32, "encoder_channels": 32, "queries": 20, "decoder_layers": 2}
 QUERIES |= {"encoder_ffn": 64, "decoder_ffn": 64, "encoder_heads": 2, "decoder_heads": 2}
 RTDETR = {"detr": QUERIES | {"denoising": 20}, "size": SIDE, "steps": 400}
+VIT = {"channels": 64, "queries": 16, "groups": 3, "decoder_layers": 2, "decoder_ffn": 64}
+VIT |= {"decoder_heads": 2, "encoder_layers": 12, "encoder_channels": 64, "encoder_heads": 1}
+SLOWER = {"optimizer": {"lr": 5e-4}}
+TF_SSD = {"one_stage": {"maps": 3}, "size": SIDE, "steps": 600}
 MODELS = {
     "mask-rcnn": {"rcnn": RCNN},
     "faster-rcnn-v2": {"rcnn": RCNN},
@@ -45,6 +58,8 @@ MODELS = {
     "ssdlite": SSD,
     "rtdetr": RTDETR,
     "rtdetrv2": RTDETR,
+    "rfdetr-seg": {"model": "rfdetr-seg-s", "detr": VIT, "size": SIDE, "steps": 1000, **SLOWER},
+    "tf-ssd": {"model": "tf-ssd-mobilenetv1", "tf_network": '{"width":0.25}', **TF_SSD},
 }
 
 
@@ -90,18 +105,27 @@ def onnx_ap(file, labels, images, kinds):
     return figures
 
 
-def compared(model, labels, images, folder, **options):
+def compared(model, labels, images, folder, calibration, **options):
     cpu = {"device": "cpu", "precision": "fp32", "cache_dir": folder, "quiet": True}
     in_torch = steadydet.evaluate(model, labels, images=images, **cpu, **options)["metrics"]
-    steadydet.export(model, folder / "model.onnx", quiet=True, **options)
-    return [
-        verdict(
-            f"{kind} AP within {MOST_POINTS} points of PyTorch's, and over {100 * LEAST_AP:.0f}: "
-            f"{100 * ap:.2f} to {100 * in_torch[kind]['AP']:.2f}",
-            100 * abs(ap - in_torch[kind]["AP"]) <= MOST_POINTS and ap > LEAST_AP,
-        )
-        for kind, ap in onnx_ap(folder / "model.onnx", labels, images, in_torch).items()
-    ]
+    file, verdicts = folder / "model.onnx", []
+    for name, (variant, most_points) in VARIANTS.items():
+        data = {"data": calibration, "cache_dir": folder} if "int8" in variant else {}
+        try:
+            size = steadydet.export(model, file, quiet=True, **options, **variant, **data)["bytes"]
+        except steadydet.SteadydetError as error:
+            print(f"{name} is refused: {error}", flush=True)
+            verdicts += [False] * (not variant)
+            continue
+        for kind, ap in onnx_ap(file, labels, images, in_torch).items():
+            figures = f"{100 * ap:.2f} to {100 * in_torch[kind]['AP']:.2f}, in {size:,} bytes"
+            if most_points is None:
+                print(f"       {name}: {kind} AP {figures}", flush=True)
+                continue
+            target = f"{kind} AP within {most_points} points of PyTorch's, and over {LEAST_POINTS}"
+            is_met = 100 * abs(ap - in_torch[kind]["AP"]) <= most_points and 100 * ap > LEAST_POINTS
+            verdicts.append(verdict(f"{name}: {target}: {figures}", is_met))
+    return verdicts
 
 
 def trained(folder, name):
@@ -113,14 +137,15 @@ def trained(folder, name):
     settings = {"size": (SIDE, 160), "steps": 200, "max_dets": 20, "optimizer": {"lr": 3e-3}}
     settings |= {"weights": "none", "val_split": 0, "device": "cpu", "precision": "fp32"}
     settings |= {"data": folder / "train", "out": folder / "run", "cache_dir": folder}
-    steadydet.train(model=model, quiet=True, **settings | MODELS[name])
-    return compared(folder / "run", folder / "scored" / LABELS, folder / "scored", folder)
+    steadydet.train(quiet=True, **{"model": model} | settings | MODELS[name])
+    scored = folder / "scored"
+    return compared(folder / "run", scored / LABELS, scored, folder, folder / "train")
 
 
 def detr(folder):
     sample = DATA / "coco_val2017"
     labels, images = sample / "instances.json", sample / "images"
-    return compared("facebook/detr-resnet-50", labels, images, folder, size=(480, 800))
+    return compared("facebook/detr-resnet-50", labels, images, folder, sample, size=(480, 800))
 
 
 def main():

@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from steadydet.core.reporter import Reporter
 from steadydet.data.options import DataOptions
 from steadydet.formats.discovery.layout import PathLike
-from steadydet.report.events import Events
 
 
 def data_options(
@@ -15,7 +15,7 @@ def data_options(
     cache_dir: PathLike | None,
     labels: PathLike | None,
     format_name: str | None,
-    events: Events,
+    reporter: Reporter,
 ) -> DataOptions:
     return DataOptions(
         format=format_name,
@@ -23,7 +23,7 @@ def data_options(
         remap=[remap] if isinstance(remap, str) else remap or (),
         cache_dir=optional_path(cache_dir),
         labels=None if labels is None else os.path.expanduser(labels),
-        reporter=events,
+        reporter=reporter,
     )
 
 

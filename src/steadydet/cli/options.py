@@ -17,13 +17,21 @@ def argument(name: str, metavar: str, help_text: str, kind: Any = str, **more: A
 
 
 def option(
-    usage: str, help_text: str, heading: str | None = None, kind: Any = str, default: Any = None
+    usage: str,
+    help_text: str,
+    heading: str | None = None,
+    kind: Any = str,
+    default: Any = None,
+    keyword: str | None = None,
 ) -> Parameter:
-    """`usage` is like "--out DIR". An empty `help_text` hides it; `default=...` requires it."""
+    """`usage` is like "--out DIR". An empty `help_text` hides it; `default=...` requires it.
+
+    `keyword` is its name in Python, where that differs from the flag.
+    """
     flag, metavar = usage.split()
     shown: dict[str, Any] = {"metavar": metavar, "hidden": not help_text, "show_default": False}
     declared = typer.Option(default, flag, help=help_text, rich_help_panel=heading, **shown)
-    return _parameter(flag, kind, declared)
+    return _parameter(keyword or flag, kind, declared)
 
 
 def switch(

@@ -138,15 +138,25 @@ def export(result: dict[str, Any]) -> str:
     trials = result["check"]
     agreeing, count = (sum(trial[key] for trial in trials) for key in ("agreeing", "detections"))
     replacing = ", in place of an earlier export" * result["replaced"]
-    return (
+    int8, preprocessing = result["int8"], result["preprocessing"]
+    lines = [
         f"Wrote {result['file']} ({format_bytes(result['bytes'])}){replacing}: {result['model']}, "
-        f"{plural(len(result['classes']), 'class')}.\n"
-        f"In: image, uint8 RGB [height, width, 3]. Out: {', '.join(result['outputs'])}.\n"
-        f"On {len(trials)} pictures of different sizes, onnxruntime gives {agreeing:,} of "
-        f"PyTorch's {count:,} detections, within "
+        f"{plural(len(result['classes']), 'class')}, {result['precision']}.",
+        f"In: {' and '.join(result['inputs'])} ({preprocessing['input']}).",
+        f"Out: {', '.join(result['outputs'])}.",
+        f"In {len(trials)} trials of different sizes{', before quantizing' * bool(int8)}, "
+        f"onnxruntime gives {agreeing:,} of PyTorch's {count:,} detections, within "
         f"{max(trial['box_error'] for trial in trials):.2g} pixels and "
-        f"{max(trial['score_error'] for trial in trials):.1g} in score."
-    )
+        f"{max(trial['score_error'] for trial in trials):.1g} in score.",
+    ]
+    lines += [
+        f"On {plural(int8['scored_images'], 'image')}, {kind} AP is {after:.3f} in int8, and "
+        f"{int8['pytorch_ap'][kind]:.3f} in PyTorch."
+        for kind, after in (int8["file_ap"] if int8 else {}).items()
+    ]
+    if not preprocessing["in_graph"]:
+        lines.append("Its operators are on TensorRT 10's list. You resize: see docs/deploying.md.")
+    return "\n".join(lines)
 
 
 def report(result: dict[str, Any]) -> str:

@@ -17,6 +17,7 @@ from steadydet.config.schema import (
 )
 from steadydet.config.value_types import (
     Amount,
+    BatchAxis,
     MaxDets,
     OneOrMany,
     Protocol,
@@ -95,6 +96,13 @@ class PredictOptions(ModelOptions):
 
 class ExportOptions(ModelOptions):
     threshold: Threshold | None = None
+    batch: BatchAxis | None = None
+    half: bool = False
+    int8: bool = False
+    nms: bool = True
+    runtime: Literal["onnxruntime", "tensorrt"] = "onnxruntime"
+    keep_class: OneOrMany[str] | None = None
+    rename_class: OneOrMany[str] | None = None
 
     def lowest_score(self, stored_threshold: float) -> float:
         return self.threshold if isinstance(self.threshold, float) else stored_threshold

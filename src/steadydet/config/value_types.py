@@ -94,6 +94,14 @@ def _threshold(value: Any) -> Any:
     raise ValueError("give a score from 0 to 1, or best")
 
 
+def _batch_axis(value: Any) -> Any:
+    if value == "dynamic":
+        return value
+    if re.fullmatch(r"[1-9]\d{0,3}", str(value)):
+        return int(value)
+    raise ValueError("give a number of images from 1 to 9,999, or dynamic")
+
+
 def _text(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
@@ -154,3 +162,4 @@ MetricName = Annotated[str, AfterValidator(_metric)]
 Amount = Annotated[PositiveFloat, AfterValidator(_amount)]  # A number of images, or a share.
 Text = Annotated[str, BeforeValidator(_text)]
 TestedMetric = Annotated[str, AfterValidator(_tested_metric)]
+BatchAxis = Annotated[int | Literal["dynamic"], BeforeValidator(_batch_axis)]

@@ -63,7 +63,7 @@ def write_tables(
     listed, count = len(analysis.suspects()), analysis.suspect_count
     reporter.note(
         f"{folder / IMAGES} counts each image's errors at a threshold of {threshold:.2f}. "
-        f"{folder / LABEL_ERRORS} lists {plural(listed, 'label')} to check, worst first"
+        f"{folder / LABEL_ERRORS} lists {plural(listed, 'place')} to check, worst first"
         f"{f', of {count:,} in all' * (count > listed)}."
     )
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
@@ -99,6 +99,14 @@ class Evaluator:
     ) -> Scorer:
         """Score the split. Only the leader's writer, scorer and diagnosis receive the results."""
         return self._score(self.split.images, context, writer, diagnosis)
+
+    def score_each(self, detect: Callable[[int], SoftDetections]) -> Scorer:
+        """Score whatever `detect` finds in each image, one at a time and in this process."""
+        scoring = self._scoring
+        scorer = Scorer(self.split.store, self.iou_types, scoring.max_dets, scoring.protocol)
+        for image in self.split.images.tolist():
+            scorer.merge(score_image(ScoringJob(scoring, image, detect(image))).tallies)
+        return scorer
 
     def caption(self, example: Example, threshold: float) -> dict[str, Any]:
         name = without_secrets(self.split.store.image_name(example.image))

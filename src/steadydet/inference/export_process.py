@@ -6,19 +6,17 @@ Neither the tracer nor onnxruntime can be stopped from inside, and both keep mem
 import os
 import threading
 from contextlib import closing, suppress
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
-from steadydet.config.options import ExportOptions
 from steadydet.core.errors import DoesNotFitError, SteadydetError
 from steadydet.core.host_settings import dedicate_process
 from steadydet.core.reporter import Reporter
 from steadydet.core.sizes import MIB, format_bytes
 from steadydet.data.worker import Worker, WorkerDiedError, tell_parent
-from steadydet.memory.budget import Budget
-from steadydet.memory.usage import held_bytes, process_bytes
+from steadydet.inference.export_task import ExportTask
+from steadydet.memory.usage import process_bytes
 from steadydet.report.events import Events
 from steadydet.runtime.forecast import limit_and_fix, sufficient_budget
 
@@ -28,19 +26,8 @@ _READINGS_PER_SEARCH = 100  # Listing processes costs far more than measuring on
 _RAISE_BY = 1.4  # An export that was ended has not shown how much it needs.
 
 
-class ExportTask(NamedTuple):
-    source: str
-    file: Path
-    options: ExportOptions
-    ram: Budget
-    parent_pid: int
-    parent_bytes: int
-
-
-def export_within(
-    source: str, file: Path, options: ExportOptions, ram: Budget, reporter: Reporter
-) -> dict[str, Any]:
-    task = ExportTask(source, file, options, ram, os.getpid(), held_bytes())
+def export_within(task: ExportTask, reporter: Reporter) -> dict[str, Any]:
+    ram = task.ram
     with closing(Worker()) as worker:
         cap = _Cap(worker.pid, _ENDED_AT_SHARE * ram.bytes - task.parent_bytes)
         try:
@@ -75,7 +62,7 @@ def _export(task: ExportTask) -> dict[str, Any]:
 
     events = Events(quiet=True)
     events.listeners.append(lambda event: tell_parent(event["message"]))
-    return write_onnx(task.source, task.file, task.options, task.ram, task.parent_bytes, events)
+    return write_onnx(task, events)
 
 
 class _Cap:

@@ -1,12 +1,22 @@
 """A micro-batch's detections as one list, to be filtered and then split by image."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from steadydet.models.detector import Prediction
-from steadydet.models.suppression import suppress
+from steadydet.models.suppression import by_image, suppress
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Best first, in the input's pixels. Each mask is a small grid of chances over its box."""
+
+    xyxy: Tensor
+    labels: Tensor
+    scores: Tensor
+    masks: Tensor | None = None
 
 
 class DetectionRows(NamedTuple):
@@ -16,43 +26,40 @@ class DetectionRows(NamedTuple):
     xyxy: Tensor
     labels: Tensor
     scores: Tensor
+    masks: Tensor | None = None
+
+    @classmethod
+    def from_tables(cls, xyxy: Tensor, labels: Tensor, scores: Tensor) -> "DetectionRows":
+        """Each argument is [images, count, ...]."""
+        numbers = torch.arange(scores.shape[0], device=scores.device)[:, None].expand_as(scores)
+        return cls(*(column.flatten(0, 1) for column in (numbers, xyxy, labels, scores)))
 
     def where(self, wanted: Tensor) -> "DetectionRows":
         return self.at(wanted.nonzero()[:, 0])
 
     def suppressed(self, image_count: int, iou: float, most: int) -> "DetectionRows":
         """The best `most` of each image that NMS leaves, best first."""
-        rows = torch.arange(self.images.shape[0], device=self.images.device)
-        images = self._split(image_count, rows, self.xyxy, self.scores, self.labels)
-        kept = [
-            image_rows[suppress(xyxy, scores, labels, iou, most)]
-            for image_rows, xyxy, scores, labels in images
-        ]
-        return self.at(torch.cat(kept))
+        columns = self.images, self.xyxy, self.scores, self.labels
+        return self.at(suppress(*columns, image_count, iou, most))
 
     def first(self, image_count: int, most: int) -> "DetectionRows":
         rows = torch.arange(self.images.shape[0], device=self.images.device)
-        if image_count > 1:
-            rows = rows - torch.searchsorted(self.images, self.images)
-        return self.where(rows < most)
+        numbers = torch.arange(image_count, device=self.images.device)
+        first_rows = (self.images < numbers[:, None]).sum(dim=1)
+        return self.where(rows - first_rows[self.images] < most)
 
     def first_of_each_class(self, image_count: int, most: int) -> "DetectionRows":
-        ranks = [
-            (labels[:, None] == labels).int().tril().sum(dim=1)
-            for (labels,) in self._split(image_count, self.labels)
-        ]
+        pieces: list[tuple[Tensor, ...]]
+        if torch.compiler.is_exporting():  # An export cannot loop over images.
+            pieces = [(self.labels * image_count + self.images,)]
+        else:
+            pieces = by_image(self.images, image_count, self.labels)
+        ranks = [(labels[:, None] == labels).int().tril().sum(dim=1) for (labels,) in pieces]
         return self.where(torch.cat(ranks) <= most)
 
-    def predictions(self, image_count: int, masks: Tensor | None = None) -> list[Prediction]:
-        columns = [self.xyxy, self.labels, self.scores, *([] if masks is None else [masks])]
-        return [Prediction(*image) for image in self._split(image_count, *columns)]
+    def predictions(self, image_count: int) -> list[Prediction]:
+        columns = [column for column in self[1:] if column is not None]
+        return [Prediction(*image) for image in by_image(self.images, image_count, *columns)]
 
     def at(self, rows: Tensor) -> "DetectionRows":
-        return DetectionRows(*(column[rows] for column in self))
-
-    def _split(self, image_count: int, *columns: Tensor) -> list[tuple[Tensor, ...]]:
-        if image_count == 1:  # No lengths are needed, and an export could not read them.
-            return [columns]
-        numbers = torch.arange(image_count, device=self.images.device)
-        lengths = (self.images == numbers[:, None]).sum(dim=1).tolist()
-        return list(zip(*(column.split(lengths) for column in columns), strict=True))
+        return DetectionRows(*(column[rows] for column in self if column is not None))

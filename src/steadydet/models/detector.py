@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +12,13 @@ from steadydet.core.classes import Category, match_classes
 from steadydet.families.family import ModelName
 from steadydet.models.backbone import check_backbone, timm_settings
 from steadydet.models.batch import BatchTargets, Images
+from steadydet.models.detection_rows import DetectionRows, Prediction
 from steadydet.models.spec import ModelSpec
 
 Features = tuple[Tensor, ...]
 SOFTMAX_LAG = 5.0  # The class then takes under 0.7% of the others' scores.
 QUERY_CHOICE_LAG = 1.0  # Queries are chosen by the highest logit, so any lag keeps the choice.
 _LIGHT_SETTINGS = {"channels": 128, "mask_rois": 32, "group_width": 16, "dice_weight": 2.0}
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """Best first, in the input's pixels. Each mask is a small grid of chances over its box."""
-
-    xyxy: Tensor
-    labels: Tensor
-    scores: Tensor
-    masks: Tensor | None = None
 
 
 class Detector(nn.Module, ABC):
@@ -111,7 +101,8 @@ class Detector(nn.Module, ABC):
     ) -> list[Prediction]:
         """`worst_case` returns as many detections as it can, whatever their scores."""
         features = self.features(self.normalised(images))
-        return self.detect_from(features, images, max_dets, worst_case)
+        found = self.detect_from(features, images, max_dets, worst_case)
+        return found.predictions(len(images.pixels))
 
     def set_frugal(self, frugal: bool) -> None:
         """Trade time for memory: recompute activations in backward, and work in smaller pieces."""
@@ -154,7 +145,7 @@ class Detector(nn.Module, ABC):
     @abstractmethod
     def detect_from(
         self, features: Features, images: Images, max_dets: int, worst_case: bool
-    ) -> list[Prediction]: ...
+    ) -> DetectionRows: ...
 
     def saturating_objects(self) -> int:
         """The number of objects in an image at which the heads do the most work."""

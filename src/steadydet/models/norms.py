@@ -28,6 +28,9 @@ class FrozenNorm(FrozenBatchNorm2d):  # type: ignore[misc]
         self._folded_from: list[tuple[int, int]] = []
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_exporting() and x.dtype == torch.float32:  # Runtimes fold this form.
+            statistics = self.running_mean, self.running_var, self.weight, self.bias
+            return functional.batch_norm(x, *statistics, eps=self.eps)
         # Neither a traced tensor nor one made in inference mode has a version to check.
         is_untracked = torch.compiler.is_compiling() or self.weight.is_inference()
         scale, shift = self._fold(x.dtype) if is_untracked else self._folded_once(x.dtype)

@@ -1,4 +1,4 @@
-"""Non-maximum suppression (NMS): of one image's boxes, or of many lists at once."""
+"""Non-maximum suppression (NMS): image by image, or of many lists at once."""
 
 import itertools
 
@@ -13,11 +13,33 @@ _BYTES_PER_PAIR = 16
 _ROUNDS = 11  # Odd, so that an unsettled box is kept; see `_settled`.
 
 
-def suppress(xyxy: Tensor, scores: Tensor, labels: Tensor, iou: float, most: int) -> Tensor:
-    """The rows of the best `most` boxes that NMS leaves, within each label."""
+def suppress(
+    images: Tensor,
+    xyxy: Tensor,
+    scores: Tensor,
+    labels: Tensor,
+    image_count: int,
+    iou: float,
+    most: int,
+) -> Tensor:
+    """The rows of each image's best `most` boxes that NMS leaves, within each label.
+
+    `images` gives each row's image, and never falls.
+    """
     if torch.compiler.is_exporting():  # See `exporting.operators`.
-        return torch.ops.steadydet.suppress(xyxy, scores, labels, iou, most)
-    return batched_nms(xyxy, scores, labels, iou)[:most]
+        is_in_image = images == torch.arange(image_count)[:, None]
+        return torch.ops.steadydet.suppress(xyxy, scores.where(is_in_image, -1), labels, iou, most)
+    rows = torch.arange(len(images), device=images.device)
+    parts = by_image(images, image_count, rows, xyxy, scores, labels)
+    return torch.cat([rows[batched_nms(*columns, iou)[:most]] for rows, *columns in parts])
+
+
+def by_image(images: Tensor, image_count: int, *columns: Tensor) -> list[tuple[Tensor, ...]]:
+    if image_count == 1:  # Reading the lengths would wait for the device.
+        return [columns]
+    numbers = torch.arange(image_count, device=images.device)
+    lengths = (images == numbers[:, None]).sum(dim=1).tolist()
+    return list(zip(*(column.split(lengths) for column in columns), strict=True))
 
 
 def survivors(xyxy: Tensor, usable: Tensor, iou: float, *, exact: bool) -> Tensor:

@@ -18,7 +18,7 @@ from steadydet.families.family import ModelName
 from steadydet.models.backbone import check_backbone, create_body, timm_settings
 from steadydet.models.batch import Images
 from steadydet.models.detection_rows import DetectionRows
-from steadydet.models.detector import Detector, Features, Prediction
+from steadydet.models.detector import Detector, Features
 from steadydet.models.detr.loss import corners
 from steadydet.models.norms import replace_batch_norms
 from steadydet.models.recompute import recomputed
@@ -132,14 +132,11 @@ class SetDetector(Detector):
     @torch.no_grad()
     def detect_from(
         self, features: Features, images: Images, max_dets: int, worst_case: bool
-    ) -> list[Prediction]:
+    ) -> DetectionRows:
         scores, labels, boxes = self.best_guesses(features, images, max_dets)
         xyxy = corners(boxes) * self.frames(images)[:, None]
-        numbers = torch.arange(scores.shape[0], device=scores.device)[:, None].expand_as(scores)
-        found = DetectionRows(*(column.flatten(0, 1) for column in (numbers, xyxy, labels, scores)))
-        if not worst_case:
-            found = found.where(found.scores > self.spec.score_threshold)
-        return found.predictions(scores.shape[0])
+        found = DetectionRows.from_tables(xyxy, labels, scores)
+        return found if worst_case else found.where(found.scores > self.spec.score_threshold)
 
     @abstractmethod
     def best_guesses(

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from steadydet.core.errors import InputError
 from steadydet.models.batch import BatchTargets, Images
+from steadydet.models.boxes import take_rows
 from steadydet.models.detector import SOFTMAX_LAG, Features
 from steadydet.models.detr import loss as set_loss
 from steadydet.models.detr.base import SetDetector, in_float32
@@ -90,7 +91,7 @@ class Detr(SetDetector):
         logits, boxes = (part[-1] for part in self.guesses(features, images))
         scores, labels = logits.softmax(dim=-1)[..., :-1].max(dim=-1)
         scores, rows = scores.topk(min(count, self.spec.detr.queries))
-        return scores, labels.gather(1, rows), boxes.take_along_dim(rows[..., None], dim=1)
+        return scores, labels.gather(1, rows), take_rows(boxes, rows)
 
     def frames(self, images: Images) -> Tensor:
         return images.limits()

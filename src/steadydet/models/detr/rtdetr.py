@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from steadydet.core.errors import InputError
 from steadydet.models.batch import BatchTargets, Images
+from steadydet.models.boxes import take_rows
 from steadydet.models.detector import QUERY_CHOICE_LAG, Features
 from steadydet.models.detr import loss as set_loss
 from steadydet.models.detr.base import SetDetector, in_float32
@@ -109,7 +110,7 @@ class RtDetr(SetDetector):
         decoded = self._decode(memory, contents, proposals.boxes[0], None, layers)
         logits, classes = decoded.logits[-1].flatten(1), len(self.spec.classes)
         best, cells = logits.topk(min(count, logits.shape[1]))
-        boxes = decoded.boxes[-1].take_along_dim((cells // classes)[..., None], dim=1)
+        boxes = take_rows(decoded.boxes[-1], cells // classes)
         return best.sigmoid(), cells % classes, boxes
 
     def frames(self, images: Images) -> Tensor:
@@ -139,7 +140,7 @@ class RtDetr(SetDetector):
             scores = model.enc_score_head(model.enc_output(features * valid)).amax(dim=-1)
             rows = scores.topk(min(self.spec.detr.queries, scores.shape[1])).indices
         with in_float32(features):
-            picked = features.take_along_dim(rows[..., None], dim=1).float() * valid[0, rows]
+            picked = take_rows(features, rows).float() * valid[0, rows]
             contents = model.enc_output(picked)
             boxes = (model.enc_bbox_head(contents) + anchors[0, rows]).sigmoid()
             return contents.detach(), Guesses(model.enc_score_head(contents)[None], boxes[None])

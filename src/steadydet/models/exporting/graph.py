@@ -1,6 +1,5 @@
 """The whole file: an image of any size in, and detections in its own pixels out."""
 
-import json
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,18 @@ from onnx import TensorProto, helper, numpy_helper
 from steadydet.core.geometry.instances import Floats
 from steadydet.core.geometry.resize import STRIDE, Resize
 from steadydet.models.detector import Detector
+from steadydet.models.exporting.metadata import class_ids
 from steadydet.models.exporting.network import THRESHOLD, comes_in_blocks, trace
 from steadydet.models.exporting.operators import OPSET
-from steadydet.models.spec import ModelSpec
+from steadydet.models.exporting.variant import Variant, widest_canvas
 
 CLASS_THRESHOLDS = "class_thresholds"
 # Sizes are a height and a width. The resizing is Pillow's bilinear one, which training used.
-_SIZE = "image_size = Shape <end = 2> (image)\n image_sides = Cast <to = 11> (image_size)"
+_SIZE = """
+    image_count = Shape <end = 1> (images)
+    image_size = Shape <start = 1, end = 3> (images)
+    image_sides = Cast <to = 11> (image_size)
+"""
 _FIT = """
     image_short = ReduceMin (image_sides)
     image_long = ReduceMax (image_sides)
@@ -29,19 +33,19 @@ _FIT = """
     resized_size = Max (rounded_size, one_pixel)
 """
 _RESIZE = """
-    image_planes = Transpose <perm = [2, 0, 1]> (image)
-    planes_shape = Concat <axis = 0> (colours, resized_size)
+    image_planes = Transpose <perm = [0, 3, 1, 2]> (images)
+    planes_shape = Concat <axis = 0> (image_count, colours, resized_size)
     resized_planes = Resize <mode = "linear", antialias = 1, exclude_outside = 1>
         (image_planes, , , planes_shape)
-    resized = Transpose <perm = [1, 2, 0]> (resized_planes)
+    resized = Transpose <perm = [0, 2, 3, 1]> (resized_planes)
 """
 _POINTWISE_RESIZE = """
-    image_values = Cast <to = 1> (image)
-    image_planes = Transpose <perm = [2, 0, 1]> (image_values)
-    planes_shape = Concat <axis = 0> (colours, resized_size)
+    image_values = Cast <to = 1> (images)
+    image_planes = Transpose <perm = [0, 3, 1, 2]> (image_values)
+    planes_shape = Concat <axis = 0> (image_count, colours, resized_size)
     resized_planes = Resize <mode = "linear", coordinate_transformation_mode = "asymmetric">
         (image_planes, , , planes_shape)
-    resized = Transpose <perm = [1, 2, 0]> (resized_planes)
+    resized = Transpose <perm = [0, 2, 3, 1]> (resized_planes)
 """
 _PAD = """
     resized_row = Unsqueeze (resized_size, no_margin)
@@ -50,34 +54,34 @@ _PAD = """
     margins = Sub (canvas_size, resized_size)
     canvas_pads = Concat <axis = 0> (no_margins, margins, no_margin)
     padded_image = Pad (resized, canvas_pads)
+    resized_floats = Cast <to = 1> (resized_size)
+    sizes_shape = Concat <axis = 0> (image_count, one_pixel)
+    sizes = Expand (resized_floats, sizes_shape)
 """
 _BLOCKS = """
     block_counts = Div (canvas_size, block_side)
     block_rows, block_columns = Split <num_outputs = 2> (block_counts)
-    blocks_shape = Concat <axis = 0> (block_rows, block_side, block_columns, block_side, colours)
+    blocks_shape = Concat <axis = 0>
+        (image_count, block_rows, block_side, block_columns, block_side, colours)
     canvas = Reshape (padded_image, blocks_shape)
 """
 _BACK_TO_THE_IMAGE = """
     image_floats = Cast <to = 1> (image_size)
-    resized_floats = Cast <to = 1> (resized_size)
     side_ratios = Div (image_floats, resized_floats)
     corner_ratios = Gather (side_ratios, corner_axes)
     boxes = Mul (found, corner_ratios)
-    class_ids = Gather (ids_by_label, labels)
 """
 
 
-def whole_graph(model: Detector) -> onnx.ModelProto:
-    spec, file = model.spec, trace(model)
-    graph, resize = file.graph, spec.resizing
-    fit = _FIT if resize.mode == "fit" else "resized_size = Identity (fixed_size)"
-    blocks = _BLOCKS if comes_in_blocks(resize) else "canvas = Identity (padded_image)"
-    resampling = _POINTWISE_RESIZE if resize.is_pointwise else _RESIZE
-    for position, node in enumerate(_nodes(_SIZE, fit, resampling, _PAD, blocks)):
+def whole_graph(model: Detector, variant: Variant) -> onnx.ModelProto:
+    """A file for several images takes any number of them, until `fix_batch`."""
+    spec, file = model.spec, trace(model, variant)
+    graph, (before, after) = file.graph, _around_the_network(spec.resizing, variant)
+    for position, node in enumerate(before):
         graph.node.insert(position, node)
-    graph.node.extend(_nodes(_BACK_TO_THE_IMAGE))
-    ids, used = _class_ids(spec), {name for node in graph.node for name in node.input}
-    constants = _constants(resize) | {"ids_by_label": ids}
+    graph.node.extend([*after, *_nodes("class_ids = Gather (ids_by_label, labels)")])
+    ids, used = class_ids(spec, variant), {name for node in graph.node for name in node.input}
+    constants = _constants(spec.resizing) | {"ids_by_label": ids}
     constants[THRESHOLD] = np.array(spec.score_threshold, np.float32)
     graph.initializer.extend(
         numpy_helper.from_array(value, name) for name, value in constants.items() if name in used
@@ -87,17 +91,44 @@ def whole_graph(model: Detector) -> onnx.ModelProto:
         ("scores", TensorProto.FLOAT, []),
         ("class_ids", helper.np_dtype_to_tensor_dtype(ids.dtype), []),
         *[("masks", TensorProto.FLOAT, [spec.mask_size] * 2)] * spec.masks,
+        *[("image_indices", TensorProto.INT64, [])] * variant.has_batch_axis,
     ]
     # The traced shapes hold the example's assumptions; onnxruntime works out its own.
     del graph.input[:], graph.output[:], graph.value_info[:]
     describe = helper.make_tensor_value_info
-    graph.input.append(describe("image", TensorProto.UINT8, ["height", "width", 3]))
+    graph.input.extend(describe(*entry) for entry in _inputs(spec.resizing, variant))
     graph.output.extend(describe(name, kind, ["detections", *rest]) for name, kind, rest in outputs)
     for part in (graph, *graph.node, *graph.initializer):
         del part.metadata_props[:]  # These hold stack traces with local paths.
-    file.producer_name, file.producer_version = "steadydet", ""
-    helper.set_model_props(file, {key: json.dumps(value) for key, value in metadata(spec).items()})
     return file
+
+
+def _around_the_network(
+    resize: Resize, variant: Variant
+) -> tuple[list[onnx.NodeProto], list[onnx.NodeProto]]:
+    if variant.tensorrt:  # It has no antialiased resizing, so that is left to the caller.
+        return _nodes("canvas = Identity (images)"), _nodes("boxes = Identity (found)")
+    batch = "" if variant.has_batch_axis else "images = Unsqueeze (image, no_margin)"
+    fit = _FIT if resize.mode == "fit" else "resized_size = Identity (fixed_size)"
+    blocks = _BLOCKS if comes_in_blocks(resize) else "canvas = Identity (padded_image)"
+    resampling = _POINTWISE_RESIZE if resize.is_pointwise else _RESIZE
+    return _nodes(batch, _SIZE, fit, resampling, _PAD, blocks), _nodes(_BACK_TO_THE_IMAGE)
+
+
+def _inputs(resize: Resize, variant: Variant) -> list[tuple[str, int, list[int | str]]]:
+    count: int | str = "batch" if variant.takes_several else 1
+    if variant.tensorrt:
+        width, height = widest_canvas(resize)
+        pixels = "images", TensorProto.FLOAT, [count, height, width, 3]
+        return [pixels, ("sizes", TensorProto.FLOAT, [count, 2])]
+    if variant.has_batch_axis:
+        return [("images", TensorProto.UINT8, [count, "height", "width", 3])]
+    return [("image", TensorProto.UINT8, ["height", "width", 3])]
+
+
+def fix_batch(file: onnx.ModelProto, count: int) -> None:
+    for value in file.graph.input:
+        value.type.tensor_type.shape.dim[0].dim_value = count
 
 
 def keep_over(file: onnx.ModelProto, class_thresholds: Floats) -> None:
@@ -111,52 +142,23 @@ def keep_over(file: onnx.ModelProto, class_thresholds: Floats) -> None:
         _nodes(
             f"least_scores = Gather ({CLASS_THRESHOLDS}, labels)",
             "is_kept = GreaterOrEqual (all_scores, least_scores)",
-            *(
-                f"{kept} = Compress <axis = 0> ({every}, is_kept)"
-                for kept, every in outputs.items()
-            ),
+            "kept_table = NonZero (is_kept)",  # TensorRT has no Compress.
+            "first_axis = Constant <value_ints = [0]> ()",
+            "kept_rows = Squeeze (kept_table, first_axis)",
+            *(f"{kept} = Gather ({every}, kept_rows)" for kept, every in outputs.items()),
         )
     )
     values = class_thresholds.astype(np.float32)
     graph.initializer.append(numpy_helper.from_array(values, CLASS_THRESHOLDS))
-    file.metadata_props.add(key=CLASS_THRESHOLDS, value=json.dumps(class_thresholds.tolist()))
 
 
 def resizer() -> onnx.ModelProto:
     """The file's resizing alone."""
     return onnx.parser.parse_model(
         f'<ir_version: 8, opset_import: ["": {OPSET}]> resizer '
-        "(uint8[?, ?, 3] image, int64[2] resized_size) => (uint8[?, ?, 3] resized) "
-        f"<int64[1] colours = {{3}}> {{{_RESIZE}}}"
+        "(uint8[1, ?, ?, 3] images, int64[2] resized_size) => (uint8[1, ?, ?, 3] resized) "
+        f"<int64[1] image_count = {{1}}, int64[1] colours = {{3}}> {{{_RESIZE}}}"
     )
-
-
-def metadata(spec: ModelSpec) -> dict[str, Any]:
-    resize = spec.resizing
-    ids = _class_ids(spec).tolist()
-    masks = {"size": spec.mask_size, "threshold": 0.5, "whole_pixels": spec.whole_pixel_masks}
-    masks |= {"on_corners": True} if spec.tensorflow else {}
-    return {
-        "version": 1,
-        "model": spec.name,
-        "classes": [
-            {"id": key, "name": category.name}
-            for key, category in zip(ids, spec.classes, strict=True)
-        ],
-        "preprocessing": {
-            "in_graph": True,
-            "input": "uint8 RGB, [height, width, 3], upright, of any size",
-            "size": list(resize.size),
-            "resize": resize.mode,
-            "filter": "bilinear, asymmetric" if resize.is_pointwise else "bilinear, antialiased",
-            "mean": list(spec.mean),
-            "std": list(spec.std),
-        },
-        "boxes": "x0, y0, x1, y1, in the input's pixels, best first",
-        "masks": masks if spec.masks else None,
-        "score_threshold": spec.score_threshold,
-        "max_dets": spec.max_dets,
-    }
 
 
 def _nodes(*lines: str) -> list[onnx.NodeProto]:
@@ -171,7 +173,7 @@ def _constants(resize: Resize) -> dict[str, Any]:
         "one_pixel": [1],
         "colours": [3],
         "no_margin": [0],
-        "no_margins": [0, 0, 0],
+        "no_margins": [0, 0, 0, 0, 0],
         "block_side": [STRIDE],
         "corner_axes": [1, 0, 1, 0],
     }
@@ -179,11 +181,3 @@ def _constants(resize: Resize) -> dict[str, Any]:
     return {name: np.array(value, np.int64) for name, value in whole_numbers.items()} | {
         name: np.array([value], np.float64) for name, value in sides.items()
     }
-
-
-def _class_ids(spec: ModelSpec) -> Any:
-    """The class ids as text, unless all are numbers that fit in int64."""
-    ids = [category.id for category in spec.classes]
-    if all(isinstance(key, int) and abs(key) < 1 << 63 for key in ids):
-        return np.array(ids, np.int64)
-    return np.array(list(map(str, ids)), object)

@@ -15,7 +15,7 @@ from steadydet.models.anchors import GridAnchors, Sides
 from steadydet.models.backbone import PyramidBackbone
 from steadydet.models.batch import BatchTargets, Images
 from steadydet.models.detection_rows import DetectionRows
-from steadydet.models.detector import Detector, Features, Prediction
+from steadydet.models.detector import Detector, Features
 from steadydet.models.one_stage.focal import focal_loss
 from steadydet.models.recompute import recomputed
 from steadydet.models.spec import ModelSpec
@@ -97,21 +97,31 @@ class OneStage(Detector):
 
     def detect_from(
         self, features: Features, images: Images, max_dets: int, worst_case: bool
-    ) -> list[Prediction]:
-        spec, levels, image_count = self.spec, self.levels(features, images), len(images.pixels)
+    ) -> DetectionRows:
+        spec, levels = self.spec, self.levels(features, images)
         scores, rows, labels = self.candidates(levels, max(spec.one_stage.candidates, max_dets))
         likely = scores > (-1.0 if worst_case else spec.score_threshold)
         image, place = likely.nonzero().unbind(dim=1)
         rows, (anchors, offsets) = rows[image, place], _anchors_and_offsets(levels)
         xyxy = self.decode(offsets[image, rows], anchors[rows])
         found = DetectionRows(image, xyxy, labels[image, place], scores[image, place])
-        return self.suppressed(found, images, max_dets).predictions(image_count)
+        return self.suppressed(found, images, max_dets)
+
+    def unsuppressed(self, features: Features, images: Images, max_dets: int) -> DetectionRows:
+        """Every candidate, equally many for each image. Those that NMS would not get score 0."""
+        spec, levels = self.spec, self.levels(features, images)
+        scores, rows, labels = self.candidates(levels, max(spec.one_stage.candidates, max_dets))
+        anchors, offsets = _anchors_and_offsets(levels)
+        xyxy = self.decode(boxes.take_rows(offsets, rows), anchors[rows])
+        xyxy = boxes.clip(xyxy, images.limits()[:, None])
+        is_usable = (scores > spec.score_threshold) & (xyxy[..., 2:] > xyxy[..., :2]).all(dim=-1)
+        return DetectionRows.from_tables(xyxy, labels, scores.where(is_usable, 0))
 
     def suppressed(self, found: DetectionRows, images: Images, max_dets: int) -> DetectionRows:
         xyxy = boxes.clip(found.xyxy, images.limits()[found.images])
         # An anchor in the padding can end up as a line on the image's edge.
         found = found._replace(xyxy=xyxy).where((xyxy[:, 2:] > xyxy[:, :2]).all(dim=1))
-        return found.suppressed(len(images.pixels), self.spec.nms_iou, max_dets)
+        return found.suppressed(images.pixels.shape[0], self.spec.nms_iou, max_dets)
 
     def assign(self, levels: list[Level], targets: BatchTargets) -> Assigned:
         anchors, offsets = _anchors_and_offsets(levels)

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from steadydet.models.backbone import STRIDES, PyramidBackbone, SingleMapBackbone, has_region_stage
 from steadydet.models.batch import BatchTargets, Images
-from steadydet.models.detector import SOFTMAX_LAG, Detector, Features, Prediction
+from steadydet.models.detection_rows import DetectionRows
+from steadydet.models.detector import SOFTMAX_LAG, Detector, Features
 from steadydet.models.rcnn.proposals import propose
 from steadydet.models.rcnn.roi_align import Pyramid
 from steadydet.models.rcnn.roi_heads import RegionHeads
@@ -61,7 +62,7 @@ class Rcnn(Detector):
 
     def detect_from(
         self, features: Features, images: Images, max_dets: int, worst_case: bool
-    ) -> list[Prediction]:
+    ) -> DetectionRows:
         (maps, scores), limits = self._first_stage(features, images), images.limits()
         # A single map's second stage costs too much to look at more than was asked for.
         spare = 1 if self.spec.parsed_name.single_map else 2

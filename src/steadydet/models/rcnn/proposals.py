@@ -72,9 +72,8 @@ def _suppressed_by_image(
 ) -> Tensor:
     """`chances`, with -1 for the boxes that are not kept."""
     levels = torch.cat([torch.full_like(rows[0], level) for level, rows in enumerate(level_rows)])
-    results = []
-    for image_xyxy, image_chances, image_usable in zip(xyxy, chances, usable, strict=True):
-        rows = image_usable.nonzero()[:, 0]
-        rows = rows[suppress(image_xyxy[rows], image_chances[rows], levels[rows], iou, most)]
-        results.append(torch.full_like(image_chances, -1).scatter(0, rows, image_chances[rows]))
-    return torch.stack(results)
+    images, places = usable.nonzero().unbind(dim=1)
+    columns = images, xyxy[images, places], chances[images, places], levels[places]
+    kept = suppress(*columns, xyxy.shape[0], iou, most)
+    images, places = images[kept], places[kept]
+    return torch.full_like(chances, -1).index_put((images, places), chances[images, places])

@@ -12,7 +12,6 @@ from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredic
 
 from steadydet.models import boxes
 from steadydet.models.detection_rows import DetectionRows
-from steadydet.models.detector import Prediction
 from steadydet.models.norms import norm_layer
 from steadydet.models.rcnn.proposals import Proposals
 from steadydet.models.rcnn.roi_targets import MASK_MULTIPLE
@@ -63,7 +62,7 @@ class RegionHeads(SecondStage):
         limits: Tensor,
         max_dets: int,
         worst_case: bool,
-    ) -> list[Prediction]:
+    ) -> DetectionRows:
         images, places = proposals.present.nonzero().unbind(dim=1)
         regions = proposals.xyxy[images, places]
         logits, deltas = self._classify(pyramid, regions, images)
@@ -83,7 +82,7 @@ class RegionHeads(SecondStage):
         found, masks = found.suppressed(pyramid.images, self.spec.nms_iou, max_dets), None
         if self.spec.masks:
             masks = self._draw(pyramid, found.xyxy, found.images, found.labels + 1).sigmoid()
-        return found.predictions(pyramid.images, masks)
+        return found._replace(masks=masks)
 
     def _classify(self, pyramid: Maps, xyxy: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
         def describe(xyxy: Tensor, images: Tensor) -> Tensor:

@@ -134,5 +134,5 @@ def _applied(layer: nn.Conv2d, patches: Tensor) -> Tensor:
 
 def by_anchor(levels: list[Tensor], width: int) -> Tensor:
     """[images, anchors, width] in float32, from maps of [images, ratios * width, y, x]."""
-    flat = [level.permute(0, 2, 3, 1).reshape(len(level), -1, width) for level in levels]
+    flat = [level.permute(0, 2, 3, 1).reshape(level.shape[0], -1, width) for level in levels]
     return torch.cat(flat, dim=1).float()

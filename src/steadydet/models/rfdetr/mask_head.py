@@ -62,7 +62,9 @@ class MaskHead(nn.Module):
         images, _, rows, columns = last_map.shape
         steps = (torch.arange(side, device=xyxy.device) + 0.5) / side
         cells = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), dim=-1).flatten(0, 1)
-        at_once = items_at_once(images * (4 * rows * columns + 24 * side**2), images, last_map)
+        query_bytes, at_once = images * (4 * rows * columns + 24 * side**2), xyxy.shape[1]
+        if not torch.compiler.is_exporting():  # An export does not know the number of images.
+            at_once = items_at_once(query_bytes, images, last_map)
         parts = []
         for start in range(0, xyxy.shape[1], at_once):
             chunk = slice(start, start + at_once)

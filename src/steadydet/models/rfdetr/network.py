@@ -19,8 +19,9 @@ from steadydet.core.errors import InputError, first_line
 from steadydet.families.family import ModelName
 from steadydet.families.rfdetr_presets import DINOV2
 from steadydet.models.batch import BatchTargets, Images
+from steadydet.models.boxes import take_rows
 from steadydet.models.detection_rows import DetectionRows
-from steadydet.models.detector import QUERY_CHOICE_LAG, Detector, Features, Prediction
+from steadydet.models.detector import QUERY_CHOICE_LAG, Detector, Features
 from steadydet.models.detr import loss as set_loss
 from steadydet.models.detr.base import in_float32
 from steadydet.models.detr.loss import Guesses, Pairs, Truth
@@ -163,24 +164,22 @@ class RfDetr(Detector):
     @torch.no_grad()
     def detect_from(
         self, features: Features, images: Images, max_dets: int, worst_case: bool
-    ) -> list[Prediction]:
+    ) -> DetectionRows:
         (feature_map,), classes = features, len(self.spec.classes)
         states, guesses = self.stages(feature_map, 1)
         logits = guesses.logits[-1].flatten(1)
         best, cells = logits.topk(min(max_dets, logits.shape[1]))
-        queries = (cells // classes)[..., None]
-        shares = set_loss.corners(guesses.boxes[-1].take_along_dim(queries, dim=1))
-        numbers = torch.arange(best.shape[0], device=best.device)[:, None].expand_as(best)
-        columns = numbers, shares * _frame(images)[:, None], cells % classes, best.sigmoid()
-        found = DetectionRows(*(column.flatten(0, 1) for column in columns))
-        threshold = -1.0 if worst_case else self.spec.score_threshold
-        kept, grids = (found.scores > threshold).nonzero()[:, 0], None
+        queries = cells // classes
+        shares = set_loss.corners(take_rows(guesses.boxes[-1], queries))
+        xyxy = shares * _frame(images)[:, None]
+        found = DetectionRows.from_tables(xyxy, cells % classes, best.sigmoid())
         if head := self.mask_head:
             last_map = head.maps(feature_map, self.spec.detr.patch)[-1]
             with in_float32(last_map):
-                vectors = head.vectors(states[-1].take_along_dim(queries, dim=1))
-                grids = head.grids(last_map, vectors, shares, self.spec.mask_size)[kept]
-        return found.at(kept).predictions(best.shape[0], grids)
+                vectors = head.vectors(take_rows(states[-1], queries))
+                grids = head.grids(last_map, vectors, shares, self.spec.mask_size)
+            found = found._replace(masks=grids)
+        return found.where(found.scores > (-1.0 if worst_case else self.spec.score_threshold))
 
     def _propose(self, feature_map: Tensor, groups: int) -> tuple[Tensor, Guesses]:
         """Each group's best places, as [groups, images, queries, ...]. Only they get a gradient."""
@@ -194,7 +193,7 @@ class RfDetr(Detector):
             scores = [score(norm(layer(memory))).amax(dim=-1) for layer, norm, score in by_group]
             rows = torch.stack(scores).topk(min(self.spec.detr.queries, memory.shape[1])).indices
         with in_float32(memory):
-            picked = memory.float().take_along_dim(_by_image(rows)[..., None], dim=1)
+            picked = take_rows(memory.float(), _by_image(rows))
             contents = _each(layers, picked.unflatten(1, (groups, -1)).transpose(0, 1))
             contents = functional.layer_norm(contents, contents.shape[-1:])
             scales, shifts = (part[:, None, None] for part in _stacked(norms))

@@ -9,7 +9,8 @@ from steadydet.families.tensorflow_network import LayerStyle
 from steadydet.models import boxes, matching
 from steadydet.models.anchors import Sides
 from steadydet.models.batch import BatchTargets, Images
-from steadydet.models.detector import SOFTMAX_LAG, Features, Prediction
+from steadydet.models.detection_rows import DetectionRows
+from steadydet.models.detector import SOFTMAX_LAG, Features
 from steadydet.models.rcnn import rpn
 from steadydet.models.rcnn.proposals import propose
 from steadydet.models.rcnn.roi_targets import MaskExamples, sample_regions
@@ -84,7 +85,7 @@ class TensorflowRcnn(TensorflowDetector):
 
     def detect_from(
         self, features: Features, images: Images, max_dets: int, worst_case: bool
-    ) -> list[Prediction]:
+    ) -> DetectionRows:
         canvas, limits, (feature_map, logits, deltas) = (
             images.pixels.shape[1:3],
             images.limits(),

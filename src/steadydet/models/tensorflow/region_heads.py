@@ -7,7 +7,6 @@ from torch.nn import functional
 from steadydet.models import boxes
 from steadydet.models.anchors import Sides
 from steadydet.models.detection_rows import DetectionRows
-from steadydet.models.detector import Prediction
 from steadydet.models.rcnn.proposals import Proposals
 from steadydet.models.rcnn.roi_targets import MASK_MULTIPLE
 from steadydet.models.rcnn.second_stage import (
@@ -75,7 +74,7 @@ class TensorflowRegionHeads(SecondStage):
 
     def detect(
         self, maps: Maps, proposals: Proposals, limits: Tensor, max_dets: int, worst_case: bool
-    ) -> list[Prediction]:
+    ) -> DetectionRows:
         images, places = proposals.present.nonzero().unbind(dim=1)
         regions, classes = proposals.xyxy[images, places], len(self.spec.classes)
         logits, deltas = self._classify(maps, regions, images)
@@ -92,7 +91,7 @@ class TensorflowRegionHeads(SecondStage):
         found, masks = after_nms(found, limits, self.spec, max_dets), None
         if self.spec.masks:
             masks = self._draw(maps, found.xyxy, found.images, found.labels + 1).sigmoid()
-        return found.predictions(maps.images, masks)
+        return found._replace(masks=masks)
 
     def _described(self, maps: Maps, xyxy: Tensor, images: Tensor) -> Tensor:
         side, kernel, stride = self.spec.network.crop

@@ -1,12 +1,32 @@
-"""Estimate what exporting holds, for the advice in a refusal. Imports no torch."""
+"""What an export is asked to do, and a rough estimate of what it holds. Imports no torch."""
 
+from pathlib import Path
+from typing import NamedTuple
+
+from steadydet.config.options import ExportOptions
 from steadydet.core.sizes import MIB
+from steadydet.data.options import DataOptions
+from steadydet.formats.discovery.layout import Data
+from steadydet.memory.budget import Budget
 from steadydet.memory.usage import held_bytes
+from steadydet.models.exporting.variant import Variant
 from steadydet.models.spec import ModelSpec, RcnnSpec
 from steadydet.runtime.forecast import import_bytes
 
 _ONNX_BYTES = 150 * MIB
 _WEIGHT_COPIES = 4  # The model, its graph, the graph's bytes; or onnxruntime's, as it repacks them.
+
+
+class ExportTask(NamedTuple):
+    source: str
+    file: Path
+    options: ExportOptions
+    variant: Variant
+    data: Data | None  # For int8. None stands for a run's validation images.
+    data_options: DataOptions
+    ram: Budget
+    parent_pid: int
+    parent_bytes: int  # The part of the budget that the parent process holds.
 
 
 def rough_needs(spec: ModelSpec, runtime: int | None = None, weights: int = 0) -> dict[str, int]:
