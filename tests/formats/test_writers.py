@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import yaml
 from coco_files import annotation, bitmap_of, coco, encode, image, picture, write
+from PIL import Image
 from pycocotools.coco import COCO
 
 import steadydet
@@ -108,6 +109,28 @@ def test_hundreds_of_overlapping_masks_come_back(tmp_path, to):
     assert steadydet.convert(tmp_path / "in", tmp_path / "out", to)["masks"] == 260
     before, after = (read(tmp_path / own)["train", "1"][1] for own in ("in", "out"))
     assert np.array_equal([own[2] for own in before], [own[2] for own in after])
+
+
+@pytest.mark.parametrize("count", [3, 300])
+def test_vocs_class_picture_has_the_colours_of_its_label_map(tmp_path, count):
+    bitmaps, ids = np.zeros((2, 30, 40), bool), (count, 2)
+    bitmaps[0, 3:9, 2:8], bitmaps[1, 20:, 30:] = True, True
+    objects = [
+        annotation(category_id=key, bbox=None, segmentation=encode(bitmap))
+        for key, bitmap in zip(ids, bitmaps, strict=True)
+    ]
+    classes = [{"id": key, "name": f"class {key}"} for key in range(1, count + 1)]
+    picture(tmp_path / "in" / "1.png")
+    write(tmp_path / "in" / "a.json", coco(objects, categories=classes))
+    steadydet.convert(tmp_path / "in", out := tmp_path / "out", "voc")
+    colours = dict(line.split(":")[:2] for line in (out / "labelmap.txt").read_text().splitlines())
+    expected = np.zeros((30, 40, 3), np.uint8)
+    for key, bitmap in zip(ids, bitmaps, strict=True):
+        expected[bitmap] = list(map(int, colours[f"class {key}"].split(",")))
+    with Image.open(out / "SegmentationClass/1.png") as by_class:
+        assert np.array_equal(by_class.convert("RGB"), expected)
+        assert count > 254 or by_class.getpixel((2, 3)) == count
+    assert steadydet.check(out)["format"] == "voc"
 
 
 def test_one_ring_fills_exactly_the_masks_pixels():

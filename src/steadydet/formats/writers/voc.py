@@ -50,7 +50,7 @@ class VocWriter(Writer):
         with new_text(self.folder / "labelmap.txt") as file:
             file.write("# label:color_rgb:parts:actions\nbackground:0,0,0::\n")
             for number, name in enumerate(self.names, 1):
-                if ":" in name or name.startswith("#") or name == "background":
+                if not _fits_label_map(name):
                     kind = "class names that labelmap.txt cannot hold are only in the XML files"
                     self.losses.add(kind, name)
                 else:
@@ -104,11 +104,29 @@ class VocWriter(Writer):
         for row in sorted(masks, key=lambda row: -areas[row]):  # Small ones lie over large ones.
             paint(canvas, masks[row], row + 1)
         canvas.putpalette(_PALETTE)
-        (self.folder / "SegmentationObject").mkdir(exist_ok=True)
-        with (self.folder / "SegmentationObject" / f"{image.stem}.png").open("xb") as file:
-            canvas.save(file, "PNG")
+        self._save_picture(canvas, "SegmentationObject", image)
+        self._save_picture(self._by_class(canvas, image), "SegmentationClass", image)
         shown = canvas.histogram()
         return {row for row, area in areas.items() if shown[row + 1] == area > 0}
+
+    def _by_class(self, canvas: Image.Image, image: Labelled) -> Image.Image:
+        """The same pixels in the colours of labelmap.txt. Datumaro needs both pictures."""
+        labels = image.objects.labels[: _VOID - 1].tolist()
+        numbers = [0, *(label + 1 if _fits_label_map(self.names[label]) else 0 for label in labels)]
+        if len(self.names) < _VOID:
+            return canvas.point(numbers + [0] * (256 - len(numbers)))
+        coloured = canvas.copy()  # A palette has too few entries for the classes' own numbers.
+        coloured.putpalette([part for number in numbers for part in voc_colour(number)])
+        return coloured.convert("RGB")
+
+    def _save_picture(self, picture: Image.Image, folder: str, image: Labelled) -> None:
+        (self.folder / folder).mkdir(exist_ok=True)
+        with (self.folder / folder / f"{image.stem}.png").open("xb") as file:
+            picture.save(file, "PNG")
+
+
+def _fits_label_map(name: str) -> bool:
+    return ":" not in name and not name.startswith("#") and name != "background"
 
 
 def _add(parent: Element, **children: object) -> None:
