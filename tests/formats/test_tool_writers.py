@@ -95,6 +95,18 @@ def test_the_files_say_what_each_tool_expects(tmp_path):
         assert tool.tag.lower() == result["type"] and tool[0].get("value") == "<cat>"
 
 
+def test_label_studio_gets_no_percentage_over_100(tmp_path):
+    """Its validation refuses one, and 427 / (427 / 100) is a little more."""
+    whole, corner = [0, 0, 427, 113], [[400, 100, 427, 100, 427, 113]]
+    objects = [annotation(bbox=whole), annotation(bbox=None, segmentation=corner)]
+    picture(tmp_path / "in" / "1.png", (427, 113))
+    write(tmp_path / "in" / "a.json", coco(objects, [image(1, "1.png", 427, 113)]))
+    steadydet.convert(tmp_path / "in", tmp_path / "out", "labelstudio")
+    (task,) = json.loads((tmp_path / "out/train/tasks.json").read_bytes())
+    box, polygon = (result["value"] for result in task["annotations"][0]["result"])
+    assert [box["width"], box["height"]] == polygon["points"][2] == [100, 100]
+
+
 @pytest.mark.parametrize("to", TOOLS)
 def test_what_a_tool_cannot_hold_is_said(tmp_path, to):
     names = ["cat", "cat", "a\nb\x00", "\udc80", "__ignore__", "$image", "cow-1", "cow-2"]

@@ -73,15 +73,15 @@ class LabelStudioWriter(Writer):
 
 
 def _shape(box: Box, mask: Mask | None, image: Labelled) -> tuple[str, dict[str, Any]]:
-    percent = np.array([image.width, image.height]) / 100
+    percent = np.array([image.width, image.height]) / 100  # Dividing by it can give just over 100.
     if mask is None:
-        (x, y), (right, bottom) = (np.reshape(box, (2, 2)) / percent).tolist()
+        (x, y), (right, bottom) = (np.reshape(box, (2, 2)) / percent).clip(0, 100).tolist()
         return _BOX, {"x": x, "y": y, "width": right - x, "height": bottom - y, "rotation": 0}
     if (ring := lone_polygon(mask, image.width, image.height)) is not None:
         # Filling rounds halves up, so a point on half a pixel must not come back lower.
         points = ring / percent
         points = np.where(points * percent < ring, np.nextafter(points, np.inf), points)
-        return _POLYGON, {"points": points.tolist(), "closed": True}
+        return _POLYGON, {"points": points.clip(0, 100).tolist(), "closed": True}
     return _BRUSH, {"format": "rle", "rle": _brush_code(mask, image)}
 
 
