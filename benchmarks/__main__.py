@@ -25,7 +25,16 @@ GROUPS = {
         "sampling",
         "model-accuracy",
     ],
-    "data": ["labels", "readers", "real-sets", "data-tools", "ledger", "own-loop", "fuzz"],
+    "data": [
+        "labels",
+        "readers",
+        "real-sets",
+        "data-tools",
+        "importers",
+        "ledger",
+        "own-loop",
+        "fuzz",
+    ],
     "results": [
         "scoring",
         "prediction",
