@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import steadydet
 from steadydet.cli.main import run
 from steadydet.core.errors import pip_install
+from steadydet.families.names import unknown_model
 
 
 def test_score_takes_the_images_that_it_asks_for(tmp_path, capsys):
@@ -61,6 +62,18 @@ def test_eval_dir_gets_the_scores(once, trained, tmp_path, capsys):
     assert (
         point.step == stored["step"] in [event["step"] for event in tiny.events(copy, "checkpoint")]
     )
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("faster-rcnn-convnxt_tiny", []),
+        ("faster-rcnn-r43", ["faster-rcnn-r34"]),
+        ("fastr-rcnn-r50", ["faster-rcnn-r50"]),
+    ],
+)
+def test_a_model_is_suggested_only_if_its_backbone_is_close(typed, meant):
+    assert re.findall(r"Did you mean (\S+)\?", str(unknown_model(typed))) == meant
 
 
 def test_advice_to_install_names_this_python(monkeypatch):

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from difflib import get_close_matches
 
 from steadydet.core.errors import InputError, did_you_mean
 from steadydet.families.family import ModelName
@@ -73,8 +74,16 @@ def published_model(text: str) -> ModelName:
 
 
 def unknown_model(text: str) -> InputError:
+    choices = _SUGGESTED_NAMES
+    if rest := _after_family(text):  # A long family's name would make any two backbones look alike.
+        choices = {name for name in choices if get_close_matches(rest, [_after_family(name)])}
     return InputError(
-        f"Unknown model {text!r}.{did_you_mean(text, _SUGGESTED_NAMES)} A name is a family "
+        f"Unknown model {text!r}.{did_you_mean(text, choices)} A name is a family "
         f"({', '.join(FAMILIES)}), a dash, and a backbone ({', '.join(_BACKBONES)}, or a timm "
         "model's name), like mask-rcnn-r50. docs/models.md has the variants."
     )
+
+
+def _after_family(text: str) -> str:
+    match = _NAME.fullmatch(text)
+    return text[match.start(2) :] if match else ""
