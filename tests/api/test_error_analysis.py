@@ -1,21 +1,31 @@
 """`eval --out`, and the thresholds that it stores."""
 
 import csv
+import io
 import json
 import shutil
 
 import numpy as np
 import pytest
+from coco_files import annotation, coco, image, picture, write
+from PIL import Image
 
 import steadydet
 from steadydet import InputError
 from steadydet.cli.main import run
 from steadydet.config.options import EvalOptions
 from steadydet.core.classes import Category
+from steadydet.core.geometry.instances import Detections
+from steadydet.core.geometry.resize import Resize
 from steadydet.core.reporter import SILENT
+from steadydet.data.dataset import open_split
+from steadydet.data.finding.choice import find_layout
+from steadydet.data.loading.batches import plain_plan
 from steadydet.data.options import DataOptions
 from steadydet.inference.eval_request import read_request
 from steadydet.report.analysis_files import analysis_folder
+from steadydet.report.drawing.examples import Pair, side_by_side
+from steadydet.report.events import Events
 from steadydet.run_folder.folder import local_weights
 from steadydet.run_folder.thresholds import best_thresholds, store_thresholds, threshold_obstacle
 
@@ -90,6 +100,31 @@ def test_thresholds_go_by_name_and_belong_to_one_set_of_weights(tmp_path):
     weights.write_bytes(b"second")
     with pytest.raises(InputError, match="No best thresholds are known"):
         best_thresholds(weights, classes, SILENT)
+
+
+def test_an_unused_slot_is_not_named_as_a_class_without_a_threshold(tmp_path, capsys):
+    (weights := tmp_path / "model.pth").write_bytes(b"first")
+    diagnostics = {"threshold": 0.4, "classes": [{"threshold": 0.7}]}
+    store_thresholds(weights, [Category(1, "cat")], diagnostics, SILENT)
+    with Events() as events:
+        best_thresholds(weights, [Category(0, "N/A"), Category(2, "dog")], events)
+    assert "found no object of 'dog', so" in capsys.readouterr().err
+
+
+def test_a_doubted_label_is_drawn_without_the_boxes_far_from_it(tmp_path):
+    boxes = np.array([[20.0, 30, 40, 40], [300, 200, 60, 60]])
+    picture(tmp_path / "1.png", (448, 300), colour=(0, 0, 0))
+    objects = [annotation(bbox=box) for box in boxes.tolist()]
+    labels = write(tmp_path / "a.json", coco(objects, [image(1, "1.png", 448, 300)]))
+    (source,) = find_layout(labels).splits().values()
+    split = open_split(source, DataOptions())
+    plan = plain_plan(split, 0, Resize((300, 448)))._replace(store=split.store.folder)
+    found = Detections(boxes, np.zeros(2, int), np.ones(2))
+    for ringed in (None, boxes[0].tolist()):
+        pixels = np.asarray(Image.open(io.BytesIO(side_by_side(Pair(plan, found, ringed)).jpeg)))
+        for half in np.hsplit(pixels, 2):
+            assert half[40:60, 15:30].max() > 100
+            assert (half[170:270, 290:380].max() > 100) == (ringed is None)
 
 
 @pytest.mark.parametrize(

@@ -59,9 +59,9 @@ def best_thresholds(weights: Path, classes: Sequence[Category], reporter: Report
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({error!r}). Run `eval --out` again.") from error
     reporter.note(f"Each class has its best threshold, from {path}.")
-    if unknown := [
-        repr(str(classes[label])) for label in np.flatnonzero(np.isnan(thresholds)).tolist()
-    ]:
+    unfound = (classes[label] for label in np.flatnonzero(np.isnan(thresholds)).tolist())
+    # Models that were trained on COCO have a slot called N/A for each gap in its ids.
+    if unknown := [repr(str(category)) for category in unfound if category.name != "N/A"]:
         reporter.note(
             f"That evaluation found no object of {listing(unknown, 8)}, so there the best "
             f"threshold of all classes together is used, {overall:.2f}."

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
-from steadydet.core.geometry.instances import Detections, Floats, to_xywh
+from steadydet.core.geometry.instances import Detections, Floats, to_xywh, to_xyxy
 from steadydet.data.loading.sample import Sample, SamplePlan
 from steadydet.data.pixels.decode import UnreadableImageError, decode
 from steadydet.data.pixels.warp import Warp
@@ -48,6 +48,8 @@ def side_by_side(pair: Pair) -> Picture | None:
         masks = [mask.to_rle(height, width) for mask in objects.masks[:_MOST_MASKS] if mask]
         all_masks = masks if len(masks) == len(objects) else None
         truth = Detections(objects.xywh, objects.labels, np.ones(len(objects)), all_masks)
+        if ringed:  # In a crowded image, the other objects' captions would hide this one.
+            truth, detections = _touching(truth, ringed), _touching(detections, ringed)
         draw(left, zoom, _clipped(truth, (width, height)), names, scored=False)
         draw(right, zoom, _clipped(detections, (width, height)), names)
     except (UnreadableImageError, MemoryError, OSError, ValueError):
@@ -74,6 +76,12 @@ def training_input(sample: Sample, names: Sequence[str]) -> Picture:
 
 def as_base64(picture: Picture | None) -> str:
     return base64.b64encode(picture.jpeg).decode() if picture else ""
+
+
+def _touching(detections: Detections, xywh: Sequence[float]) -> Detections:
+    corners, (box,) = to_xyxy(detections.xywh), to_xyxy(np.array([xywh]))
+    touches = ((corners[:, :2] <= box[2:]) & (corners[:, 2:] >= box[:2])).all(axis=1)
+    return detections.select(np.flatnonzero(touches))
 
 
 def _ring(image: Image.Image, xywh: Floats) -> None:
