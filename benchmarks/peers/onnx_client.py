@@ -30,14 +30,19 @@ class Detector:
         if not (count := self._facts["batch"]):
             return self._session.run(None, {"image": np.asarray(image)})
         count, size = 2 if count == "dynamic" else count, image.size
-        if canvas := self._facts["preprocessing"].get("canvas"):
-            scale = min(np.divide(canvas, size))
-            fitted = [max(round(side * scale), 1) for side in size]
-            size = fitted if self._facts["preprocessing"]["resize"] == "fit" else canvas
+        preprocessing = self._facts["preprocessing"]
+        if canvases := preprocessing.get("canvas"):
+            short, long = preprocessing["size"]
+            scale = min(short / min(size), long / max(size))
+            size = [max(round(side * scale), 1) for side in size]
+            if preprocessing["resize"] != "fit":
+                size = canvases["widths"] + canvases["heights"]
         pixels = np.asarray(image.resize(size, Image.BILINEAR))
         inputs = {"images": np.stack([pixels[:, ::-1]] * (count - 1) + [pixels])}
-        if canvas:
-            margins = (0, 0), (0, canvas[1] - size[1]), (0, canvas[0] - size[0]), (0, 0)
+        if canvases:
+            right = min(width - size[0] for width in canvases["widths"] if width >= size[0])
+            below = min(height - size[1] for height in canvases["heights"] if height >= size[1])
+            margins = (0, 0), (0, below), (0, right), (0, 0)
             inputs["images"] = np.pad(inputs["images"], margins).astype(np.float32)
             inputs["sizes"] = np.float32([size[::-1]] * count)
         boxes, *others, image_indices = self._session.run(None, inputs)

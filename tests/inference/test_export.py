@@ -239,7 +239,7 @@ def test_an_int8_file_for_tensorrt_keeps_the_models_ap(trained, shapes, tmp_path
     shapes_in = [
         [side.dim_value for side in v.type.tensor_type.shape.dim] for v in written.graph.input
     ]
-    assert shapes_in == [[2, 64, 64, 3], [2, 2]]
+    assert shapes_in == [[2, 0, 0, 3], [2, 2]]
     stored = {value.data_type for value in written.graph.initializer}
     assert onnx.TensorProto.INT8 in stored and onnx.TensorProto.UINT8 not in stored
     photo = shapes / "train/0001.jpg"

@@ -32,7 +32,7 @@ VARIANTS = {  # The options of each, and the AP points by which it may differ.
     "half": ({"half": True}, 0.3),
     "int8": ({"int8": True}, 2),
     "no-nms": ({"nms": False}, 0.3),
-    "tensorrt": ({"runtime": "tensorrt"}, None),  # Its one canvas shows tall images smaller.
+    "tensorrt": ({"runtime": "tensorrt"}, 0.3),
 }
 RCNN = {"channels": 32, "box_features": 64, "rois": 32, "anchor_size": 16}
 RCNN |= {"train_proposals": 64, "proposals": 32}
@@ -119,9 +119,6 @@ def compared(model, labels, images, folder, calibration, **options):
             continue
         for kind, ap in onnx_ap(file, labels, images, in_torch).items():
             figures = f"{100 * ap:.2f} to {100 * in_torch[kind]['AP']:.2f}, in {size:,} bytes"
-            if most_points is None:
-                print(f"       {name}: {kind} AP {figures}", flush=True)
-                continue
             target = f"{kind} AP within {most_points} points of PyTorch's, and over {LEAST_POINTS}"
             is_met = 100 * abs(ap - in_torch[kind]["AP"]) <= most_points and 100 * ap > LEAST_POINTS
             verdicts.append(verdict(f"{name}: {target}: {figures}", is_met))

@@ -12,7 +12,7 @@ from steadydet.models.detector import Detector
 from steadydet.models.exporting.metadata import class_ids
 from steadydet.models.exporting.network import THRESHOLD, comes_in_blocks, trace
 from steadydet.models.exporting.operators import OPSET
-from steadydet.models.exporting.variant import Variant, widest_canvas
+from steadydet.models.exporting.variant import Variant
 
 CLASS_THRESHOLDS = "class_thresholds"
 # Sizes are a height and a width. The resizing is Pillow's bilinear one, which training used.
@@ -57,6 +57,11 @@ _PAD = """
     resized_floats = Cast <to = 1> (resized_size)
     sizes_shape = Concat <axis = 0> (image_count, one_pixel)
     sizes = Expand (resized_floats, sizes_shape)
+"""
+_GIVEN_CANVAS = """
+    image_count = Shape <end = 1> (images)
+    canvas_size = Shape <start = 1, end = 3> (images)
+    padded_image = Identity (images)
 """
 _BLOCKS = """
     block_counts = Div (canvas_size, block_side)
@@ -106,11 +111,11 @@ def whole_graph(model: Detector, variant: Variant) -> onnx.ModelProto:
 def _around_the_network(
     resize: Resize, variant: Variant
 ) -> tuple[list[onnx.NodeProto], list[onnx.NodeProto]]:
+    blocks = _BLOCKS if comes_in_blocks(resize) else "canvas = Identity (padded_image)"
     if variant.tensorrt:  # It has no antialiased resizing, so that is left to the caller.
-        return _nodes("canvas = Identity (images)"), _nodes("boxes = Identity (found)")
+        return _nodes(_GIVEN_CANVAS, blocks), _nodes("boxes = Identity (found)")
     batch = "" if variant.has_batch_axis else "images = Unsqueeze (image, no_margin)"
     fit = _FIT if resize.mode == "fit" else "resized_size = Identity (fixed_size)"
-    blocks = _BLOCKS if comes_in_blocks(resize) else "canvas = Identity (padded_image)"
     resampling = _POINTWISE_RESIZE if resize.is_pointwise else _RESIZE
     return _nodes(batch, _SIZE, fit, resampling, _PAD, blocks), _nodes(_BACK_TO_THE_IMAGE)
 
@@ -118,8 +123,9 @@ def _around_the_network(
 def _inputs(resize: Resize, variant: Variant) -> list[tuple[str, int, list[int | str]]]:
     count: int | str = "batch" if variant.takes_several else 1
     if variant.tensorrt:
-        width, height = widest_canvas(resize)
-        pixels = "images", TensorProto.FLOAT, [count, height, width, 3]
+        width, height = resize.canvas([resize.fitted(1, 1)])
+        sides: list[int | str] = [height, width] if resize.has_one_canvas else ["height", "width"]
+        pixels = "images", TensorProto.FLOAT, [count, *sides, 3]
         return [pixels, ("sizes", TensorProto.FLOAT, [count, 2])]
     if variant.has_batch_axis:
         return [("images", TensorProto.UINT8, [count, "height", "width", 3])]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from steadydet.models.exporting.variant import PLAIN, Variant, widest_canvas
+from steadydet.models.exporting.variant import PLAIN, Variant
 from steadydet.models.spec import ModelSpec
 
 
@@ -53,6 +53,10 @@ def _preprocessing(spec: ModelSpec, variant: Variant) -> dict[str, Any]:
         "std": list(spec.std),
     }
     if variant.tensorrt:
-        width, height = facts["canvas"] = list(widest_canvas(resize))
-        facts["input"] = f"float32 RGB from 0 to 255, [batch, {height}, {width}, 3], resized"
+        sizes = [resize.fitted(1, 1)]
+        if resize.mode == "fit":
+            sizes = [(side, side) for side in range(1, resize.size[1] + 1)]
+        widths, heights = zip(*(resize.canvas([size]) for size in sizes), strict=True)
+        facts["canvas"] = {"widths": sorted({*widths}), "heights": sorted({*heights})}
+        facts["input"] = "float32 RGB from 0 to 255, [batch, height, width, 3], resized and padded"
     return facts

@@ -15,7 +15,7 @@ from steadydet.models.batch import Images
 from steadydet.models.detection_rows import DetectionRows
 from steadydet.models.detector import Detector
 from steadydet.models.exporting.operators import OPSET, TRANSLATIONS
-from steadydet.models.exporting.variant import Variant, widest_canvas
+from steadydet.models.exporting.variant import Variant
 from steadydet.models.one_stage.base import OneStage
 
 THRESHOLD = "score_threshold"
@@ -72,9 +72,9 @@ class _Network(nn.Module):
 def trace(model: Detector, variant: Variant) -> onnx.ModelProto:
     """A canvas that varies comes as [images, rows, 32, columns, 32, 3], to show how it divides."""
     resize, free = model.spec.resizing, torch.export.Dim.DYNAMIC
-    canvas: tuple[int, ...] = widest_canvas(resize)[::-1]
+    canvas: tuple[int, ...] = resize.canvas([resize.fitted(1, 1)])[::-1]
     free_sides = {}
-    if not (variant.tensorrt or resize.has_one_canvas):
+    if not resize.has_one_canvas:
         free_sides, canvas = {1: free, 2: free}, _UNPADDED
         if comes_in_blocks(resize):
             free_sides = {1: free, 3: free}

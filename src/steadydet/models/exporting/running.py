@@ -18,7 +18,7 @@ from steadydet.models.detector import Detector
 from steadydet.models.exporting.graph import resizer
 from steadydet.models.exporting.metadata import class_ids
 from steadydet.models.exporting.network import detected, scoring_over
-from steadydet.models.exporting.variant import PLAIN, Variant, widest_canvas
+from steadydet.models.exporting.variant import PLAIN, Variant
 
 Arrays = dict[str, NDArray[Any]]
 _PROVIDERS, _FILTER = ["CPUExecutionProvider"], Image.Resampling.BILINEAR
@@ -56,7 +56,7 @@ class ExportedFile:
 
 def file_inputs(pictures: Sequence[Image.Image], resize: Resize, variant: Variant) -> Arrays:
     if variant.tensorrt:
-        placed = [_on_canvas(picture, resize, variant) for picture in pictures]
+        placed = [_on_canvas(picture, resize) for picture in pictures]
         return {
             "images": np.array([canvas for canvas, _ in placed], np.float32),
             "sizes": np.array([size[::-1] for _, size in placed], np.float32),
@@ -74,7 +74,7 @@ def detect(
 ) -> Arrays:
     """The outputs that the file must give, computed with PyTorch in float32 and Pillow."""
     spec = model.spec
-    canvas, size = _on_canvas(picture, spec.resizing, variant)
+    canvas, size = _on_canvas(picture, spec.resizing)
     images = Images(torch.from_numpy(canvas)[None], torch.tensor([size[::-1]], dtype=torch.float32))
     threshold = spec.score_threshold if threshold is None else threshold
     with torch.no_grad(), scoring_over(model, threshold):
@@ -90,20 +90,14 @@ def detect(
     return {name: values[is_kept] for name, values in outputs.items()}
 
 
-def _on_canvas(
-    picture: Image.Image, resize: Resize, variant: Variant
-) -> tuple[NDArray[Any], tuple[int, int]]:
+def _on_canvas(picture: Image.Image, resize: Resize) -> tuple[NDArray[Any], tuple[int, int]]:
     """The padded pixels, and the picture's width and height among them."""
     size = resize.fitted(*picture.size)
-    sides = widest_canvas(resize) if variant.tensorrt else resize.canvas([size])
-    if variant.tensorrt and resize.mode == "fit":
-        scale = min(np.divide(sides, picture.size))
-        size = max(round(scale * picture.width), 1), max(round(scale * picture.height), 1)
     if resize.is_pointwise:
         pixels = resampled(picture, (0, 0, *picture.size), size)
     else:
         pixels = _resized(picture, size)
-    canvas = np.zeros((*sides[::-1], 3), pixels.dtype)
+    canvas = np.zeros((*resize.canvas([size])[::-1], 3), pixels.dtype)
     canvas[: size[1], : size[0]] = pixels
     return canvas, size
 

@@ -3,8 +3,11 @@
 The list is docs/operators.md of onnx-tensorrt 10.1. Only what our models use is repeated here.
 """
 
+import math
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
@@ -26,7 +29,7 @@ _OPERATORS_BY_TYPES = {
 }
 _TYPES = {name: types for types, names in _OPERATORS_BY_TYPES.items() for name in names.split()}
 # The inputs that TensorRT must know when it builds an engine, by their positions.
-_CONSTANT_INPUTS = {"CumSum": 1, "Pad": 3, "Slice": 3, "Squeeze": 1, "TopK": 1, "Unsqueeze": 1}
+_CONSTANT_INPUTS = {"CumSum": 1, "Pad": 3, "Slice": 3, "Squeeze": 1, "Unsqueeze": 1}
 _CONSTANT_INPUTS |= {name: 1 for name in _TYPES if name.startswith("Reduce")}
 _ATTRIBUTES: dict[tuple[str, str], tuple[object, ...]] = {
     ("Resize", "antialias"): (0,),
@@ -70,6 +73,7 @@ def obstacles(file: onnx.ModelProto) -> Iterator[str]:
     """Each use of an operator that the list does not allow."""
     types = _value_types(file)
     constants = {value.name: value for value in file.graph.initializer}
+    makers = {result: node for node in file.graph.node for result in node.output}
     for node in file.graph.node:
         name = node.op_type
         if name == "Constant":
@@ -87,8 +91,8 @@ def obstacles(file: onnx.ModelProto) -> Iterator[str]:
         for setting in filter(None, node.input[position : position + 1]):
             if setting not in constants:
                 yield f"{name} with a setting that is known only as it runs"
-            elif name == "TopK" and (count := _number(constants[setting])) > _MOST_RANKED:
-                yield f"TopK of {count:,}, where the most is {_MOST_RANKED:,}"
+        if name == "TopK" and _upper_bound(node.input[1], constants, makers) > _MOST_RANKED:
+            yield f"TopK of over {_MOST_RANKED:,} values"
 
 
 def _value_types(file: onnx.ModelProto) -> dict[str, int]:
@@ -102,5 +106,12 @@ def _cast(source: str, result: str, kind: int | None) -> onnx.NodeProto:
     return helper.make_node("Cast", [source], [result], to=kind)
 
 
-def _number(constant: onnx.TensorProto | list[int]) -> int:
-    return constant[0] if isinstance(constant, list) else numpy_helper.to_array(constant).item()
+def _upper_bound(name: str, constants: dict[str, Any], makers: dict[str, onnx.NodeProto]) -> float:
+    """The most that a count can be. One that follows the image's size is a Min with a constant."""
+    if (value := constants.get(name)) is not None:
+        return np.max(numpy_helper.to_array(value) if isinstance(value, TensorProto) else value)
+    maker = makers[name]
+    if maker.op_type not in ("Min", "Cast", "Reshape", "Unsqueeze"):
+        return math.inf
+    sources = maker.input if maker.op_type == "Min" else maker.input[:1]
+    return min(_upper_bound(source, constants, makers) for source in sources)

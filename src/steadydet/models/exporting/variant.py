@@ -2,8 +2,6 @@
 
 from typing import Literal, NamedTuple
 
-from steadydet.core.geometry.resize import Resize
-
 
 class Variant(NamedTuple):
     batch: int | Literal["dynamic"] | None = None  # None takes one image, with no batch axis.
@@ -21,9 +19,3 @@ class Variant(NamedTuple):
 
 
 PLAIN = Variant()
-
-
-def widest_canvas(resize: Resize) -> tuple[int, int]:
-    """The width and height that hold any image that is wider than it is tall."""
-    short, long = resize.size
-    return resize.canvas([resize.fitted(long, short)])

@@ -32,9 +32,10 @@ def propose(
     """
     level_rows, first_row = [], 0
     candidates = max(count, _SINGLE_MAP_CANDIDATES * spec.parsed_name.single_map)
-    for logits in scores.logits.split(scores.level_sizes, dim=1):
+    for size in scores.level_sizes:  # `split` would export as a sequence, which runtimes mishandle.
+        logits = scores.logits.narrow(1, first_row, size)
         level_rows.append(boxes.best(logits, candidates)[1] + first_row)
-        first_row = first_row + logits.shape[1]
+        first_row = first_row + size
     rows = torch.cat(level_rows, dim=1)
     network, logits = spec.tensorflow, scores.logits.gather(1, rows)
     weights = network.box_weights if network else BOX_WEIGHTS
