@@ -158,3 +158,15 @@ def test_freezing_by_pattern():
         freeze(model, ["encoder"])
     with pytest.raises(InputError, match="no parameter to train"):
         freeze(model, ["head"])
+
+
+@pytest.mark.parametrize("family", ["retinanet", "fcos", "ssdlite"])
+def test_suppressing_every_candidate_gives_the_detections(family):
+    model, (images, _) = tiny.model(family), tiny.batch([1, 1])
+    with torch.no_grad():
+        features = model.features(model.normalised(images))
+        expected = model.detect_from(features, images, 10, False)
+        candidates = model.unsuppressed(features, images, 10)
+    found = candidates.where(candidates.scores > 0).suppressed(2, model.spec.nms_iou, 10)
+    assert len(found.scores) == 20
+    torch.testing.assert_close(found[:4], expected[:4])

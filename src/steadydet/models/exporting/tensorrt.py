@@ -1,6 +1,6 @@
 """Keep a graph to the operators and types that TensorRT 10 lists as supported.
 
-The list is docs/operators.md of onnx-tensorrt 10.1. Only what our models use is repeated here.
+The list is the operator support matrix of onnx-tensorrt 10.1, cut to what our models use.
 """
 
 import math

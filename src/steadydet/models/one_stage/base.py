@@ -112,8 +112,8 @@ class OneStage(Detector):
         spec, levels = self.spec, self.levels(features, images)
         scores, rows, labels = self.candidates(levels, max(spec.one_stage.candidates, max_dets))
         anchors, offsets = _anchors_and_offsets(levels)
-        xyxy = self.decode(boxes.take_rows(offsets, rows), anchors[rows])
-        xyxy = boxes.clip(xyxy, images.limits()[:, None])
+        xyxy = self.decode(boxes.take_rows(offsets, rows).flatten(0, 1), anchors[rows.flatten()])
+        xyxy = boxes.clip(xyxy.view(*rows.shape, 4), images.limits()[:, None])
         is_usable = (scores > spec.score_threshold) & (xyxy[..., 2:] > xyxy[..., :2]).all(dim=-1)
         return DetectionRows.from_tables(xyxy, labels, scores.where(is_usable, 0))
 
