@@ -36,7 +36,7 @@ class Detector:
             scale = min(short / min(size), long / max(size))
             size = [max(round(side * scale), 1) for side in size]
             if preprocessing["resize"] != "fit":
-                size = canvases["widths"] + canvases["heights"]
+                size = (long, short) if preprocessing["resize"] == "stretch" else (short, long)
         pixels = np.asarray(image.resize(size, Image.BILINEAR))
         inputs = {"images": np.stack([pixels[:, ::-1]] * (count - 1) + [pixels])}
         if canvases:

@@ -108,7 +108,7 @@ def test_an_unused_slot_is_not_named_as_a_class_without_a_threshold(tmp_path, ca
     store_thresholds(weights, [Category(1, "cat")], diagnostics, SILENT)
     with Events() as events:
         best_thresholds(weights, [Category(0, "N/A"), Category(2, "dog")], events)
-    assert "found no object of 'dog', so" in capsys.readouterr().err
+    assert "had no correct detection of 'dog', so" in capsys.readouterr().err
 
 
 def test_a_doubted_label_is_drawn_without_the_boxes_far_from_it(tmp_path):

@@ -3,10 +3,12 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -210,22 +212,26 @@ def suppressed_by_the_caller(outputs, image, spec):
 
 
 def test_a_half_file_with_no_nms_takes_any_number_of_images(exported, tmp_path, in_this_process):
-    weights, plain = exported
-    options = ["--half", "--no-nms", "--batch=dynamic"]
+    weights, plain = shutil.copy(exported[0], tmp_path), exported[1]
+    least = np.array([0.0, 1.0, 0.0])
+    rows = {"threshold": 0.5, "classes": [{"threshold": value} for value in least]}
+    store_thresholds(Path(weights), CLASSES, rows, SILENT)
+    options = ["--half", "--no-nms", "--batch=dynamic", "--threshold=best"]
     assert run(["export", str(weights), str(tmp_path / "model.onnx"), *options]) == 0
     file = onnx.load(tmp_path / "model.onnx")
     assert "NonMaxSuppression" not in {node.op_type for node in file.graph.node}
     assert (tmp_path / "model.onnx").stat().st_size < 0.7 * plain["bytes"]
     session, model = (
         onnxruntime.InferenceSession(file.SerializeToString()),
-        tiny.model("ssdlite", classes=CLASSES),
+        tiny.model("ssdlite", classes=CLASSES, max_dets=1000),
     )
     pictures = [check._picture(90, 70, seed) for seed in range(3)]
     outputs = session.run(None, {"images": np.stack(pictures)})
-    assert len(set(np.bincount(outputs[-1]))) == 1
+    assert len(set(np.bincount(outputs[-1]))) == 1 and not outputs[1][outputs[2] == "b"].any()
     for image, picture in enumerate(pictures):
         found = suppressed_by_the_caller(outputs, image, model.spec)
-        agreement = check.compare(running.detect(model, picture), found, (90, 70), check.FLOAT16)
+        expected = running.detect(model, picture, None, least)
+        agreement = check.compare(expected, found, (90, 70), check.FLOAT16)
         assert agreement.detections and agreement.passes(check.FLOAT16), agreement
 
 
@@ -267,6 +273,7 @@ def test_the_plain_file_fails_tensorrts_list(exported):
     ("family", "options", "message"),
     [
         ("faster-rcnn", {"nms": False}, "needs NMS between its two stages"),
+        ("mask-rcnn-c4", {"runtime": "tensorrt"}, "ranks more anchors at once"),
         ("rtdetr", {"nms": False}, "uses no NMS"),
         ("rfdetr", {"int8": True}, r"convolutions, which hold only \d+%"),
         ("fcos", {"int8": True}, "name the images to score with --data"),
@@ -286,9 +293,11 @@ def test_a_variant_that_cannot_be_made_says_why(
     assert list(tmp_path.iterdir()) == [weights]
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES if os.environ.get("STEADYDET_TEST_ALL") else [])
-@pytest.mark.parametrize("options", [{"half": True}, {"runtime": "tensorrt"}])
-def test_every_family_takes_a_batch(family, options, tmp_path, in_this_process):
-    weights = saved(tiny.model(family, max_dets=10), tmp_path)
-    result = steadydet.export(weights, tmp_path / "model.onnx", batch="dynamic", **options)
+@pytest.mark.skipif(len(TRACED) == 1, reason="tracing is slow; set STEADYDET_TEST_ALL=1")
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family_takes_a_batch_in_half_precision(family, tmp_path, in_this_process):
+    model = tiny.model(family, max_dets=10)
+    runtime = None if model.spec.parsed_name.single_map else "tensorrt"
+    options = {"batch": "dynamic", "half": True, "runtime": runtime}
+    result = steadydet.export(saved(model, tmp_path), tmp_path / "model.onnx", **options)
     assert sum(trial["agreeing"] for trial in result["check"]) > 20

@@ -14,6 +14,7 @@ from steadydet.core.reporter import SILENT
 from steadydet.models import scratch
 from steadydet.models.batch import Images
 from steadydet.models.build import build, freeze, spec_of
+from steadydet.models.detection_rows import DetectionRows
 from steadydet.models.weights.files import read_weights, write_weights
 
 
@@ -170,3 +171,13 @@ def test_suppressing_every_candidate_gives_the_detections(family):
     found = candidates.where(candidates.scores > 0).suppressed(2, model.spec.nms_iou, 10)
     assert len(found.scores) == 20
     torch.testing.assert_close(found[:4], expected[:4])
+
+
+def test_a_cap_for_each_class_counts_within_each_image():
+    generator = torch.Generator().manual_seed(0)
+    images = torch.randint(4, (200,), generator=generator).sort().values * 2  # Some are empty.
+    labels = torch.randint(5, (200,), generator=generator)
+    rows = DetectionRows(images, torch.zeros(200, 4), labels, torch.arange(200))
+    pairs = list(zip(images.tolist(), labels.tolist(), strict=True))
+    expected = [row for row, pair in enumerate(pairs) if pairs[:row].count(pair) < 3]
+    assert rows.first_of_each_class(8, 5, 3).scores.tolist() == expected

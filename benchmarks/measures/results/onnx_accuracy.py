@@ -45,7 +45,7 @@ RTDETR = {"detr": QUERIES | {"denoising": 20}, "size": SIDE, "steps": 400}
 VIT = {"channels": 64, "queries": 16, "groups": 3, "decoder_layers": 2, "decoder_ffn": 64}
 VIT |= {"decoder_heads": 2, "encoder_layers": 12, "encoder_channels": 64, "encoder_heads": 1}
 SLOWER = {"optimizer": {"lr": 5e-4}}
-TF_SSD = {"one_stage": {"maps": 3}, "size": SIDE, "steps": 600}
+TF_SSD = {"one_stage": {"maps": 3}, "size": SIDE, "steps": 1500}
 MODELS = {
     "mask-rcnn": {"rcnn": RCNN},
     "faster-rcnn-v2": {"rcnn": RCNN},

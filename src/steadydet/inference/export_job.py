@@ -27,7 +27,7 @@ from steadydet.models.exporting.metadata import class_ids, metadata
 from steadydet.models.exporting.quantizing import quantize
 from steadydet.models.exporting.running import ExportedFile, detect
 from steadydet.models.exporting.variant import PLAIN, Variant
-from steadydet.models.spec import DetrSpec, ModelSpec, RcnnSpec
+from steadydet.models.spec import DetrSpec, ModelSpec, OneStageSpec, RcnnSpec
 from steadydet.report.events import Events
 from steadydet.run_folder.thresholds import best_thresholds
 from steadydet.runtime.forecast import too_little_ram
@@ -59,7 +59,7 @@ def write_onnx(task: ExportTask, events: Events) -> dict[str, Any]:
         traced = _explained(spec, "be traced", graph.whole_graph, model, variant)
         del model
         if class_thresholds is not None:
-            graph.keep_over(traced, class_thresholds)
+            graph.keep_over(traced, class_thresholds, variant)
         if variant.tensorrt:
             tensorrt.adapt(traced)
             _refuse_obstacles(spec, traced)
@@ -87,6 +87,7 @@ def _prepared(task: ExportTask, place: Workplace) -> tuple[Detector, _Reference]
     weights, spec = find_model(task.source, options, events)
     events.note(f"Exporting {spec.name} ({weights.path}) at size {spec.size[0]},{spec.size[1]}.")
     _review(spec, variant, events)
+    spec = _within_tensorrts_ranking(spec, events) if variant.tensorrt else spec
     class_thresholds = None
     if options.threshold == "best":
         class_thresholds = best_thresholds(weights.path, spec.classes, events)
@@ -125,6 +126,19 @@ def _review(spec: ModelSpec, variant: Variant, events: Events) -> None:
             f"Warning: this model was trained on tiles of {spec.tile:,} pixels, and the file does "
             "not cut them. Give it one tile at a time."
         )
+
+
+def _within_tensorrts_ranking(spec: ModelSpec, events: Events) -> ModelSpec:
+    most = tensorrt.MOST_RANKED
+    if isinstance(spec.head, RcnnSpec) and spec.parsed_name.single_map:
+        raise InputError(
+            f"{spec.name} ranks more anchors at once than TensorRT's {most:,}. Leave out --for "
+            "tensorrt, or train an R-CNN with a pyramid, such as faster-rcnn-r50."
+        )
+    if isinstance(spec.head, OneStageSpec) and spec.head.candidates > most:
+        events.note(f"TensorRT ranks at most {most:,} candidates, not {spec.head.candidates:,}.")
+        return spec.changed(candidates=most)
+    return spec
 
 
 def _refuse_weights(model: Detector, variant: Variant) -> None:
@@ -182,7 +196,11 @@ def _finished(
     onnx.helper.set_model_props(written, {key: json.dumps(value) for key, value in facts.items()})
     _save(written, file)
     ends = {"inputs": written.graph.input, "outputs": written.graph.output}
-    return {end: [value.name for value in values] for end, values in ends.items()}
+    names = {end: [value.name for value in values] for end, values in ends.items()}
+    del written, ends
+    if isinstance(variant.batch, int):  # Opening it checks every shape against that batch.
+        _explained(spec, "run in onnxruntime", ExportedFile, file, spec.resizing, variant)
+    return names
 
 
 def _save(traced: onnx.ModelProto, file: Path) -> None:
@@ -195,7 +213,7 @@ def _refuse_obstacles(spec: ModelSpec, traced: onnx.ModelProto) -> None:
     if obstacles := sorted(set(tensorrt.obstacles(traced))):
         raise InputError(
             f"{spec.name} needs what TensorRT 10 does not offer: {'; '.join(obstacles)}. "
-            "Nothing was written. docs/export.md lists the models that suit --for tensorrt."
+            "Nothing was written. Leave out --for tensorrt; for TopK, a lower --max-dets will do."
         )
 
 

@@ -44,18 +44,15 @@ class DetectionRows(NamedTuple):
 
     def first(self, image_count: int, most: int) -> "DetectionRows":
         rows = torch.arange(self.images.shape[0], device=self.images.device)
-        numbers = torch.arange(image_count, device=self.images.device)
-        first_rows = (self.images < numbers[:, None]).sum(dim=1)
-        return self.where(rows - first_rows[self.images] < most)
+        return self.where(rows - self._first_row_of_image(image_count) < most)
 
-    def first_of_each_class(self, image_count: int, most: int) -> "DetectionRows":
-        pieces: list[tuple[Tensor, ...]]
-        if torch.compiler.is_exporting():  # An export cannot loop over images.
-            pieces = [(self.labels * image_count + self.images,)]
-        else:
-            pieces = by_image(self.images, image_count, self.labels)
-        ranks = [(labels[:, None] == labels).int().tril().sum(dim=1) for (labels,) in pieces]
-        return self.where(torch.cat(ranks) <= most)
+    def first_of_each_class(self, image_count: int, classes: int, most: int) -> "DetectionRows":
+        is_of_class = (
+            self.labels[:, None] == torch.arange(classes, device=self.labels.device)
+        ).int()
+        earlier = is_of_class.cumsum(dim=0) - is_of_class
+        ranks = earlier - earlier[self._first_row_of_image(image_count)]
+        return self.where(ranks.gather(1, self.labels[:, None])[:, 0] < most)
 
     def predictions(self, image_count: int) -> list[Prediction]:
         columns = [column for column in self[1:] if column is not None]
@@ -63,3 +60,7 @@ class DetectionRows(NamedTuple):
 
     def at(self, rows: Tensor) -> "DetectionRows":
         return DetectionRows(*(column[rows] for column in self if column is not None))
+
+    def _first_row_of_image(self, image_count: int) -> Tensor:
+        numbers = torch.arange(image_count, device=self.images.device)
+        return (self.images < numbers[:, None]).sum(dim=1)[self.images]

@@ -63,7 +63,7 @@ def best_thresholds(weights: Path, classes: Sequence[Category], reporter: Report
     # Models that were trained on COCO have a slot called N/A for each gap in its ids.
     if unknown := [repr(str(category)) for category in unfound if category.name != "N/A"]:
         reporter.note(
-            f"That evaluation found no object of {listing(unknown, 8)}, so there the best "
+            f"That evaluation had no correct detection of {listing(unknown, 8)}, so there the best "
             f"threshold of all classes together is used, {overall:.2f}."
         )
     return np.nan_to_num(thresholds, nan=overall)

@@ -137,25 +137,30 @@ def fix_batch(file: onnx.ModelProto, count: int) -> None:
         value.type.tensor_type.shape.dim[0].dim_value = count
 
 
-def keep_over(file: onnx.ModelProto, class_thresholds: Floats) -> None:
-    """Make the file drop each detection that scores less than its class's threshold."""
+def keep_over(file: onnx.ModelProto, class_thresholds: Floats, variant: Variant) -> None:
+    """Drop each detection under its class's threshold. With no NMS it stays, and scores 0."""
     graph = file.graph
-    outputs = {output.name: f"all_{output.name}" for output in graph.output}
+    names = [output.name for output in graph.output] if variant.nms else ["scores"]
+    outputs = {name: f"all_{name}" for name in names}
     for node in graph.node:
-        for names in (node.input, node.output):
-            names[:] = [outputs.get(name, name) for name in names]
+        for values in (node.input, node.output):
+            values[:] = [outputs.get(name, name) for name in values]
+    dropping = [
+        "kept_table = NonZero (is_kept)",  # TensorRT has no Compress.
+        "first_axis = Constant <value_ints = [0]> ()",
+        "kept_rows = Squeeze (kept_table, first_axis)",
+        *(f"{kept} = Gather ({every}, kept_rows)" for kept, every in outputs.items()),
+    ]
+    zeroing = ["kept_share = Cast <to = 1> (is_kept)", "scores = Mul (all_scores, kept_share)"]
     graph.node.extend(
         _nodes(
             f"least_scores = Gather ({CLASS_THRESHOLDS}, labels)",
             "is_kept = GreaterOrEqual (all_scores, least_scores)",
-            "kept_table = NonZero (is_kept)",  # TensorRT has no Compress.
-            "first_axis = Constant <value_ints = [0]> ()",
-            "kept_rows = Squeeze (kept_table, first_axis)",
-            *(f"{kept} = Gather ({every}, kept_rows)" for kept, every in outputs.items()),
+            *(dropping if variant.nms else zeroing),
         )
     )
-    values = class_thresholds.astype(np.float32)
-    graph.initializer.append(numpy_helper.from_array(values, CLASS_THRESHOLDS))
+    least_scores = class_thresholds.astype(np.float32)
+    graph.initializer.append(numpy_helper.from_array(least_scores, CLASS_THRESHOLDS))
 
 
 def resizer() -> onnx.ModelProto:

@@ -66,7 +66,8 @@ class _Network(nn.Module):
         ):
             found = detected(self.model, images, self.variant)
         masks = [] if found.masks is None else [found.masks.float()]
-        return found.images, found.xyxy.float(), found.scores.float(), found.labels, *masks
+        indices = [found.images] * self.variant.has_batch_axis
+        return found.xyxy.float(), found.scores.float(), found.labels, *masks, *indices
 
 
 def trace(model: Detector, variant: Variant) -> onnx.ModelProto:
@@ -82,7 +83,8 @@ def trace(model: Detector, variant: Variant) -> onnx.ModelProto:
     count, free_count = (_IMAGES, {0: free}) if variant.takes_several else (1, {})
     kind = torch.float32 if resize.is_pointwise or variant.tensorrt else torch.uint8
     example = torch.empty((count, *canvas, 3), dtype=kind), torch.ones(count, 2), torch.tensor(0.5)
-    outputs = ["image_indices", "found", "scores", "labels", *["masks"] * model.spec.masks]
+    outputs = ["found", "scores", "labels", *["masks"] * model.spec.masks]
+    outputs += ["image_indices"] * variant.has_batch_axis
     with torch.no_grad(), silenced():
         program = torch.onnx.export(
             _Network(model, variant).eval(),

@@ -61,7 +61,7 @@ def _layer_norm(
     """torch takes float32 weights with a float16 input, and ONNX wants one type."""
     if weight is None:
         weight = op.Expand(op.Constant(value_float=1.0), op.Constant(value_ints=normalized_shape))
-    weights = [op.CastLike(part, input) for part in (weight, bias) if part is not None]
+    weights = [op.Cast(part, to=input.dtype) for part in (weight, bias) if part is not None]
     return op.LayerNormalization(input, *weights, axis=-len(normalized_shape), epsilon=eps)[0]
 
 

@@ -87,6 +87,8 @@ def detect(
     if class_thresholds is None:
         return outputs
     is_kept = outputs["scores"] >= class_thresholds[found.labels.numpy()]
+    if not variant.nms:
+        return outputs | {"scores": outputs["scores"] * is_kept}
     return {name: values[is_kept] for name, values in outputs.items()}
 
 

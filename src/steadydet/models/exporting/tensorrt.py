@@ -34,11 +34,19 @@ _CONSTANT_INPUTS |= {name: 1 for name in _TYPES if name.startswith("Reduce")}
 _ATTRIBUTES: dict[tuple[str, str], tuple[object, ...]] = {
     ("Resize", "antialias"): (0,),
     ("Resize", "mode"): (b"nearest", b"linear"),
-    ("ScatterND", "reduction"): (b"none",),
+    ("Resize", "keep_aspect_ratio_policy"): (b"stretch",),
+    ("Resize", "coordinate_transformation_mode"): (
+        b"align_corners",
+        b"asymmetric",
+        b"half_pixel",
+        b"pytorch_half_pixel",
+    ),
+    ("ScatterND", "reduction"): (),  # The parser refuses even "none".
+    ("AveragePool", "dilations"): ([1, 1],),
     ("TopK", "sorted"): (1,),
     ("MaxPool", "dilations"): ([1, 1],),
 }
-_MOST_RANKED = 3839
+MOST_RANKED = 3839
 # TensorRT takes no whole numbers or flags in these. float32 holds our counts and flags exactly.
 # For each: how many of its inputs hold values, and whether its result has their type.
 _DONE_IN_FLOATS = {
@@ -85,14 +93,18 @@ def obstacles(file: onnx.ModelProto) -> Iterator[str]:
             yield f"{name} on {TensorProto.DataType.Name(kind or 0).lower()}"
         for attribute in node.attribute:
             allowed = _ATTRIBUTES.get((name, attribute.name))
-            if allowed and helper.get_attribute_value(attribute) not in allowed:
+            if allowed is not None and helper.get_attribute_value(attribute) not in allowed:
                 yield f"{name} with this {attribute.name}"
+        if name.endswith("uantizeLinear") and any(
+            numpy_helper.to_array(constants[zero_point]).any() for zero_point in node.input[2:]
+        ):
+            yield f"{name} with a zero point"
         position = _CONSTANT_INPUTS.get(name, len(node.input))
         for setting in filter(None, node.input[position : position + 1]):
             if setting not in constants:
                 yield f"{name} with a setting that is known only as it runs"
-        if name == "TopK" and _upper_bound(node.input[1], constants, makers) > _MOST_RANKED:
-            yield f"TopK of over {_MOST_RANKED:,} values"
+        if name == "TopK" and _upper_bound(node.input[1], constants, makers) > MOST_RANKED:
+            yield f"TopK of over {MOST_RANKED:,} values"
 
 
 def _value_types(file: onnx.ModelProto) -> dict[str, int]:

@@ -113,8 +113,11 @@ class OneStage(Detector):
         scores, rows, labels = self.candidates(levels, max(spec.one_stage.candidates, max_dets))
         anchors, offsets = _anchors_and_offsets(levels)
         xyxy = self.decode(boxes.take_rows(offsets, rows).flatten(0, 1), anchors[rows.flatten()])
-        xyxy = boxes.clip(xyxy.view(*rows.shape, 4), images.limits()[:, None])
+        whole = xyxy.view(*rows.shape, 4)
+        xyxy = boxes.clip(whole, images.limits()[:, None])
         is_usable = (scores > spec.score_threshold) & (xyxy[..., 2:] > xyxy[..., :2]).all(dim=-1)
+        if spec.tensorflow and not spec.tensorflow.clips_before_nms:
+            xyxy = whole
         return DetectionRows.from_tables(xyxy, labels, scores.where(is_usable, 0))
 
     def suppressed(self, found: DetectionRows, images: Images, max_dets: int) -> DetectionRows:

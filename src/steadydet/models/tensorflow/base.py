@@ -83,5 +83,5 @@ def after_nms(found: DetectionRows, limits: Tensor, spec: ModelSpec, most: int) 
     found = found._replace(xyxy=found.xyxy.clamp(-_FAR_OUTSIDE, 8 * _FAR_OUTSIDE) + _FAR_OUTSIDE)
     found = found.suppressed(image_count, spec.nms_iou, max(min(4 * most, _MOST_RANKED), most))
     if network.most_per_class and most <= _MOST_RANKED:
-        found = found.first_of_each_class(image_count, network.most_per_class)
+        found = found.first_of_each_class(image_count, len(spec.classes), network.most_per_class)
     return clipped(found, _FAR_OUTSIDE).first(image_count, most)
