@@ -87,6 +87,12 @@ class Blobs:
     def __getitem__(self, row: int) -> bytes:
         return self._bytes[self._offsets[row] : self._offsets[row + 1]].tobytes()
 
+    def take(self, rows: NDArray[np.int64]) -> list[bytes]:
+        """The blobs of many rows, without numpy's cost for each."""
+        spans = zip(self._offsets[rows].tolist(), self._offsets[rows + 1].tolist(), strict=True)
+        view = self._bytes.data
+        return [view[start:end].tobytes() for start, end in spans]
+
 
 def pack_mask(mask: Mask | None) -> bytes:
     if mask is None:

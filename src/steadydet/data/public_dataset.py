@@ -36,16 +36,23 @@ Target = dict[str, Any]
 class Dataset:
     """A map-style data set of `(image, target)`. DataLoader workers share its labels in memory.
 
-    `image` is an RGB Pillow image. `target` holds numpy arrays with a row for each object: `boxes`
-    (x0, y0, x1, y1 in the image's pixels), `labels` (indices into `classes`), `area` and
-    `iscrowd`. It also has `image_id`, and `orig_size` (width, height).
+    `image` is an RGB Pillow image, in the frame that its labels use. `target` holds numpy arrays
+    with a row for each object: `boxes` (float32 x0, y0, x1, y1 in the image's pixels, clipped to
+    it), `labels` (int64 indices into `classes`, each of which has your own `id` and `name`),
+    `area` (scaled with the image) and `iscrowd`. It also has your own `image_id`, and `orig_size`
+    (width and height before any resizing).
+
+    `format`, `labels`, `images`, `remap`, `cache_dir` and `quiet` are as for the commands.
 
     Args:
         data: a file, folder or pattern in any format that steadydet reads.
         split: "train", "val" or "test". By default, the one that `steadydet train` trains on.
+            No images are held out.
         size: a limit for both sides, or the short side and the long side's limit, as in `--size`.
+            A large JPEG is then never decoded whole.
         masks: "rle" adds `masks` as COCO RLEs, and "full" as one uint8 array of objects x height x
-            width. `has_mask` tells which objects have a mask. The other masks are empty.
+            width, as torchvision wants. With "full", give `size` too, or a large, crowded image
+            takes gigabytes. `has_mask` tells which objects have a mask. The other masks are empty.
         crowds: keep crowds, which are otherwise left out.
         classes: another data set's `classes`, so that both use the same labels. The splits of
             one `data` already do.

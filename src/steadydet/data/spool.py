@@ -56,8 +56,7 @@ class Spool:
                 blobs, mapped_until = Blobs(self._folder, "masks"), start + _ROWS_MAPPED
             rows, start = numbers.take(self._order[start:end], axis=0), end
             positions, labels, mask_rows = rows[:, :3].T.astype(np.int64)
-            wanted = mask_rows.tolist() if masks else []
-            outlines = [unpack_mask(blobs[row]) if row >= 0 else None for row in wanted]
+            outlines = list(map(unpack_mask, blobs.take(mask_rows))) if masks else []
             yield Spooled(image, positions, labels, rows[:, 3], rows[:, 4:8], outlines, rows[:, 8])
 
     def _write(self, store: Store, reporter: Reporter) -> None:
@@ -66,6 +65,7 @@ class Spool:
         owners = ColumnWriter(self._folder, "images", "i")
         numbers = ColumnWriter(self._folder, "numbers", "d")
         masks, problems, first = BlobWriter(self._folder, "masks"), Problems(), 0
+        masks.append(b"")  # Row 0 stands for no mask.
         for part in read_results(self.path):
             image, label = _look_up(images, part.image_ids), _look_up(labels, part.class_ids)
             if image.min() < 0:
@@ -94,11 +94,11 @@ class Spool:
         problems.report(self.path, reporter)
 
     def _write_masks(self, part: Results, kept: Ints, masks: BlobWriter) -> Ints:
-        rows = np.full(len(part.masks), -1)
+        rows = np.zeros(len(part.masks), np.int64)
         if any(part.masks):
             with_masks = [row for row in kept.tolist() if part.masks[row] is not None]
             masks.extend([pack_mask(part.masks[row]) for row in with_masks])
-            rows[with_masks] = self.with_mask + np.arange(len(with_masks))
+            rows[with_masks] = 1 + self.with_mask + np.arange(len(with_masks))
             self.with_mask += len(with_masks)
         return rows
 

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Annotated, Any, NamedTuple, TextIO
 
 import msgspec
 import numpy as np
@@ -15,12 +15,13 @@ from steadydet.core.classes import Category, Id
 from steadydet.core.errors import InputError, brief, explained
 from steadydet.core.files import make_folder, whole_file
 from steadydet.core.geometry.instances import Detections, Floats
-from steadydet.core.geometry.masks import Mask, Rle, checked_areas
+from steadydet.core.geometry.masks import MAX_PIXELS, Mask, Rle, checked_areas
 from steadydet.formats import coco_fields as fields
 from steadydet.formats.parsing.json_stream import Single, open_json
 
 _NO_BOX = (math.nan,) * 4
 _SINGLES_AT_ONCE = 256
+_MaskSide = Annotated[int, msgspec.Meta(ge=1, le=math.isqrt(MAX_PIXELS))]
 
 
 class Results(NamedTuple):
@@ -42,7 +43,18 @@ class _Result(msgspec.Struct, gc=False):
     segmentation: Any = None
 
 
-_PLAIN_RESULTS = msgspec.json.Decoder(list[_Result])
+class _PlainRle(msgspec.Struct, gc=False):
+    size: tuple[_MaskSide, _MaskSide]
+    counts: str
+
+
+class _PlainResult(_Result):
+    """A detection with nothing to repair or report, which msgspec can parse quickly."""
+
+    segmentation: _PlainRle | None = None
+
+
+_PLAIN_RESULTS = msgspec.json.Decoder(list[_PlainResult])
 
 
 def read_results(path: Path) -> Generator[Results, None, None]:
@@ -74,10 +86,10 @@ def read_results(path: Path) -> Generator[Results, None, None]:
 
 
 def _plain_results(text: str) -> Results:
-    entries = _PLAIN_RESULTS.decode(text)
+    entries: list[Any] = _PLAIN_RESULTS.decode(text)
     for entry in entries:
-        if entry.segmentation is not None:
-            entry.segmentation = fields.parse_rle(entry.segmentation)
+        if (mask := entry.segmentation) is not None:
+            entry.segmentation = Rle(*mask.size, mask.counts.encode())
         elif entry.bbox is _NO_BOX:
             raise ValueError("no shape")
     return _columns(entries)

@@ -26,7 +26,14 @@ _AREAS = ["all", "small", "medium", "large"]
 
 
 class CocoEvaluator:
-    """`coco_gt` is a pycocotools `COCO`, which is neither copied nor changed."""
+    """A stand-in for the `CocoEvaluator` of torchvision's references, DETR and RT-DETR.
+
+    `coco_gt` is a pycocotools `COCO`, which is neither copied nor changed. `iou_types` may hold
+    "bbox" and "segm", but not "keypoints".
+
+    `coco_eval[iou_type]` has `stats`, `params`, and in `eval` the precision, recall and scores.
+    Of the params, `maxDets` and `catIds` can be changed; changing another is an error.
+    """
 
     def __init__(self, coco_gt: Any, iou_types: Sequence[str]) -> None:
         self.coco_gt, self.iou_types = coco_gt, checked_types(iou_types)
@@ -65,12 +72,14 @@ class CocoEvaluator:
                 evaluation.tally.merge(tallies.pop(0))
 
     def accumulate(self) -> None:
+        """Fill each `coco_eval[iou_type].eval` from the images so far."""
         self._problems.report("The ground truth", NotesTo(warnings.warn))
         self._problems = Problems()
         for evaluation in self.coco_eval.values():
             evaluation.accumulate()
 
     def summarize(self) -> None:
+        """Print pycocotools' twelve lines for each IoU type, and fill its `stats`."""
         for kind, evaluation in self.coco_eval.items():
             print(f"IoU metric: {kind}")
             evaluation.summarize()

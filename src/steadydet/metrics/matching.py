@@ -37,6 +37,30 @@ def ranges_excluding(areas: Floats) -> AreaBits:
 
 def match_coco(pairs: Pairs, detections: int, ignored: AreaBits, crowd: Flags) -> Matches:
     """The detections of each image and class must be numbered from the best score down."""
+    result = Matches(*np.zeros((2, detections), np.int64))
+    has_a_choice = np.bincount(pairs.detection)[pairs.detection] > 1
+    is_tangled = crowd.copy()
+    is_tangled[pairs.truth[has_a_choice]] = True
+    in_turn = is_tangled[pairs.truth]
+    _match_lone_objects(Pairs(*(column[~in_turn] for column in pairs)), ignored, result)
+    _match_in_turn(Pairs(*(column[in_turn] for column in pairs)), ignored, crowd, result)
+    return result
+
+
+def _match_lone_objects(pairs: Pairs, ignored: AreaBits, result: Matches) -> None:
+    """No detection here is close to two objects. So each takes the lanes that better ones left."""
+    order = np.lexsort((pairs.detection, pairs.truth))
+    detection, truth, iou = (column[order] for column in pairs)
+    passed = np.searchsorted(IOU_THRESHOLDS, iou, side="right")
+    # With its object's number in the high bits, a running maximum starts anew for each object.
+    most_so_far = np.maximum.accumulate(np.concatenate([[0], truth << 4 | passed]))[:-1]
+    taken = np.where(most_so_far >> 4 == truth, most_so_far & 15, 0)
+    won = ((1 << 4 * passed) - 1) & ~((1 << 4 * taken) - 1)
+    result.matched[detection] = won
+    result.hit[detection] = won & ~(ignored[truth].astype(np.int64) * _ALL_THRESHOLDS)
+
+
+def _match_in_turn(pairs: Pairs, ignored: AreaBits, crowd: Flags, result: Matches) -> None:
     # Best detection first; then its best IoU; on equal IoU pycocotools takes the later object.
     order = np.lexsort((-pairs.truth, -pairs.iou, pairs.detection))
     passed = np.searchsorted(IOU_THRESHOLDS, pairs.iou[order], side="right")
@@ -58,9 +82,7 @@ def match_coco(pairs: Pairs, detections: int, ignored: AreaBits, crowd: Flags) -
                 taken[truth] |= won
             done |= won
         matches.append(done)
-    result = Matches(*np.zeros((2, detections), np.int64))
     result.hit[owners], result.matched[owners] = hits, matches
-    return result
 
 
 def match_voc(pairs: Pairs, detections: int, difficult: Flags) -> Matches:

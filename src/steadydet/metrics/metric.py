@@ -18,7 +18,9 @@ MOST_DETECTIONS = 65_535  # A rank is kept in 16 bits.
 class Metric:
     """COCO's or Pascal VOC's AP over images that come one at a time, in any order.
 
-    The metric keeps 27 bytes per detection, and can be pickled for another process.
+    The metric keeps 27 bytes per detection, and can be pickled for another process that runs the
+    same release. `iou_types` is "bbox", "segm" or a list of both. `protocol` is "coco", "voc07"
+    or "voc", and `box_format` is "xyxy" or "xywh".
     """
 
     def __init__(
