@@ -41,10 +41,12 @@ class Model:
 
     @property
     def name(self) -> str:
+        """The model's name, such as "mask-rcnn-r18"."""
         return self._spec.name
 
     @property
     def device(self) -> str:
+        """The device that it runs on."""
         return self._predictor.options.device
 
     @property

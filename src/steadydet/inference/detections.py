@@ -18,19 +18,33 @@ from steadydet.data.pixels.image_inputs import Input
 
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """One row for each object, best first, in the pixels of the image as a viewer shows it."""
+    """One row for each object, best first, in the pixels of the image as a viewer shows it.
 
-    image: str  # The image's path, or "image-N" for the Nth image of a stream.
-    size: tuple[int, int]  # Width and height.
+    Attributes:
+        image: the image's path, or "image-N" for the Nth image of a stream.
+        size: its width and height.
+        xyxy: the boxes, as an array of x0, y0, x1, y1.
+        scores: an array.
+        class_ids: as in the training data.
+        class_names: the same classes' names.
+        labels: each class's position in `Model.classes`.
+        masks: COCO run lengths, or None if the model finds only boxes.
+        error: in a stream, why this image has no result. `Model.predict` raises instead.
+        frame: in a video, the frame's number, counted from 0.
+        time: in a video, the seconds since its first frame.
+    """
+
+    image: str
+    size: tuple[int, int]
     xyxy: Floats
     scores: Floats
-    class_ids: list[Id]  # As in the training data.
+    class_ids: list[Id]
     class_names: list[str]
-    labels: Ints = field(repr=False)  # Positions in `Model.classes`.
-    masks: list[dict[str, Any]] | None = field(repr=False)  # COCO run lengths.
-    error: str | None = None  # In a stream, why this image has no result.
-    frame: int | None = None  # In a video, counted from 0.
-    time: float | None = None  # In a video, the seconds since its first frame.
+    labels: Ints = field(repr=False)
+    masks: list[dict[str, Any]] | None = field(repr=False)
+    error: str | None = None
+    frame: int | None = None
+    time: float | None = None
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -46,7 +60,10 @@ class Detections:
         return np.repeat(np.arange(len(runs)) & 1 == 1, runs).reshape(width, height).T
 
     def to_supervision(self) -> Any:
-        """As `supervision.Detections`. Its `class_id` holds `labels` if the ids are not numbers."""
+        """As `supervision.Detections`. Its `class_id` holds `labels` if the ids are not numbers.
+
+        Install that library yourself. Masks stay compressed.
+        """
         try:
             supervision = importlib.import_module("supervision")
         except ImportError:
