@@ -29,6 +29,7 @@ NOT_RUN = {
     "import albumentations": "it needs an OpenCV build that clashes with the tracker's",
     "from ...core import register": "it is a file of RT-DETR's own package",
 }
+QUICK_START = "docs/start.md"
 RTDETR_CONFIG = "configs/rtdetr/rtdetr_r18vd_6x_coco.yml"
 ON_A_CPU = {"device": "cpu", "precision": "fp32"}
 
@@ -71,6 +72,7 @@ def follow(page, folder):
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
         for name, changes in SHRINKING.items():  # The commands call these too.
             patch.setattr(steadydet, name, shrunk(getattr(steadydet, name), changes))
+        names = {}  # A snippet may use what the page's earlier ones defined.
         for language, code in to_run(page):
             print(code)
             if language == "yaml":
@@ -78,7 +80,7 @@ def follow(page, folder):
             elif language == "python":
                 script = folder / "snippet.py"  # A whole path, for workers that import it again.
                 script.write_text(code, encoding="utf-8")
-                runpy.run_path(str(script), run_name="__main__")
+                names = runpy.run_path(str(script), names, run_name="__main__")
             else:
                 arguments = language == "shell" and our_arguments(code)
                 assert arguments, "This cannot be run here. Give the reason in NOT_RUN."
@@ -105,7 +107,7 @@ def started(tmp_path_factory):
     (folder / "train.py").write_text("print('A script of the user.')")
     gc.freeze()  # Otherwise each garbage collection walks every object that torch has made.
     try:
-        follow("README.md", folder)
+        follow(QUICK_START, folder)
         yield folder
     finally:
         gc.unfreeze()
@@ -148,7 +150,7 @@ def test_the_quick_start_leaves_a_model_and_predictions(started):
     assert (started / "predictions/pictures/a.jpg").exists()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES[1:] if to_run(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if page != QUICK_START and to_run(page)])
 def test_a_page_can_be_followed(page, started, tmp_path):
     if "steadydet export " in text(page) and not os.environ.get("STEADYDET_TEST_ALL"):
         pytest.skip("tracing takes as long as all the other pages; set STEADYDET_TEST_ALL=1")
