@@ -2,7 +2,7 @@
 
     python bootstrap.py demo     any steadydet command, with its options
     python bootstrap.py test     the tests; further arguments go to pytest
-    python bootstrap.py lint     ruff, mypy and import-linter
+    python bootstrap.py lint     ruff, mypy and import-linter; builds the manual into site/
     python bootstrap.py gpu      the CUDA tests, then the benchmarks, on this machine's GPU
     python bootstrap.py wine     the tests on the Windows builds, under Wine; arguments as for test
 
@@ -20,6 +20,7 @@ VENV = ROOT / ".venv"
 TOOLS = VENV / ("Scripts" if os.name == "nt" else "bin")
 WINDOWS_PYTHON = ROOT / ".ci" / "windows-python"
 CHECKS = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"])
+BUILD_MANUAL = ["zensical", "build", "--clean", "--strict"]  # It fails on a broken link or anchor.
 TWO_PROCESSES = ("--numprocesses=2", "--dist=worksteal")  # Slow tests cluster, so share them out.
 SOME_TESTS_FAILED = 1  # pytest's status. A higher one means that the tests could not run.
 
@@ -68,7 +69,11 @@ def main(arguments: "list[str]") -> int:
     if arguments[0] == "test":
         return run("pytest", *TWO_PROCESSES, *arguments[1:], folder=ROOT)
     if arguments[0] == "lint":
-        return max(run(*check, folder=ROOT) for check in CHECKS)
+        status = max(run(*check, folder=ROOT) for check in CHECKS)
+        if sys.version_info < (3, 11):
+            print("The manual was not built: its generator needs Python 3.11.", file=sys.stderr)
+            return status
+        return max(status, run(*BUILD_MANUAL, folder=ROOT))
     if arguments[0] == "gpu":
         status = run("pytest", "tests/gpu", "--gpu=required", *arguments[1:], folder=ROOT)
         if status > SOME_TESTS_FAILED:

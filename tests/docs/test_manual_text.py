@@ -9,6 +9,7 @@ import typer
 from manual import PAGES, ROOT, our_arguments, prose, snippets, spans, text
 
 import steadydet
+import steadydet.metrics
 from steadydet.cli import rtdetr_flags, tfod_flags
 from steadydet.cli.main import app
 from steadydet.config.dotted import parse_assignments, validate
@@ -19,7 +20,8 @@ from steadydet.families.names import parse_name
 
 PROGRAM = typer.main.get_command(app)
 NOT_OUR_OPTIONS = {"--a", "--flag", "--noflag"}  # They show absl's spellings.
-OF_OTHER_SCRIPTS = {"docs/architecture.md", "docs/benchmarks.md", "docs/gpu.md"}
+NOT_OUR_OPTIONS |= {"--shapes", "--stronglyTyped"}  # They are trtexec's.
+OF_OTHER_SCRIPTS = {"docs/benchmarks.md", "docs/contributing.md", "docs/gpu.md"}
 each_page = pytest.mark.parametrize("page", PAGES)
 
 
@@ -100,20 +102,35 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+def links(page):
+    return re.findall(r"\]\((?!https?:)([^)#]+)#?([^)]*)\)", prose(page))
+
+
+def test_the_readmes_links_resolve():
+    """The site's build checks every other page's."""
+    for path, anchor in links("README.md"):
+        assert (ROOT / path).exists() and (not anchor or anchor in anchors(path)), (path, anchor)
+
+
+def test_the_contents_and_the_navigation_list_every_page_in_one_order():
+    navigation = re.findall(r'"([\w-]+\.md)"', text("zensical.toml"))
+    assert navigation == ["index.md", *(path for path, _ in links("docs/index.md"))]
+    assert sorted(f"docs/{page}" for page in navigation) == PAGES[1:]
+
+
+def test_the_api_reference_has_exactly_the_public_names():
+    public = [
+        f"{package.__name__}.{name}"
+        for package in (steadydet, steadydet.metrics)
+        for name in package.__all__
+    ]
+    assert sorted(re.findall(r"^::: (\S+)", text("docs/api.md"), re.MULTILINE)) == sorted(public)
+
+
 @each_page
-def test_links_resolve_and_named_files_exist(page):
-    broken = []
-    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
-        path, _, anchor = link.partition("#")
-        target = (ROOT / page).parent / path if path else ROOT / page
-        if not target.exists() or (anchor and anchor not in anchors(target)):
-            broken.append(link)
+def test_named_files_exist(page):
     files = re.findall(r"\b(?:benchmarks|tests)/[\w/]+\.py", text(page))
-    assert broken + [file for file in files if not (ROOT / file).exists()] == []
-
-
-def test_the_readme_leads_to_every_page():
-    assert set(PAGES[1:]) <= set(re.findall(r"\]\(([^)#]+)", text("README.md")))
+    assert [file for file in files if not (ROOT / file).exists()] == []
 
 
 @functools.cache
