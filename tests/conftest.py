@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -25,6 +26,13 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STEADYDET_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_garbage_collection():
+    """Otherwise each collection walks the millions of objects that imports have left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["cpu", "gpu"])

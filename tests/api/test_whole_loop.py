@@ -1,7 +1,6 @@
 """A project from its first labels to an exported file, on real images, by the manual's commands."""
 
 import csv
-import gc
 import json
 import shlex
 import shutil
@@ -38,9 +37,7 @@ def steadydet(tmp_path, monkeypatch, capsys):
         return json.loads(printed.out)
 
     monkeypatch.chdir(tmp_path)
-    gc.freeze()  # Otherwise each garbage collection walks every object that torch has made.
-    yield command
-    gc.unfreeze()
+    return command
 
 
 def true_boxes(bccd, stem, name):

@@ -1,6 +1,5 @@
 """Each page's commands and Python run in order, in a folder where the quick start has been done."""
 
-import gc
 import os
 import runpy
 import shutil
@@ -105,12 +104,8 @@ def started(tmp_path_factory):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(folder / "my-export/valid/0001.jpg", folder / name)
     (folder / "train.py").write_text("print('A script of the user.')")
-    gc.freeze()  # Otherwise each garbage collection walks every object that torch has made.
-    try:
-        follow(QUICK_START, folder)
-        yield folder
-    finally:
-        gc.unfreeze()
+    follow(QUICK_START, folder)
+    return folder
 
 
 def tensorflow_project(folder, data):

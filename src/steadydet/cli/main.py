@@ -1,5 +1,6 @@
 """The entry point: run a command, and turn its failure into a message and an exit status."""
 
+import gc
 import io
 import json
 import os
@@ -60,6 +61,7 @@ def main() -> None:
         sys.exit(run(sys.argv[1:]))
     finally:
         _drop_unwritable_output()
+        gc.freeze()  # At exit, Python would spend a second looking for garbage in torch's objects.
 
 
 def _write_utf8() -> None:
