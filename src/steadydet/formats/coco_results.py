@@ -89,7 +89,7 @@ def _plain_results(text: str) -> Results:
     entries: list[Any] = _PLAIN_RESULTS.decode(text)
     for entry in entries:
         if (mask := entry.segmentation) is not None:
-            entry.segmentation = Rle(*mask.size, mask.counts.encode())
+            entry.segmentation = Rle(mask.size[0], mask.size[1], mask.counts.encode())
         elif entry.bbox is _NO_BOX:
             raise ValueError("no shape")
     return _columns(entries)

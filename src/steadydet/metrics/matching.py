@@ -42,15 +42,14 @@ def match_coco(pairs: Pairs, detections: int, ignored: AreaBits, crowd: Flags) -
     is_tangled = crowd.copy()
     is_tangled[pairs.truth[has_a_choice]] = True
     in_turn = is_tangled[pairs.truth]
-    _match_lone_objects(Pairs(*(column[~in_turn] for column in pairs)), ignored, result)
-    _match_in_turn(Pairs(*(column[in_turn] for column in pairs)), ignored, crowd, result)
+    _match_lone_objects(pairs.select(~in_turn), ignored, result)
+    _match_in_turn(pairs.select(in_turn), ignored, crowd, result)
     return result
 
 
 def _match_lone_objects(pairs: Pairs, ignored: AreaBits, result: Matches) -> None:
     """No detection here is close to two objects. So each takes the lanes that better ones left."""
-    order = np.lexsort((pairs.detection, pairs.truth))
-    detection, truth, iou = (column[order] for column in pairs)
+    detection, truth, iou = pairs.select(np.lexsort((pairs.detection, pairs.truth)))
     passed = np.searchsorted(IOU_THRESHOLDS, iou, side="right")
     # With its object's number in the high bits, a running maximum starts anew for each object.
     most_so_far = np.maximum.accumulate(np.concatenate([[0], truth << 4 | passed]))[:-1]

@@ -23,6 +23,9 @@ class Pairs(NamedTuple):
     truth: Ints
     iou: Floats
 
+    def select(self, rows: Ints | Flags) -> "Pairs":
+        return Pairs(self.detection[rows], self.truth[rows], self.iou[rows])
+
 
 def close_pairs(
     detected: Shapes, detected_groups: Ints, truth: Shapes, truth_groups: Ints, crowd: Flags
