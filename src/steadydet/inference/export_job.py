@@ -12,9 +12,8 @@ import onnx
 
 from steadydet.config.options import EvalOptions
 from steadydet.config.schema import Resources
-from steadydet.core.errors import InputError, SteadydetError, explained, first_line, plural
+from steadydet.core.errors import SteadydetError, explained, first_line, plural
 from steadydet.core.geometry.instances import Floats
-from steadydet.core.sizes import GIB, format_bytes
 from steadydet.inference.eval_request import CLASS_EDITS, read_request
 from steadydet.inference.export_accuracy import Int8Data, Scores
 from steadydet.inference.export_task import ExportTask, rough_needs
@@ -22,12 +21,12 @@ from steadydet.inference.stored_model import find_model
 from steadydet.memory.allocator import release_free_memory
 from steadydet.models.build import build
 from steadydet.models.detector import Detector
-from steadydet.models.exporting import check, graph, tensorrt
-from steadydet.models.exporting.metadata import class_ids, metadata
+from steadydet.models.exporting import check, graph, suitability, tensorrt
+from steadydet.models.exporting.metadata import metadata
 from steadydet.models.exporting.quantizing import quantize
 from steadydet.models.exporting.running import ExportedFile, detect
-from steadydet.models.exporting.variant import PLAIN, Variant
-from steadydet.models.spec import DetrSpec, ModelSpec, OneStageSpec, RcnnSpec
+from steadydet.models.exporting.variant import Variant
+from steadydet.models.spec import ModelSpec
 from steadydet.report.events import Events
 from steadydet.run_folder.thresholds import best_thresholds
 from steadydet.runtime.forecast import too_little_ram
@@ -35,8 +34,6 @@ from steadydet.runtime.out_of_memory import Exhausted, exhausted_memory
 from steadydet.runtime.ranks import Ranks
 from steadydet.runtime.workplace import Workplace, open_workplace
 
-_LARGEST_WEIGHTS = int(1.95 * GIB)  # A protocol buffer ends at 2 GiB.
-_LEAST_CONVOLUTION_SHARE = 0.25
 _KNOWN_BACKBONES = "docs/export.md lists the backbones that are known to work."
 
 
@@ -62,7 +59,7 @@ def write_onnx(task: ExportTask, events: Events) -> dict[str, Any]:
             graph.keep_over(traced, class_thresholds, variant)
         if variant.tensorrt:
             tensorrt.adapt(traced)
-            _refuse_obstacles(spec, traced)
+            suitability.refuse_obstacles(spec, traced)
         _save(traced, file)
         del traced
         _release()
@@ -86,8 +83,7 @@ def _prepared(task: ExportTask, place: Workplace) -> tuple[Detector, _Reference]
     options, variant, events = task.options, task.variant, place.events
     weights, spec = find_model(task.source, options, events)
     events.note(f"Exporting {spec.name} ({weights.path}) at size {spec.size[0]},{spec.size[1]}.")
-    _review(spec, variant, events)
-    spec = _within_tensorrts_ranking(spec, events) if variant.tensorrt else spec
+    spec = suitability.suited(spec, variant, events)
     class_thresholds = None
     if options.threshold == "best":
         class_thresholds = best_thresholds(weights.path, spec.classes, events)
@@ -96,7 +92,7 @@ def _prepared(task: ExportTask, place: Workplace) -> tuple[Detector, _Reference]
     try:
         model = place.guarded(lambda: build(spec, weights, 0, events))
         weights.tensors.clear()
-        _refuse_weights(model, variant)
+        suitability.refuse_weights(model, variant)
         _release()
         data, scores = _int8_data(task, spec, events), {}
         if data:
@@ -109,51 +105,6 @@ def _prepared(task: ExportTask, place: Workplace) -> tuple[Detector, _Reference]
         raise too_little_ram(place.ram, rough, None) from None
     _release()
     return model, _Reference(trials, class_thresholds, data, scores)
-
-
-def _review(spec: ModelSpec, variant: Variant, events: Events) -> None:
-    if not variant.nms and isinstance(spec.head, RcnnSpec):
-        raise InputError(
-            f"{spec.name} needs NMS between its two stages, so it has no --no-nms file. Leave that "
-            "out, or train a model that has one stage or no NMS, such as fcos-r18 or rtdetr-r18."
-        )
-    if not variant.nms and isinstance(spec.head, DetrSpec):
-        raise InputError(f"{spec.name} uses no NMS, so its file never has any. Leave out --no-nms.")
-    if class_ids(spec, variant).dtype != class_ids(spec, PLAIN).dtype:
-        events.note("TensorRT has no text, so `class_ids` holds each class's position, from 0.")
-    if spec.tile:
-        events.note(
-            f"Warning: this model was trained on tiles of {spec.tile:,} pixels, and the file does "
-            "not cut them. Give it one tile at a time."
-        )
-
-
-def _within_tensorrts_ranking(spec: ModelSpec, events: Events) -> ModelSpec:
-    most = tensorrt.MOST_RANKED
-    if isinstance(spec.head, RcnnSpec) and spec.parsed_name.single_map:
-        raise InputError(
-            f"{spec.name} ranks more anchors at once than TensorRT's {most:,}. Leave out --for "
-            "tensorrt, or train an R-CNN with a pyramid, such as faster-rcnn-r50."
-        )
-    if isinstance(spec.head, OneStageSpec) and spec.head.candidates > most:
-        events.note(f"TensorRT ranks at most {most:,} candidates, not {spec.head.candidates:,}.")
-        return spec.changed(candidates=most)
-    return spec
-
-
-def _refuse_weights(model: Detector, variant: Variant) -> None:
-    name, size = model.spec.name, sum(tensor.nbytes for tensor in model.state_dict().values())
-    if size > _LARGEST_WEIGHTS:
-        raise InputError(
-            f"{name} has {format_bytes(size)} of weights, and one ONNX file holds under 2 GiB. "
-            "Train a smaller backbone."
-        )
-    share = sum(tensor.nbytes for tensor in model.state_dict().values() if tensor.ndim == 4) / size
-    if variant.precision == "int8" and share < _LEAST_CONVOLUTION_SHARE:
-        raise InputError(
-            f"--int8 speeds up convolutions, which hold only {share:.0%} of {name}'s weights. "
-            "Use --half instead."
-        )
 
 
 def _int8_data(task: ExportTask, spec: ModelSpec, events: Events) -> Int8Data | None:
@@ -189,7 +140,7 @@ def _finished(
     """Give the checked file its metadata and its batch. Returns its inputs and outputs."""
     written = onnx.load(file, "protobuf")
     if variant.tensorrt and variant.precision == "int8":
-        _refuse_obstacles(spec, written)
+        suitability.refuse_obstacles(spec, written)
     if isinstance(variant.batch, int):
         graph.fix_batch(written, variant.batch)
     written.producer_name, written.producer_version = "steadydet", ""
@@ -207,14 +158,6 @@ def _save(traced: onnx.ModelProto, file: Path) -> None:
     _release()
     with explained(file, "cannot write it", "Make room, or choose another folder."):
         file.write_bytes(traced.SerializeToString())
-
-
-def _refuse_obstacles(spec: ModelSpec, traced: onnx.ModelProto) -> None:
-    if obstacles := sorted(set(tensorrt.obstacles(traced))):
-        raise InputError(
-            f"{spec.name} needs what TensorRT 10 does not offer: {'; '.join(obstacles)}. "
-            "Nothing was written. Leave out --for tensorrt; for TopK, a lower --max-dets will do."
-        )
 
 
 def _explained(spec: ModelSpec, doing: str, work: Callable[..., Any], *arguments: Any) -> Any:
