@@ -114,8 +114,10 @@ def compared(model, labels, images, folder, calibration, **options):
         try:
             size = steadydet.export(model, file, quiet=True, **options, **variant, **data)["bytes"]
         except steadydet.SteadydetError as error:
-            print(f"{name} is refused: {error}", flush=True)
-            verdicts += [False] * (not variant)
+            # A model may not suit a variant, or may lose too much in int8. All else is a fault.
+            has_reason = isinstance(error, steadydet.InputError) or str(error).startswith("In int8")
+            is_met = bool(variant) and has_reason
+            verdicts.append(verdict(f"{name} is refused with a reason: {error}", is_met))
             continue
         for kind, ap in onnx_ap(file, labels, images, in_torch).items():
             figures = f"{100 * ap:.2f} to {100 * in_torch[kind]['AP']:.2f}, in {size:,} bytes"
