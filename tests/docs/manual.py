@@ -34,6 +34,12 @@ def snippets(page):
     return pieces
 
 
+def how_to_pages():
+    """The README, and the pages that the contents list under Start and How-to."""
+    listed = text("docs/index.md").partition("## Reference")[0]
+    return ["README.md", *(f"docs/{page}" for page in re.findall(r"\]\((\S+\.md)\)", listed))]
+
+
 def our_arguments(line):
     """The arguments that a line gives steadydet, also through torchrun. None for other lines."""
     match = re.match(r"(?:(?:python|torchrun)\b.* -m )?steadydet( .*)", line)

@@ -22,6 +22,8 @@ PROGRAM = typer.main.get_command(app)
 NOT_OUR_OPTIONS = {"--a", "--flag", "--noflag"}  # They show absl's spellings.
 NOT_OUR_OPTIONS |= {"--shapes", "--stronglyTyped"}  # They are trtexec's.
 OF_OTHER_SCRIPTS = {"docs/benchmarks.md", "docs/contributing.md", "docs/gpu.md"}
+# Parsing these opens the reader's config, so they are left to test_manual_runs.py, which has one.
+READS_A_CONFIG = re.compile(r"config_path=.* --checkpoint_dir=|-c .* --test-only")
 each_page = pytest.mark.parametrize("page", PAGES)
 
 
@@ -63,6 +65,8 @@ def parse(arguments, *, whole):
 def test_the_command_line_takes_every_command(page):
     fenced = [code for language, code in snippets(page) if language == "shell"]
     for line in fenced + spans(prose(page)):
+        if line in fenced and READS_A_CONFIG.search(line):
+            continue
         if arguments := our_arguments(line):
             print(line)
             parse(arguments, whole=line in fenced)
