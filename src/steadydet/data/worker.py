@@ -19,6 +19,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 from steadydet.core.errors import SteadydetError
 from steadydet.core.processes import start_helper
 from steadydet.core.reporter import SILENT, Reporter
+from steadydet.core.sizes import MIB
 
 Result = TypeVar("Result")
 _ENTRY_POINT = "steadydet.data.worker.serve"
@@ -51,6 +52,7 @@ class Worker:
         self._process = start_helper(_ENTRY_POINT, stdout=subprocess.PIPE)
         assert self._process.stdin and self._process.stdout
         self._calls, self._results = self._process.stdin, self._process.stdout
+        _widen(self._results)
 
     @property
     def pid(self) -> int:
@@ -80,6 +82,15 @@ class Worker:
         for pipe in (self._calls, self._results):
             with contextlib.suppress(OSError):
                 pipe.close()
+
+
+def _widen(pipe: IO[bytes]) -> None:
+    """With Linux's default of 64 KiB, a worker waits for its parent dozens of times in a sample."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(PermissionError):  # The user's allowance for pipes is used up.
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, MIB)
 
 
 class WorkerPool:
