@@ -116,4 +116,6 @@ def test_many_masks_at_once_agree_with_one_at_a_time(seed, monkeypatch):
     row = rng.integers(len(masks))
     for counts in (masks[row].counts + b"1" * 9, masks[row].counts + b"P", b"", b"~"):
         with pytest.raises(ValueError, match="its counts"):
-            checked_areas([*masks[:row], masks[row]._replace(counts=counts), *masks[row + 1 :]])
+            checked_areas(
+                [*masks[:row], Rle(masks[row].height, masks[row].width, counts), *masks[row + 1 :]]
+            )

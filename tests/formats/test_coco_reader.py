@@ -255,8 +255,39 @@ def test_written_results_read_back_exactly(tmp_path):
         writer.add(result_lines("none", found.select(np.arange(0)), []))
         writer.add(result_lines(2**40, found, [Category(5, "a"), Category("x", "b")]))
     (read,) = read_results(tmp_path / "new" / "d.json")
-    assert (read.image_ids, read.class_ids, read.masks) == ([2**40], ["x"], [rle])
+    assert (list(read.image_ids), list(read.class_ids), read.masks) == ([2**40], ["x"], [rle])
     assert (read.scores.tolist(), read.xywh.tolist()) == ([1 / 7], [list(box)])
+
+
+@pytest.mark.parametrize("odd_id", [7, 7.0, "7", -3, 2**53 - 1, 2**53 + 1, 2**70])
+@pytest.mark.parametrize("count", [3, 40, 5000])
+def test_many_boxes_read_back_exactly_whatever_their_ids(tmp_path, count, odd_id):
+    rng = np.random.default_rng(count)
+    scores, boxes = rng.random(count).tolist(), (rng.normal(size=(count, 4)) * 1e3).tolist()
+    image_ids = [odd_id if row == 1 else row for row in range(count)]
+    entries = [
+        {"bbox": box, "category_id": row % 3, "score": score, "extra": [{}], "image_id": image_id}
+        for row, (image_id, score, box) in enumerate(zip(image_ids, scores, boxes, strict=True))
+    ]
+    parts = list(read_results(write(tmp_path / "d.json", entries)))
+    columns = [[value for part in parts for value in part[n].tolist()] for n in range(4)]
+    assert columns == [image_ids, [row % 3 for row in range(count)], scores, boxes]
+
+
+def test_an_id_with_a_fraction_is_refused_among_many_boxes(tmp_path):
+    entries = [detection(image_id=1.5 if row == 20 else 1) for row in range(40)]
+    with pytest.raises(InputError, match=r"\[20\].*whole number"):
+        list(read_results(write(tmp_path / "d.json", entries)))
+
+
+@pytest.mark.parametrize("masked", [0, 4000, 7999])
+def test_a_mask_among_many_boxes_stays_with_its_detection(tmp_path, masked):
+    labels = write(tmp_path / "a.json", coco([annotation(bbox=[0, 0, 10, 10])]))
+    entries = [detection(bbox=[20, 20, 5, 5], score=0.1) for _ in range(8000)]
+    entries[masked] = detection(bbox=None, segmentation=[[0, 0, 10, 0, 10, 10, 0, 10]], score=0.9)
+    entries[1] = detection(category_id=99)
+    result = steadydet.score(labels, write(tmp_path / "d.json", entries), quiet=True)
+    assert result["metrics"]["bbox"]["AP"] == pytest.approx(1)
 
 
 def test_results_that_cannot_be_written(tmp_path):

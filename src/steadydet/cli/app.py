@@ -11,6 +11,7 @@ from typer.core import TyperCommand
 
 import steadydet
 from steadydet.cli.options import JSON
+from steadydet.core.host_settings import making_lasting_objects
 from steadydet.core.urls import without_secrets
 from steadydet.report.terminal import write
 from steadydet.report.text import printable
@@ -91,7 +92,9 @@ def calls(function: str, describe: Describe, *, on_ranks: bool = False) -> Calla
     """
 
     def action(as_json: bool, **arguments: Any) -> None:
-        result = getattr(steadydet, function)(**arguments)
+        with making_lasting_objects():
+            verb = getattr(steadydet, function)
+        result = verb(**arguments)
         if not on_ranks or Ranks.from_environment().leads:
             print_result(result, describe, as_json)
 

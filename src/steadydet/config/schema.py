@@ -52,7 +52,8 @@ _Stoppable = Literal["colour", "zoom_out", "iou_crop", "flip"]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    # Each command uses only a few sections, so their validators are built on first use.
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 class GroupConfig(Section):

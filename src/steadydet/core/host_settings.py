@@ -1,5 +1,6 @@
 """Settings of the whole process. A library call must leave them as its caller had them."""
 
+import gc
 import os
 import re
 import threading
@@ -24,6 +25,20 @@ def set_for_good(variable: str, value: str) -> None:
     """Set an environment variable that a library reads only once. The user's own value wins."""
     if is_dedicated():
         os.environ.setdefault(variable, value)
+
+
+@contextmanager
+def making_lasting_objects() -> Iterator[None]:
+    """For imports. A dedicated process never searches what they make for garbage."""
+    if not is_dedicated():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class Borrowed:

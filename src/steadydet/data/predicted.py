@@ -56,8 +56,10 @@ def open_predictions(listing: Path, results: Path, options: DataOptions) -> Spli
 def _records(listing: Path, results: Path, problems: Problems) -> Iterator[Record]:
     position, found_ids = 0, set[Id]()
     for part in read_results(results):
-        found_ids.update(part.class_ids)
-        columns = part.image_ids, part.class_ids, part.xywh.tolist(), part.masks
+        class_ids = part.class_ids.tolist()
+        found_ids.update(class_ids)
+        masks = part.masks or [None] * len(class_ids)
+        columns = part.image_ids.tolist(), class_ids, part.xywh.tolist(), masks
         for image_id, class_id, (x, y, width, height), mask in zip(*columns, strict=True):
             area = width * height if mask is None else mask.area()
             yield ObjectRecord(

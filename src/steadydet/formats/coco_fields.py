@@ -127,7 +127,7 @@ def parse_rle(value: dict[str, Any]) -> Rle:
         raise ValueError(
             'an RLE needs "size": [height, width] and "counts": a string or whole numbers'
         ) from None
-    if min(height, width) < 1 or height * width > MAX_PIXELS:
+    if height < 1 or width < 1 or height * width > MAX_PIXELS:
         raise ValueError(f"{_BROKEN}its size, {height} x {width}, is outside the limits")
     if runs is None:
         return Rle(height, width, counts)

@@ -2,14 +2,16 @@
 
 import json
 import math
+import struct
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TextIO
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from steadydet.core.classes import Category, Id
 from steadydet.core.errors import InputError, brief, explained
@@ -21,18 +23,19 @@ from steadydet.formats.parsing.json_stream import Single, open_json
 
 _NO_BOX = (math.nan,) * 4
 _SINGLES_AT_ONCE = 256
+_ExactInFloat = Annotated[float, msgspec.Meta(gt=-(2**53), lt=2**53)]
 _MaskSide = Annotated[int, msgspec.Meta(ge=1, le=math.isqrt(MAX_PIXELS))]
 
 
 class Results(NamedTuple):
     """A stretch of a results file."""
 
-    image_ids: list[Id]
-    class_ids: list[Id]
+    image_ids: NDArray[Any]  # Integers, or else objects: each an integer or a string.
+    class_ids: NDArray[Any]
     scores: Floats
     xywh: Floats  # NaN where a detection has no box.
-    masks: list[Mask | None]
-    mask_areas: Floats  # NaN unless the mask is an RLE.
+    masks: list[Mask | None]  # Empty if no detection here has one.
+    mask_areas: Floats  # For each of `masks`. NaN unless it is an RLE.
 
 
 class _Result(msgspec.Struct, gc=False):
@@ -54,7 +57,29 @@ class _PlainResult(_Result):
     segmentation: _PlainRle | None = None
 
 
+class _PlainBox(msgspec.Struct, gc=False, omit_defaults=True):
+    """A detection of numbers alone. Its ids are floats, so that every field has one size."""
+
+    image_id: _ExactInFloat
+    category_id: _ExactInFloat
+    score: float
+    bbox: fields.PlainBox
+    segmentation: None = None
+
+
+def _packed_box_layout() -> np.dtype[Any]:
+    """Where MessagePack puts the seven numbers of a `_PlainBox`."""
+    packed = msgspec.msgpack.encode(_PlainBox(1.0, 2.0, 3.0, (4.0, 5.0, 6.0, 7.0)))
+    names = ["image_id", "category_id", "score", "x", "y", "width", "height"]
+    offsets = [packed.index(struct.pack(">d", number)) for number in range(1, 8)]
+    return np.dtype(
+        {"names": names, "formats": [">f8"] * 7, "offsets": offsets, "itemsize": len(packed)}
+    )
+
+
 _PLAIN_RESULTS = msgspec.json.Decoder(list[_PlainResult])
+_PLAIN_BOXES = msgspec.json.Decoder(list[_PlainBox])
+_PACKED_BOX = _packed_box_layout()
 
 
 def read_results(path: Path) -> Generator[Results, None, None]:
@@ -86,6 +111,8 @@ def read_results(path: Path) -> Generator[Results, None, None]:
 
 
 def _plain_results(text: str) -> Results:
+    with suppress(ValueError):
+        return _plain_boxes(text)
     entries: list[Any] = _PLAIN_RESULTS.decode(text)
     for entry in entries:
         if (mask := entry.segmentation) is not None:
@@ -93,6 +120,20 @@ def _plain_results(text: str) -> Results:
         elif entry.bbox is _NO_BOX:
             raise ValueError("no shape")
     return _columns(entries)
+
+
+def _plain_boxes(text: str) -> Results:
+    """Packing the entries lets numpy read them, several times faster than a loop over them."""
+    entries = _PLAIN_BOXES.decode(text)
+    packed = msgspec.msgpack.encode(entries)
+    rows = np.frombuffer(
+        packed, _PACKED_BOX, offset=len(packed) - _PACKED_BOX.itemsize * len(entries)
+    )
+    numbers = np.array([rows[name] for name in _PACKED_BOX.names or ()], np.float64)
+    ids = numbers[:2].astype(np.int64)
+    if (ids != numbers[:2]).any():
+        raise ValueError("an id is not a whole number")
+    return Results(ids[0], ids[1], numbers[2], numbers[3:].T, [], np.zeros(0))
 
 
 def _result(entry: Any) -> _Result:
@@ -112,14 +153,15 @@ def _result(entry: Any) -> _Result:
 
 
 def _columns(entries: list[_Result]) -> Results:
-    masks, areas = [entry.segmentation for entry in entries], np.full(len(entries), np.nan)
-    if any(masks):
-        coded = [row for row, mask in enumerate(masks) if isinstance(mask, Rle)]
-        areas[coded] = checked_areas([masks[row] for row in coded])
+    masks = [entry.segmentation for entry in entries]
+    masks = masks if any(masks) else []
+    areas = np.full(len(masks), np.nan)
+    coded = [row for row, mask in enumerate(masks) if type(mask) is Rle]
+    areas[coded] = checked_areas([masks[row] for row in coded])
     sides = chain.from_iterable([entry.bbox for entry in entries])
     return Results(
-        [entry.image_id for entry in entries],
-        [entry.category_id for entry in entries],
+        np.array([entry.image_id for entry in entries], object),
+        np.array([entry.category_id for entry in entries], object),
         np.fromiter([entry.score for entry in entries], np.float64, len(entries)),
         np.fromiter(sides, np.float64, 4 * len(entries)).reshape(-1, 4),
         masks,

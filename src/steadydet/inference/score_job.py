@@ -1,7 +1,7 @@
 """Score a results file against a data set, holding one image's detections at a time."""
 
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -70,12 +70,12 @@ class _Scoring:
             report_maskless(self.store, self.source, reporter)
         scorer = Scorer(self.store, iou_types, options.max_dets, options.protocol)
         for rows in spool.images(masks="segm" in iou_types or spool.with_box < spool.count):
-            detections, size = Detections(rows.xywh, rows.labels, rows.scores), (0, 0)
             box_areas = _fill_boxes(rows) if "bbox" in iou_types else None
+            size, masks, mask_areas = (0, 0), None, None
             if "segm" in iou_types:
                 size, masks = self._masks_at_image_size(rows)
-                detections = replace(detections, masks=masks)
-            mask_areas = None if np.isnan(rows.mask_areas).any() else rows.mask_areas
+                mask_areas = None if np.isnan(rows.mask_areas).any() else rows.mask_areas
+            detections = Detections(rows.xywh, rows.labels, rows.scores, masks)
             scorer.update(rows.image, size, detections, box_areas, mask_areas)
         return scorer
 
@@ -107,11 +107,9 @@ class _Scoring:
                 )
             size = (1, 1)  # With no detections, only the number of objects counts.
         width, height = size
-        fitted = []
-        for position, mask in zip(rows.positions, rows.masks, strict=True):
-            assert mask is not None
-            fitted.append(rle := mask.to_rle(height, width))
-            if (rle.width, rle.height) != size:
+        fitted = [mask.to_rle(height, width) for mask in rows.masks if mask is not None]
+        for position, rle in zip(rows.positions.tolist(), fitted, strict=True):
+            if rle.width != width or rle.height != height:
                 raise InputError(
                     f"{self.spool.path}, detection [{position}]: the mask is {rle.width} x "
                     f"{rle.height} pixels, but its image is {width} x {height}. Encode masks at "
@@ -123,7 +121,7 @@ class _Scoring:
 def _fill_boxes(rows: Spooled) -> Floats:
     """Give a detection with no box its mask's box and area, as pycocotools does. Returns areas."""
     areas = rows.xywh[:, 2] * rows.xywh[:, 3]
-    for row in np.flatnonzero(np.isnan(rows.xywh[:, 0])).tolist():
+    for row in np.isnan(rows.xywh[:, 0]).nonzero()[0].tolist():
         mask = rows.masks[row]
         assert mask is not None
         rows.xywh[row], areas[row] = mask.xywh(), mask.area()

@@ -38,7 +38,7 @@ def as_truth(fields: Fields, iou_type: str, box_format: str) -> Truth:
 
 def check_mask_sizes(truth: Truth, predicted: Predicted) -> None:
     if not isinstance(truth.shapes, np.ndarray):
-        sizes = {mask[:2] for masks in (truth.shapes, predicted.shapes) for mask in masks}
+        sizes = {(mask.height, mask.width) for mask in (*truth.shapes, *predicted.shapes)}
         if len(sizes) > 1:
             listed = " and ".join(f"{height} x {width}" for height, width in sorted(sizes)[:2])
             raise ValueError(f"its masks are {listed}; each must be at the image's original size")
@@ -78,7 +78,8 @@ def _numbers(fields: Fields, key: str, count: int) -> Floats:
 
 def _shapes(fields: Fields, count: int, iou_type: str, box_format: str) -> tuple[Shapes, Floats]:
     if iou_type == "segm":
-        masks = [_rle(mask) for mask in _field(fields, "masks")] if count else []
+        given = _field(fields, "masks") if count else []
+        masks = [parse_rle(mask) if isinstance(mask, dict) else _encoded(mask) for mask in given]
         if len(masks) != count:
             raise ValueError(f'"masks" has {len(masks)} entries, but there are {count} labels')
         return masks, checked_areas(masks)
@@ -95,9 +96,7 @@ def _shapes(fields: Fields, count: int, iou_type: str, box_format: str) -> tuple
     return boxes, boxes[:, 2] * boxes[:, 3]
 
 
-def _rle(mask: Any) -> Rle:
-    if isinstance(mask, dict):
-        return parse_rle(mask)
+def _encoded(mask: Any) -> Rle:
     bitmap = _array(mask > 0.5 if hasattr(mask, "detach") else np.asarray(mask) > 0.5)
     if bitmap.ndim == 3 and len(bitmap) == 1:
         bitmap = bitmap[0]

@@ -11,6 +11,7 @@ from steadydet.metrics.tally import Ranked
 
 UNDEFINED = -1.0  # The score when there is no object to find, as in pycocotools.
 RECALL_POINTS = np.linspace(0.0, 1.0, 101)
+_TINY = np.spacing(1)  # pycocotools adds this to the divisor of precision.
 # The reference code's recall points, with its rounding. "voc" integrates the whole curve instead.
 _POINTS = {"coco": RECALL_POINTS, "voc07": np.arange(0, 1.1, 0.1)}
 
@@ -48,13 +49,18 @@ def coco_curves(ranked: Ranked, caps: tuple[int, ...]) -> tuple[Floats, Floats]:
         if not (positives := int(counted_objects(ranked, area).sum())):
             continue
         strays = lanes.strays[area].cumsum()[lanes.rows]
+        hits = np.arange(1, positives + 1)
+        reaching = (hits / positives).searchsorted(
+            RECALL_POINTS
+        )  # The hit that reaches each point.
+        precisions = np.zeros((len(IOU_THRESHOLDS), positives))
         for threshold, hit in enumerate(lanes.hit[:, area]):
             # Precision peaks only at hits, so the misses need no entries.
             misses = (strays + lanes.missed[threshold, area].cumsum())[hit]
-            hits = np.arange(1, len(misses) + 1)
-            envelope = _envelope(hits / (hits + misses + np.spacing(1)))
-            precision[threshold, :, area] = _at_recall_points(envelope, positives)
-            recall[threshold, area] = np.count_nonzero(hit & within_cap, axis=1) / positives
+            so_far = hits[: len(misses)]
+            precisions[threshold, : len(misses)] = so_far / (so_far + misses + _TINY)
+        precision[:, :, area] = _envelope(precisions)[:, reaching]
+        recall[:, area] = (lanes.hit[:, area, None] & within_cap).sum(axis=-1) / positives
     return precision, recall
 
 

@@ -56,7 +56,9 @@ def _box_candidates(
     detected: Floats, detected_groups: Ints, truth: Floats, truth_groups: Ints, crowd: Flags
 ) -> Iterator[tuple[Ints, Ints]]:
     """A box that covers half of an object covers its centre, so few pairs need an IoU."""
-    rows = np.flatnonzero(np.isin(detected_groups, truth_groups))
+    present = np.unique(truth_groups)
+    first = detected_groups.searchsorted(present)
+    rows = _ranges(first, detected_groups.searchsorted(present, "right") - first)
     groups, left = detected_groups[rows], detected[rows, 0]
     singles, crowds = np.flatnonzero(~crowd), np.flatnonzero(crowd)
     centres = _sort_keys(truth_groups[singles], truth[singles, 0] + truth[singles, 2] / 2)
@@ -83,8 +85,13 @@ def _pairs_in_range(
     cuts = np.flatnonzero(np.diff(ends // _PAIRS_AT_ONCE)) + 1
     for rows in np.split(np.arange(len(detected_rows)), cuts):
         sizes = counts[rows]
-        shift = np.repeat(first[rows] - (sizes.cumsum() - sizes), sizes)
-        yield np.repeat(detected_rows[rows], sizes), truth_rows[np.arange(len(shift)) + shift]
+        yield np.repeat(detected_rows[rows], sizes), truth_rows[_ranges(first[rows], sizes)]
+
+
+def _ranges(starts: Ints, sizes: Ints) -> Ints:
+    """Many ranges of whole numbers, end to end."""
+    shifts = np.repeat(starts - (sizes.cumsum() - sizes), sizes)
+    return np.arange(len(shifts)) + shifts
 
 
 def _box_ious(detected: Floats, truth: Floats, crowd: Flags) -> Floats:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from steadydet.core.classes import MAX_CLASSES, Id, id_order
 from steadydet.core.errors import InputError
 from steadydet.core.geometry.instances import Flags, Floats, Ints
+from steadydet.core.sorting import best_first, distinct, stable_order
 from steadydet.metrics.matching import ALL_AREAS, match_coco, match_voc, ranges_excluding
 from steadydet.metrics.overlap import Shapes, close_pairs, take
 
@@ -107,7 +108,8 @@ class Tally:
             slot = self._labels.get(label, MAX_CLASSES)
             objects = np.frombuffer(self._objects, _OBJECT).compress(object_labels == slot)
             rows = np.frombuffer(self._detections, _DETECTION).compress(detection_labels == slot)
-            rows = rows.take(np.lexsort((places[rows["image"]], -rows["score"])))
+            by_image = stable_order(places[rows["image"]])
+            rows = rows.take(by_image[best_first(rows["score"][by_image])])
             columns = rows["rank"], rows["outside"], rows["score"], rows["lanes"]
             yield Ranked(
                 places[rows["image"]], *columns, places[objects["image"]], objects["ignored"]
@@ -129,7 +131,8 @@ class Tally:
         truths, predictions = zip(*self._waiting, strict=True)
         first_image = len(self.images) - len(truths)
         (truth, truth_groups), (predicted, groups) = self._joined(truths), self._joined(predictions)
-        rows = np.lexsort((-predicted.scores, groups))
+        rows = best_first(predicted.scores)
+        rows = rows[stable_order(groups[rows])]
         groups = groups[rows]
         ranks = _ranks(groups)
         if self.protocol == "coco" and ranks.max(initial=0) >= self.max_dets:
@@ -159,8 +162,8 @@ class Tally:
         boxes = isinstance(shapes[0], np.ndarray)
         joined = np.concatenate(shapes) if boxes else [mask for masks in shapes for mask in masks]
         all_rows = type(parts[0])(joined, *map(np.concatenate, columns))
-        labels = np.unique(all_rows.labels)
-        slots = self._slots(labels.tolist())[labels.searchsorted(all_rows.labels)]
+        labels, places = distinct(all_rows.labels)
+        slots = self._slots(labels)[places]
         return all_rows, np.repeat(np.arange(len(parts)) << 16, list(map(len, shapes))) | slots
 
 

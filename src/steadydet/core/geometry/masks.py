@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from pycocotools import mask as mask_api
@@ -14,7 +16,7 @@ MAX_PIXELS = 2**31 - 1  # pycocotools counts pixels in 32 bits.
 _BYTES_AT_ONCE = 1 << 16
 
 
-class Rle(NamedTuple):
+class Rle(msgspec.Struct, frozen=True, gc=False):  # Far quicker to make than a named tuple.
     """COCO's compressed run lengths: column by column, background first."""
 
     height: int
@@ -86,8 +88,7 @@ class Polygons(NamedTuple):
             ((np.reshape(ring, (-1, 2)) - (x0, y0)) * scale).clip(-reach, reach).ravel()
             for ring in self.rings
         ]
-        runs = Polygons(rings).to_rle(rows, columns).runs()
-        return np.repeat(np.arange(len(runs)) & 1 == 1, runs).reshape(columns, rows).T
+        return mask_api.decode(mask_api.frPyObjects(rings, rows, columns)).any(axis=2)
 
 
 Mask = Polygons | Rle
@@ -95,11 +96,13 @@ Mask = Polygons | Rle
 
 def checked_areas(masks: Sequence[Rle]) -> NDArray[np.float64]:
     """Many masks' areas in one pass. Raises ValueError if a mask's runs do not add up."""
-    if len(masks) > 1 and sum([len(mask.counts) for mask in masks]) > _BYTES_AT_ONCE:
-        half = len(masks) // 2
-        return np.concatenate([checked_areas(masks[:half]), checked_areas(masks[half:])])
-    if not masks:
-        return np.zeros(0)
+    sizes = np.array([len(mask.counts) for mask in masks]).cumsum()
+    cuts = [0, *(np.diff(sizes // _BYTES_AT_ONCE).nonzero()[0] + 1).tolist(), len(masks)]
+    parts = [_checked_areas(masks[start:end]) for start, end in pairwise(cuts) if end]
+    return np.concatenate([np.zeros(0), *parts])
+
+
+def _checked_areas(masks: Sequence[Rle]) -> NDArray[np.int64]:
     runs, ends = _stored_numbers([mask.counts for mask in masks])
     firsts = np.concatenate([[0], ends[:-1]])
     # A mask's first three runs are stored whole, and each later run as its difference from the run
@@ -116,7 +119,7 @@ def checked_areas(masks: Sequence[Rle]) -> NDArray[np.float64]:
     if runs.min() < 0 or runs.max() > MAX_PIXELS or sums.sum(axis=1).tolist() != pixels:
         for mask in masks:
             mask.runs()  # The faulty mask raises an error that names the cause.
-    return sums[:, 1].astype(np.float64)
+    return sums[:, 1]
 
 
 def _stored_numbers(strings: Sequence[bytes]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -73,6 +73,8 @@ class JsonStream:
         refused = None
         for _ in self._members("[", "]"):
             self.peek()
+            if not self._exhausted and len(self._text) - self._at < CHUNK_BYTES // 16:
+                self._read_more()  # The buffer's end has probably cut this element in two.
             if self._text is not refused:
                 try:
                     if not (end := self._last_boundary()):
@@ -186,9 +188,9 @@ class JsonStream:
             ) from None
 
     def _place(self, position: int) -> tuple[int, int]:
-        line_start = self._text.rfind("\n", 0, position) + 1
-        column = position - line_start if line_start else self._column + position
-        return self._line + self._text.count("\n", 0, position), column
+        if not (line_start := self._text.rfind("\n", 0, position) + 1):
+            return self._line, self._column + position
+        return self._line + self._text.count("\n", 0, position), position - line_start
 
     def _broken(self, cause: str, position: int) -> InputError:
         line, column = self._place(position)
