@@ -29,7 +29,7 @@ def set_for_good(variable: str, value: str) -> None:
 
 @contextmanager
 def making_lasting_objects() -> Iterator[None]:
-    """For imports. A dedicated process never searches what they make for garbage."""
+    """For imports. A dedicated process pauses its garbage collector, then freezes all objects."""
     if not is_dedicated():
         yield
         return

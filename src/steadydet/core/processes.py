@@ -10,8 +10,8 @@ from steadydet.core.sizes import MIB
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 # A notebook's matplotlib backend would stop the drawing where that backend is not installed.
 _ENVIRONMENT = _ONE_THREAD | {"PYTHONIOENCODING": "utf-8", "MPLBACKEND": "svg"}
-# glibc would hand each image's pages back, and a tenth of a loader's time would go to new ones.
-_ENVIRONMENT |= {"MALLOC_MMAP_THRESHOLD_": str(8 * MIB), "MALLOC_TRIM_THRESHOLD_": str(16 * MIB)}
+# glibc would free each image's pages, and fetching more pages takes a tenth of a loader's time.
+_KEEP_PAGES = {"MALLOC_MMAP_THRESHOLD_": str(8 * MIB), "MALLOC_TRIM_THRESHOLD_": str(16 * MIB)}
 
 
 def start_helper(function: str, *arguments: str | bool, **options: Any) -> subprocess.Popen[bytes]:
@@ -35,5 +35,5 @@ def start_helper(function: str, *arguments: str | bool, **options: Any) -> subpr
         *map(str, sys.path),
     ]
     return subprocess.Popen(
-        command, stdin=subprocess.PIPE, env=os.environ | _ENVIRONMENT, **options
+        command, stdin=subprocess.PIPE, env=_KEEP_PAGES | os.environ | _ENVIRONMENT, **options
     )

@@ -1,4 +1,4 @@
-"""Orders of large arrays, built on numpy's unstable sorts, which are several times the faster."""
+"""Orders of large arrays, built on numpy's unstable sorts, which are several times faster."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ _LOW_HALF = 0xFFFF_FFFF
 
 
 def stable_order(keys: Ints) -> Ints:
-    """A stable argsort, for keys under 2**31."""
+    """A stable argsort, for int64 keys under 2**31."""
     return np.sort(keys << 32 | np.arange(len(keys))) & _LOW_HALF
 
 
@@ -16,7 +16,8 @@ def best_first(scores: Floats) -> Ints:
     """The order of falling scores, in which equal ones keep their places."""
     order = np.argsort(-scores)
     ordered = scores[order]
-    order[1:] |= (ordered[1:] != ordered[:-1]).cumsum() << 32
+    # With each score's rank in the high half and its row in the low, a second sort settles ties.
+    order[1:] |= (ordered[1:] != ordered[:-1]).cumsum(dtype=np.int64) << 32
     return np.sort(order) & _LOW_HALF
 
 

@@ -28,6 +28,7 @@ from steadydet.formats.records import id_key
 
 # After this many rows the columns are mapped again, to free their pages.
 _BOXES_MAPPED, _MASKS_MAPPED = 1 << 16, 1 << 13
+_FILLED_AT_ONCE = 1 << 16
 
 
 class Spooled(NamedTuple):
@@ -120,7 +121,7 @@ class _MaskColumns:
         self._rows = 0
 
     def write(self, first: int, part: Results, left_out: list[int]) -> int:
-        """Returns the number of masks written."""
+        """The rows in `left_out` get no mask. Returns the number of masks written."""
         self.fill_until(first)
         blobs = list(map(pack_mask, part.masks))
         for row in left_out:
@@ -132,7 +133,7 @@ class _MaskColumns:
 
     def fill_until(self, end: int) -> None:
         """Give the rows before `end` no mask, if they have not been written."""
-        while count := min(end - self._rows, _BOXES_MAPPED):
+        while count := min(end - self._rows, _FILLED_AT_ONCE):
             self._blobs.extend([b""] * count)
             self._areas.extend([np.nan] * count)
             self._rows += count

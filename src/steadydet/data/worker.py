@@ -85,7 +85,7 @@ class Worker:
 
 
 def _widen(pipe: IO[bytes]) -> None:
-    """With Linux's default of 64 KiB, a worker waits for its parent dozens of times in a sample."""
+    """With Linux's default of 64 KiB, a worker waits for its parent dozens of times per sample."""
     if sys.platform == "linux":
         import fcntl
 

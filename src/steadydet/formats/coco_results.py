@@ -64,7 +64,7 @@ class _PlainBox(msgspec.Struct, gc=False, omit_defaults=True):
     category_id: _ExactInFloat
     score: float
     bbox: fields.PlainBox
-    segmentation: None = None
+    segmentation: None = None  # An entry with a mask is refused.
 
 
 def _packed_box_layout() -> np.dtype[Any]:
@@ -126,9 +126,8 @@ def _plain_boxes(text: str) -> Results:
     """Packing the entries lets numpy read them, several times faster than a loop over them."""
     entries = _PLAIN_BOXES.decode(text)
     packed = msgspec.msgpack.encode(entries)
-    rows = np.frombuffer(
-        packed, _PACKED_BOX, offset=len(packed) - _PACKED_BOX.itemsize * len(entries)
-    )
+    list_header = len(packed) - _PACKED_BOX.itemsize * len(entries)
+    rows = np.frombuffer(packed, _PACKED_BOX, offset=list_header)
     numbers = np.array([rows[name] for name in _PACKED_BOX.names or ()], np.float64)
     ids = numbers[:2].astype(np.int64)
     if (ids != numbers[:2]).any():

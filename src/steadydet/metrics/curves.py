@@ -50,9 +50,8 @@ def coco_curves(ranked: Ranked, caps: tuple[int, ...]) -> tuple[Floats, Floats]:
             continue
         strays = lanes.strays[area].cumsum()[lanes.rows]
         hits = np.arange(1, positives + 1)
-        reaching = (hits / positives).searchsorted(
-            RECALL_POINTS
-        )  # The hit that reaches each point.
+        # For each recall point, the hit that reaches it.
+        reaching = (hits / positives).searchsorted(RECALL_POINTS)
         precisions = np.zeros((len(IOU_THRESHOLDS), positives))
         for threshold, hit in enumerate(lanes.hit[:, area]):
             # Precision peaks only at hits, so the misses need no entries.

@@ -49,8 +49,8 @@ def best_thresholds(weights: Path, classes: Sequence[Category], reporter: Report
     if not (source := _from_eval(weights) or _from_training(weights)):
         raise InputError(
             f"No best thresholds are known for {weights}. Score it on labelled images that it was "
-            "not trained on, with `steadydet eval MODEL --data DATA --out DIR`. If none of its "
-            "detections is correct there, no threshold is best: give a number."
+            "not trained on, with `steadydet eval MODEL --data DATA --out DIR`, or give a number. "
+            "A model with no correct detection on those images needs a number."
         )
     path, stored = source
     try:

@@ -88,7 +88,8 @@ class Polygons(NamedTuple):
             ((np.reshape(ring, (-1, 2)) - (x0, y0)) * scale).clip(-reach, reach).ravel()
             for ring in self.rings
         ]
-        return mask_api.decode(mask_api.frPyObjects(rings, rows, columns)).any(axis=2)
+        runs = Polygons(rings).to_rle(rows, columns).runs()
+        return np.repeat(np.arange(len(runs)) & 1 == 1, runs).reshape(columns, rows).T
 
 
 Mask = Polygons | Rle
