@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from coco_files import bitmap_of, encode, runs_of
@@ -119,3 +121,13 @@ def test_many_masks_at_once_agree_with_one_at_a_time(seed, monkeypatch):
             checked_areas(
                 [*masks[:row], Rle(masks[row].height, masks[row].width, counts), *masks[row + 1 :]]
             )
+
+
+@pytest.mark.filterwarnings("error")
+def test_sampling_many_rings_gives_no_warning_and_holds_one_grid():
+    rings = [[x, 0, x + 2, 0, x + 2, 500, x, 500] for x in range(0, 500, 5)]
+    tracemalloc.start()
+    cells = Polygons(rings).sample((0, 0, 500, 500), 500, 500)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert cells.sum() == 100 * 2 * 500 and peak < 4 * cells.size

@@ -3,7 +3,7 @@
 import struct
 from array import array
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -114,5 +114,5 @@ def unpack_mask(blob: bytes) -> Mask | None:
         return Rle(height, width, blob[_RLE_HEAD.size :])
     numbers = np.frombuffer(blob[1:], np.float64)
     count = int(numbers[0])
-    ends = numbers[1:count].cumsum().astype(np.int64)
-    return Polygons(np.split(numbers[1 + count :], ends))
+    ends = accumulate(map(int, numbers[1 : 1 + count].tolist()), initial=1 + count)
+    return Polygons([numbers[start:end] for start, end in pairwise(ends)])

@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pycocotools import mask as mask_api
 
+from steadydet.core.host_settings import ignoring_warnings
+
 Box = tuple[float, float, float, float]
 MAX_PIXELS = 2**31 - 1  # pycocotools counts pixels in 32 bits.
 _BYTES_AT_ONCE = 1 << 16
@@ -76,7 +78,7 @@ class Polygons(NamedTuple):
 
     def to_rle(self, height: int, width: int) -> Rle:
         parts = mask_api.frPyObjects(list(self.rings), height, width)
-        return Rle(height, width, mask_api.merge(parts)["counts"])
+        return Rle(height, width, (mask_api.merge(parts) if len(parts) > 1 else parts[0])["counts"])
 
     def sample(self, xyxy: Box, rows: int, columns: int) -> NDArray[np.bool_]:
         """The mask at the cell centres of a grid laid over a box."""
@@ -88,8 +90,8 @@ class Polygons(NamedTuple):
             ((np.reshape(ring, (-1, 2)) - (x0, y0)) * scale).clip(-reach, reach).ravel()
             for ring in self.rings
         ]
-        runs = Polygons(rings).to_rle(rows, columns).runs()
-        return np.repeat(np.arange(len(runs)) & 1 == 1, runs).reshape(columns, rows).T
+        with ignoring_warnings("pycocotools"):  # Its decoder uses a form that numpy 2 deprecates.
+            return mask_api.decode(Polygons(rings).to_rle(rows, columns).coco()).view(bool)
 
 
 Mask = Polygons | Rle

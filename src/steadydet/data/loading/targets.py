@@ -92,10 +92,10 @@ def warp_objects(objects: Objects, warp: Warp, grid: int, corner: tuple[int, int
     boxes = warp.clip(whole)
     masks = np.zeros((len(objects), grid, grid), bool)
     present = _has_size(boxes, warp)
-    for row in np.flatnonzero(present & ~objects.crowd):
+    cropped = (np.abs(boxes - whole).max(axis=1) > 1).tolist()
+    for row in np.flatnonzero(present & ~objects.crowd).tolist():
         if (mask := objects.masks[row]) is not None:
-            cropped = np.abs(boxes[row] - whole[row]).max() > 1
-            boxes[row], masks[row] = _mask_in_box(mask, boxes[row], grid, tighten=cropped)
+            boxes[row], masks[row] = _mask_in_box(mask, boxes[row], grid, tighten=cropped[row])
     present &= _has_size(boxes, warp)
     hidden = _area(boxes) < MIN_VISIBLE_SHARE * _area(whole)
     if warp.by_centre:
