@@ -26,6 +26,7 @@ GROUPS = {
         "model-accuracy",
     ],
     "data": [
+        "loading",
         "labels",
         "readers",
         "real-sets",
@@ -47,7 +48,7 @@ GROUPS = {
     ],
     "platforms": ["gpu", "windows", "install"],
 }
-MODULES = {
+MODULES = {"everything": "benchmarks.everything"} | {
     name: f"benchmarks.measures.{group}.{name.replace('-', '_')}"
     for group, names in GROUPS.items()
     for name in names
@@ -62,7 +63,7 @@ def summary(name):
 
 def listing():
     lines = ["Usage: python -m benchmarks NAME [ARGUMENT...]   (NAME --help shows the arguments)"]
-    for group, names in GROUPS.items():
+    for group, names in ({"all": ["everything"]} | GROUPS).items():
         lines += ["", group, *(f"  {name:20} {summary(name)}" for name in names)]
     return "\n".join(lines)
 

@@ -11,6 +11,7 @@ import pytest
 from manual import PAGES, ROOT, text
 
 import benchmarks
+from benchmarks import everything
 from benchmarks.__main__ import MODULES
 
 ALL_MODULES = [module.name for module in pkgutil.walk_packages(benchmarks.__path__, "benchmarks.")]
@@ -47,6 +48,21 @@ def test_a_module_imports_and_so_do_its_functions_and_child_scripts(name):
 def test_the_manual_cites_exactly_the_listed_benchmarks():
     cited = re.findall(r"python -m benchmarks ([a-z][\w-]*)", "\n".join(map(text, PAGES)))
     assert set(cited) == set(MODULES)
+
+
+def test_one_command_runs_every_benchmark_or_names_it(tmp_path):
+    run = {job[0] for job in everything.jobs(tmp_path)}
+    assert run | {"gpu", "everything", *everything.NEED_INPUT} == set(MODULES)
+
+
+def test_runs_merge_into_medians_and_ranges():
+    outputs = [
+        "met    under 5 s:  9.5 s, 1,200 MiB\nended",
+        "MISSED under 5 s: 10.5 s, 1,200 MiB\nended",
+        "met    under 5 s:  2.0 s, 1,200 MiB\nkilled",
+    ]
+    merged = "MISSED in 1 of 3: under 5 s:  9.5 (2.0 to 10.5) s, 1,200 MiB\nended\nended\nkilled"
+    assert everything.with_spread(outputs) == merged
 
 
 def test_listing_names_every_benchmark_and_imports_none():

@@ -1,16 +1,25 @@
-"""The memory that labels add to a DataLoader worker, beside torchvision's CocoDetection."""
+"""`Dataset` and `CocoEvaluator` in a user's own loop, beside torchvision's and pycocotools'.
+
+labels      the memory that labels add to a DataLoader worker
+samples     samples a second with boxes, from the COCO sample in STEADYDET_TEST_DATA
+evaluator   the time and memory of scoring batch by batch
+"""
 
 import sys
-import tempfile
-from pathlib import Path
 from subprocess import PIPE
 
 import psutil
+import torchvision
+from torchvision.transforms.functional import to_tensor
 
 import steadydet
-from benchmarks.tools.outside import MIB, held_bytes
-from benchmarks.tools.targets import argument_parser, verdict
-from benchmarks.workloads.images import coco_sized
+from benchmarks.measures.data.loading import coco_sample, torch_rate
+from benchmarks.peers.commands import REFERENCE_EVALUATOR
+from benchmarks.peers.reference_evaluator import DETECTIONS, IMAGES
+from benchmarks.tools.outside import MIB, held_bytes, measure
+from benchmarks.tools.targets import run_chosen, verdict
+from benchmarks.workloads.detections import COCO_CLASSES, coco_like, write_json
+from benchmarks.workloads.images import LABELS, coco_sized
 
 KINDS, WORKERS = ("steadydet", "CocoDetection"), 2
 # This script reads every label but no pixels. Decoding is equal on both sides, and very slow.
@@ -57,24 +66,19 @@ def after_an_epoch(script, kind, labels, polygons, start):
         return sum(map(held_bytes, [process, *process.children(recursive=True)])) / MIB
 
 
-def main():
-    parser = argument_parser(__doc__)
-    # The defaults are a third of COCO's train set.
-    parser.add_argument("images", type=int, nargs="?", default=40_000)
-    parser.add_argument("polygons", type=int, nargs="?", default=290_000)
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        (script := Path(name, "epoch.py")).write_text(EPOCH)
-        few = coco_sized(Path(name, "few"), 600, 600), 600
-        many = coco_sized(Path(name, "many"), args.images, args.polygons), args.polygons
-        for labels, _ in (few, many):  # Index them, as a first run does.
-            steadydet.Dataset(labels, cache_dir=labels.parent / "cache")
-        cost = {
-            (kind, start): after_an_epoch(script, kind, *many, start)
-            - after_an_epoch(script, kind, *few, start)
-            for kind in KINDS
-            for start in ("", "fork", "spawn")
-        }
+def label_memory(folder, images=40_000, polygons=290_000):
+    """The larger set is a third of COCO's train set."""
+    (script := folder / "epoch.py").write_text(EPOCH)
+    few = coco_sized(folder / "few", 600, 600), 600
+    many = coco_sized(folder / "many", images, polygons), polygons
+    for labels, _ in (few, many):  # Index them, as a first run does.
+        steadydet.Dataset(labels, cache_dir=labels.parent / "cache")
+    cost = {
+        (kind, start): after_an_epoch(script, kind, *many, start)
+        - after_an_epoch(script, kind, *few, start)
+        for kind in KINDS
+        for start in ("", "fork", "spawn")
+    }
     for kind in KINDS:
         print(f"{kind}: with no workers, the labels hold {cost[kind, '']:.0f} MiB")
     outcomes = []
@@ -87,4 +91,39 @@ def main():
                 added < peer_added / 20,
             )
         )
-    sys.exit(not all(outcomes))
+    return outcomes
+
+
+def _as_tensor(image, target):
+    return to_tensor(image), target
+
+
+def samples(folder, count=824):
+    """Both give a float image at its full size. There is no target, as both decode alike."""
+    data = coco_sample(folder)
+    datasets = (
+        steadydet.Dataset(data / LABELS, transforms=_as_tensor),
+        torchvision.datasets.CocoDetection(data, data / LABELS, transforms=_as_tensor),
+    )
+    for kind, dataset in zip(KINDS, datasets, strict=True):
+        print(f"{kind}: {torch_rate(dataset, 4, WORKERS, count):.0f} samples/s")
+    return []
+
+
+def evaluator(folder):
+    """Each peak is of the whole process, with the ground truth as a pycocotools `COCO`."""
+    write_json(coco_like(IMAGES, DETECTIONS), COCO_CLASSES, folder)
+    ours, peer = (
+        measure([*REFERENCE_EVALUATOR, name, folder]) for name in ("steadydet", "pycocotools")
+    )
+    pairs = zip(ours.result["stats"], peer.result["stats"], strict=True)
+    seconds, peer_seconds = ours.result["seconds"], peer.result["seconds"]
+    return [
+        verdict("the same twelve figures", all(abs(a - b) < 1e-12 for a, b in pairs)),
+        verdict(f"faster: {seconds:.2f} s to {peer_seconds:.1f} s", seconds < peer_seconds),
+        verdict(f"smaller: {ours.peak:.0f} MiB to {peer.peak:.0f} MiB", ours.peak < peer.peak),
+    ]
+
+
+def main():
+    run_chosen({"labels": label_memory, "samples": samples, "evaluator": evaluator}, __doc__)

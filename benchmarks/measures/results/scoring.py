@@ -23,21 +23,26 @@ def on_one_core(*command):
     return ["taskset", "-c", max(os.sched_getaffinity(0)), *command]
 
 
-def from_files(folder, workload):
-    """Each time is of the whole process. steadydet's includes indexing the labels."""
-    _, _, iou_type, cap = WORKLOADS[workload]
+def our_run_on(folder, workload):
+    """The time is of the whole process, and includes indexing the labels."""
     write_json(*samples_of(workload), folder)
-    files = folder / "gt.json", folder / "detections.json"
+    os.sync()  # Or the system would still be writing these files during the first run.
+    files, cap = (folder / "gt.json", folder / "detections.json"), WORKLOADS[workload][-1]
     command = steadydet("score", *files, "--max-dets", cap, "--cache-dir", folder / "cache")
-    our_run = measure(on_one_core(*command))
+    return measure(on_one_core(*command))
+
+
+def from_files(folder, workload):
+    (_, _, iou_type, cap), our_run = WORKLOADS[workload], our_run_on(folder, workload)
+    detections = folder / "detections.json"
     figure, peers, agree = our_run.result["metrics"][iou_type]["AP"], {}, True
     print(f"{'steadydet':22} {our_run.seconds:6.1f} s {our_run.peak:6.0f} MiB  AP {figure:.6f}")
     for peer in (*PEERS, "vernier"):
         limit = LONGEST_SECONDS if (peer, workload) == ("pycocotools", "crowded") else None
         if (peer, iou_type) == ("vernier", "segm"):  # vernier refuses a mask that has no box.
-            results = json.loads(files[1].read_text())
+            results = json.loads(detections.read_text())
             results = [d | {"bbox": mask_api.toBbox(d["segmentation"]).tolist()} for d in results]
-            files[1].write_text(json.dumps(results))
+            detections.write_text(json.dumps(results))
         command = on_one_core(*EVALUATORS, "files", peer, folder, iou_type, cap)
         run = peers[peer] = measure(command, longest=limit)
         gap = None if run.killed else abs(run.result["AP"] - figure)
@@ -66,8 +71,25 @@ def masks(folder):
 
 
 def crowded(folder):
-    _, times, outcomes = from_files(folder, "crowded")
-    return [*outcomes, verdict(f"5x hotcoco: {times['hotcoco']:.1f}x", times["hotcoco"] >= 5)]
+    return from_files(folder, "crowded")[2]
+
+
+def hotcoco(folder):
+    """Our targets from files, against the peer that is fastest overall."""
+    outcomes = []
+    for workload, (_, _, iou_type, cap) in WORKLOADS.items():
+        ours, files = our_run_on(folder / workload, workload), folder / workload
+        peer = measure(on_one_core(*EVALUATORS, "files", "hotcoco", files, iou_type, cap))
+        assert abs(ours.result["metrics"][iou_type]["AP"] - peer.result["AP"]) < 1e-12
+        speed, share = peer.seconds / ours.seconds, ours.peak / peer.peak
+        goal = 5 if workload == "crowded" else 1
+        times = f"{ours.seconds:.2f} s to {peer.seconds:.2f} s, {speed:.2f}x"
+        peaks = f"{ours.peak:.0f} MiB to {peer.peak:.0f} MiB, {share:.2f}"
+        outcomes += [
+            verdict(f"{workload}, {goal}x hotcoco's speed: {times}", speed >= goal),
+            verdict(f"{workload}, half its memory: {peaks}", share <= 0.5),
+        ]
+    return outcomes
 
 
 def arrays(folder):
@@ -127,4 +149,5 @@ def intervals(folder):
 
 
 def main():
-    run_chosen({run.__name__: run for run in (boxes, masks, crowded, arrays, intervals)}, __doc__)
+    parts = hotcoco, boxes, masks, crowded, arrays, intervals
+    run_chosen({part.__name__: part for part in parts}, __doc__)

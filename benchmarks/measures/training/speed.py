@@ -1,9 +1,8 @@
-"""What a step, a sample and a start cost, beside the peers.
+"""What a step and a start cost, beside the peers.
 
 A GPU is used if there is one.
 """
 
-import contextlib
 import importlib.util
 import itertools
 import statistics
@@ -13,11 +12,10 @@ import time
 import psutil
 
 import steadydet as library
-from benchmarks import DATA
 from benchmarks.peers.commands import STOCK, YOLO
 from benchmarks.tools.outside import events, measure, module_command, steadydet
 from benchmarks.tools.targets import run_chosen, verdict
-from benchmarks.workloads.images import LABELS, both_splits
+from benchmarks.workloads.images import both_splits
 
 SQUARE = [(640, 640)]
 STOCK_RECIPE = ["optimizer.name=sgd", "optimizer.lr=0.005", "optimizer.ema_decay=0"]
@@ -93,64 +91,6 @@ def machinery(folder, steps=70, warm_up=8):
     return [verdict(f"the budget machinery costs under 2%: {figures}", cost < 0.02)]
 
 
-def loader(folder):
-    """CPU seconds from files to a sample at the model's size, with each side's augmentation."""
-    big = both_splits(folder / "big", [(3000, 4000)] * 4, [50] * 4, scored=0) / "train"
-    cases = [("big-masks", big, (300, 400), 20)]
-    if (DATA / "coco_val2017").is_dir():
-        library.convert(DATA / "coco_val2017", folder / "coco", "coco", quiet=True)
-        (labels,) = (folder / "coco").rglob(LABELS)
-        cases += [("COCO", labels.parent, size, 1.5) for size in ((800, 1333), (512, 864))]
-    else:
-        print(f"The COCO sample is left out: it is not in {DATA}.")
-    outcomes = []
-    for name, data, size, target in cases:
-        seconds, (loading, resizing) = _our_sample_seconds(data, size), _stock_seconds(data, size)
-        ratio = (loading + resizing) / seconds
-        figures = f"{1 / seconds:.1f} to {1 / (loading + resizing):.1f} samples/s, {ratio:.1f}x"
-        figures += f" ({loading / seconds:.1f}x if stock's resizing is not counted)"
-        outcomes.append(verdict(f"{name} at {size}, {target}x stock: {figures}", ratio >= target))
-    return outcomes
-
-
-def _our_sample_seconds(data, size):
-    from steadydet.config.schema import AugmentConfig
-    from steadydet.core.geometry.resize import Resize
-    from steadydet.data.dataset import DataOptions
-    from steadydet.data.finding.run_data import open_for_training
-    from steadydet.data.loading.augment import Augmentation
-    from steadydet.data.loading.batches import TrainingBatches
-    from steadydet.data.loading.sample import load_sample
-
-    split, _ = open_for_training(data, None, 0, DataOptions(), None)
-    settings = {"resize": Resize(size), "augmentation": Augmentation(**dict(AugmentConfig()))}
-    batches = TrainingBatches(split, batch=1, seed=0, masks=True, **settings)
-    count, start = max(len(split), 40), time.process_time()
-    for step in range(count):
-        assert load_sample(batches.plan(step).members[0]).targets
-    return (time.process_time() - start) / count
-
-
-def _stock_seconds(data, size):
-    """Stock's seconds to load a sample, and to resize it. torchvision resizes inside the model."""
-    import torch
-    from torchvision.models.detection.transform import GeneralizedRCNNTransform
-
-    from benchmarks.peers import stock
-
-    torch.set_num_threads(1)
-    with contextlib.redirect_stdout(None):
-        dataset = stock.CocoFolder(data, flip=True, masks=True)
-    transform, loading, resizing = GeneralizedRCNNTransform(*size, [0] * 3, [1] * 3), 0, 0
-    for index in range(len(dataset)):
-        start = time.process_time()
-        _, image, target = dataset[index]
-        loaded = time.process_time()
-        transform.resize(image, target if len(target["masks"]) else None)
-        loading, resizing = loading + loaded - start, resizing + time.process_time() - loaded
-    return loading / len(dataset), resizing / len(dataset)
-
-
 def nano(folder, images=32, batch=2):
     """`mask-rcnn-nano` and YOLO11n-seg from scratch, on 416 x 416 inputs from `big-masks` images.
     Each peak is of the whole command, with its last evaluation.
@@ -203,4 +143,4 @@ def help_text(folder):
 
 def main():
     parts = {"help": help_text, "step": step, "machinery": machinery, "nano": nano}
-    run_chosen(parts | {"switches": switches, "loader": loader}, __doc__)
+    run_chosen(parts | {"switches": switches}, __doc__)
