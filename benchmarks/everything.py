@@ -97,7 +97,7 @@ def measured(arguments, runs, folder):
 def with_spread(outputs):
     """Several runs' outputs as one. Lines that differ in more than numbers are all shown."""
     runs = [output.splitlines() for output in outputs]
-    if len(set(map(len, runs))) > 1:
+    if len(runs) == 1 or len(set(map(len, runs))) > 1:
         return "\n".join(outputs)
     return "\n".join(map(_merged_line, zip(*runs, strict=True)))
 

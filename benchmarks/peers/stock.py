@@ -218,7 +218,8 @@ def main():
         training = CocoFolder(args.data / "train", flip=True, masks=masks, background=background)
         model = build(args, max(training.coco.cats) + 1 + training.shift)
         start = time.perf_counter()
-        report |= train(model, training, args)
+        if args.steps:
+            report |= train(model, training, args)
         trained = time.perf_counter()
         if not args.no_eval:
             validation = CocoFolder(

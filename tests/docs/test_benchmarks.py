@@ -1,6 +1,7 @@
 """The benchmarks are too slow for CI, so these tests check that they can still be started."""
 
 import importlib
+import json
 import os
 import pkgutil
 import re
@@ -13,6 +14,7 @@ from manual import PAGES, ROOT, text
 import benchmarks
 from benchmarks import everything
 from benchmarks.__main__ import MODULES
+from benchmarks.workloads.images import both_splits
 
 ALL_MODULES = [module.name for module in pkgutil.walk_packages(benchmarks.__path__, "benchmarks.")]
 # The other peers are imported inside functions.
@@ -53,6 +55,17 @@ def test_the_manual_cites_exactly_the_listed_benchmarks():
 def test_one_command_runs_every_benchmark_or_names_it(tmp_path):
     run = {job[0] for job in everything.jobs(tmp_path)}
     assert run | {"gpu", "everything", *everything.NEED_INPUT} == set(MODULES)
+
+
+def test_the_stock_peer_evaluates_without_training(tmp_path, monkeypatch, capsys):
+    from benchmarks.peers import stock
+
+    data = both_splits(tmp_path, [(64, 64)] * 2, [1] * 2)
+    options = ["--weights", "none", "--size", "64", "--steps", "0", "--device", "cpu"]
+    monkeypatch.setattr(sys, "argv", ["stock", str(data), "--family", "faster-rcnn", *options])
+    stock.main()
+    report = json.loads(capsys.readouterr().out)
+    assert report["images"] and "step_seconds" not in report
 
 
 def test_runs_merge_into_medians_and_ranges():
